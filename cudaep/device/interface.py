@@ -1,0 +1,110 @@
+"""What the rest of cudaep may ask of a GPU, or of the emulator.
+
+Addresses are integers. Any thread may call anything, and no call changes which CUDA context is
+current for its caller's other libraries. Every failure is a `cudaep.Error`, and every `close()` can
+be repeated.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudaep.plan.steps import Kernel, Operand, Step
+from cudaep.plan.traits import Traits
+
+Registers: TypeAlias = NDArray[np.int64]
+
+
+class Event(Protocol):
+    """A fence: it passes when the work queued before its latest `record` has finished."""
+
+    def passed(self) -> bool: ...
+    def wait(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Stream(Protocol):
+    """A queue that does not synchronise with any other by itself."""
+
+    @property
+    def handle(self) -> int:
+        """The number by which DLPack and other libraries know this stream."""
+
+    def record(self, event: Event) -> None: ...
+    def wait_for(self, event: Event) -> None: ...
+    def upload(self, target: int, source: int, nbytes: int) -> None: ...
+    def download(self, target: int, source: int, nbytes: int) -> None: ...
+    def copy(self, target: int, source: int, nbytes: int) -> None: ...
+    def zero(self, target: int, nbytes: int) -> None: ...
+    def wait(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Graph(Protocol):
+    def launch(self, stream: Stream, registers: Registers) -> None:
+        """Replay. Only the arguments of movable steps are read again; earlier launches keep theirs."""
+
+    def close(self) -> None:
+        """Launches that are queued still run."""
+
+
+class Program(Protocol):
+    """Steps made ready to run. It reads `registers` during a call, and keeps no reference to them."""
+
+    def launch(self, stream: Stream, registers: Registers) -> None: ...
+    def capture(self, registers: Registers) -> Graph:
+        """Record the steps without running them, or raise `CaptureError`."""
+
+    def close(self) -> None: ...
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str:
+        """As the `device` option spells it: "cuda:0" or "emulator"."""
+
+    @property
+    def description(self) -> str:
+        """The card's product name."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    @property
+    def dlpack_device(self) -> tuple[int, int]:
+        """What `__dlpack_device__` answers for arrays in this device's memory."""
+
+    @property
+    def granule(self) -> int | None:
+        """The unit of `reserve` and `map`, or None on a device without virtual memory management."""
+
+    def memory_info(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    def allocate(self, nbytes: int) -> int: ...
+    def free(self, address: int) -> None: ...
+    def reserve(self, nbytes: int) -> int: ...
+    def unreserve(self, address: int, nbytes: int) -> None: ...
+    def map(self, address: int, nbytes: int) -> None:
+        """Back part of a reservation with new memory, which `unmap` of the same range gives back."""
+
+    def unmap(self, address: int, nbytes: int) -> None: ...
+    def pin(self, address: int, nbytes: int) -> int:
+        """Page-lock host memory, and return the address at which kernels reach it."""
+
+    def unpin(self, address: int) -> None: ...
+    def event(self) -> Event: ...
+    def stream(self) -> Stream: ...
+    def borrow_stream(self, handle: int) -> Stream:
+        """A caller's stream, which `close` leaves alone. 0 and 1 are the legacy default stream."""
+
+    def wait(self) -> None:
+        """Wait for every stream, other libraries' too."""
+
+    def load(self, kernels: Sequence[Kernel]) -> int:
+        """Make kernels ready, in parallel. Returns how many had to be compiled, being in no cache."""
+
+    def program(self, steps: Sequence[Step], register: Callable[[Operand], int]) -> Program:
+        """Loads what `load` has not. `register` tells which register will hold an operand's value."""

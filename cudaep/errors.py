@@ -1,0 +1,37 @@
+"""Every error that cudaep raises on purpose."""
+
+
+class Error(Exception):
+    """The base of all cudaep errors."""
+
+
+class OptionError(Error, ValueError):
+    """An option is unknown, or has a value that is not accepted."""
+
+
+class ModelError(Error, ValueError):
+    """The model cannot be read, or breaks the rules of ONNX."""
+
+
+class UnsupportedError(Error):
+    """The model is valid, but asks for something that cudaep cannot run."""
+
+
+class InputError(Error, ValueError):
+    """The arrays of one call do not fit the model. The session stays usable."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A lease would pass a limit, or the device has no room."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The driver, a CUDA library or the emulator is missing, or a call to it failed."""
+
+
+class CompileError(DeviceError):
+    """A kernel did not compile. The message holds the compiler's log."""
+
+
+class CaptureError(DeviceError):
+    """Steps could not be recorded as a CUDA graph. Nothing ran, and they can still be launched."""

@@ -1,0 +1,94 @@
+"""A model as plain data. Weights are byte ranges, and are read only when someone asks."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from cudaep.dtypes import Array, DType
+
+
+class Source(Protocol):
+    """Bytes that can be read at any position, from any thread: an open file, or memory."""
+
+    def read_into(self, target: memoryview, position: int) -> None:
+        """Fill all of `target`, or raise `ModelError`."""
+
+
+@dataclass(frozen=True)
+class MemorySource:
+    """Equal bytes compare equal, so a folded constant is one weight in every plan."""
+
+    data: bytes = field(repr=False)
+
+    def read_into(self, target: memoryview, position: int) -> None:
+        target[:] = memoryview(self.data)[position : position + len(target)]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A constant tensor: row-major, little-endian bytes at `offset` in `source`."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    source: Source
+    offset: int = 0
+    name: str = field(default="", compare=False)
+
+    @staticmethod
+    def of(array: Array, name: str = "") -> "Stored":
+        return Stored(array.dtype, array.shape, MemorySource(array.tobytes()), name=name)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Array:
+        raw = np.empty(self.nbytes, np.uint8)
+        self.source.read_into(raw.data, self.offset)
+        return raw.view(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output as the model declares it.
+
+    A dimension is a number, a name, or None where the model says nothing. `shape` is None where
+    even the rank is open, and `dtype` is None where the value is no tensor or has no declared type.
+    """
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operator. An absent optional input or output is the empty string.
+
+    Attributes are Python values: int, float, str, `Stored`, or tuples of them. A kind that cudaep
+    does not read (a subgraph, a sparse tensor) stays a protobuf message.
+    """
+
+    name: str  # never empty: an unnamed node takes the name of its first output
+    op: str
+    domain: str  # "" for the default domain, however the model spells it
+    opset: int  # the version that the model imports for `domain`
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return f"node {self.name!r} ({self.domain + '.' if self.domain else ''}{self.op})"
+
+
+@dataclass(frozen=True)
+class Model:
+    """Nodes are in a valid order, and each is needed by an output. `Constant` nodes are in `constants`."""
+
+    inputs: tuple[TensorInfo, ...]  # without those that have an initializer
+    outputs: tuple[TensorInfo, ...]
+    constants: Mapping[str, Stored]
+    nodes: tuple[Node, ...]

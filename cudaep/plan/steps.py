@@ -1,0 +1,117 @@
+"""What a plan is made of. Whatever changes with the input shapes is an `Operand`."""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from cudaep.dtypes import DType
+from cudaep.plan.sizes import Dim
+from cudaep.plan.weights import Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Scratch:
+    """Device memory that lives from the first step that names it to the last."""
+
+    nbytes: Dim
+
+
+@dataclass(frozen=True)
+class Given:
+    """A number or an address that each call supplies, such as where an input lies."""
+
+    name: str
+
+
+Buffer: TypeAlias = Scratch | Weight | Given
+
+
+@dataclass(frozen=True, eq=False)
+class Address:
+    buffer: Buffer
+    offset: Dim = 0  # in bytes
+
+
+Operand: TypeAlias = Dim | Address | Given
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """CUDA C++ whose entry is `extern "C" __global__ void <name>(...)`. Every parameter has 64 bits."""
+
+    name: str
+    source: str = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One of our own kernels, with a one-dimensional grid. It is skipped when `blocks` is 0."""
+
+    kernel: Kernel
+    blocks: Operand
+    threads: int
+    arguments: tuple[Operand, ...]
+    shared_bytes: int = 0
+    overlaps: bool = True  # may start before the previous step ends: it calls wait_for_inputs()
+    movable: bool = False  # its arguments may differ from one replay of a graph to the next
+    label: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Row-major with `leading` elements between rows, or, if `transposed`, between columns."""
+
+    address: Address
+    leading: Dim
+    batch_stride: Dim = 0  # in elements; 0 shares one matrix among the batch
+    transposed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm:
+    """out[m, n] = alpha * a[m, k] @ b[k, n] + bias[n] + residual[m, n], for each of `batch`. No size is 0."""
+
+    dtype: DType
+    batch: Dim
+    m: Dim
+    n: Dim
+    k: Dim
+    a: Matrix
+    b: Matrix
+    out: Matrix  # never transposed
+    workspace: Address
+    workspace_bytes: Dim
+    alpha: float = 1.0
+    bias: Address | None = None
+    residual: Matrix | None = None  # never transposed
+    tf32: bool = False
+    label: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """out = relu(conv(x, w) + bias + residual), over two or three spatial axes.
+
+    Shapes are in ONNX's order, channels second. In memory each tensor is dense with channels last.
+    """
+
+    dtype: DType
+    x: Address
+    x_shape: tuple[Dim, ...]
+    w: Address
+    w_shape: tuple[Dim, ...]  # the number of groups is x_shape[1] // w_shape[1]
+    out: Address
+    out_shape: tuple[Dim, ...]
+    pads_before: tuple[Dim, ...]
+    pads_after: tuple[Dim, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    workspace: Address
+    workspace_bytes: Dim
+    bias: Address | None = None
+    residual: Address | None = None
+    relu: bool = False
+    tf32: bool = False
+    label: str = ""
+
+
+Step: TypeAlias = Launch | Gemm | Convolution
