@@ -1,0 +1,37 @@
+import functools
+import os
+
+import pytest
+
+from cudaep.device import open_device
+from cudaep.errors import DeviceError
+
+
+@functools.cache
+def gpu_problem():
+    try:
+        open_device("cuda:0")
+    except (DeviceError, ImportError) as error:
+        return str(error)
+    return None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, and do not skip, when there is no GPU")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    if config.getoption("--require-gpu") and gpu_problem():
+        pytest.exit(f"--require-gpu: {gpu_problem()}", returncode=1)
+    os.environ.setdefault("CUDAEP_DEVICE", "emulator" if gpu_problem() else "cuda:0")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and gpu_problem():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture
+def device():
+    return os.environ["CUDAEP_DEVICE"]
