@@ -1,0 +1,1 @@
+"""Time cudaep beside its peers, and check every answer: `python -m benchmarks --help`."""

@@ -1,0 +1,53 @@
+"""BERT, ResNet and ViT in PyTorch with seeded weights, and their export to ONNX."""
+
+from pathlib import Path
+
+import torch
+import transformers as hf
+
+
+class FirstOutput(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = self.model(*inputs)[0]
+        return output
+
+
+def build(name: str) -> torch.nn.Module:
+    """A model such as "vit-base-fp16". Its answers are meaningless, and cost what real ones do."""
+    torch.manual_seed(0)
+    architecture, _, precision = name.rpartition("-")
+    model: torch.nn.Module = {
+        "bert-base": lambda: hf.BertModel(hf.BertConfig(), add_pooling_layer=False),
+        "resnet50": lambda: hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)),
+        "vit-base": lambda: hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000)),
+    }[architecture]()
+    model.requires_grad_(False)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # biases of zero and scales of one would be optimised away
+            parameter.add_(torch.randn_like(parameter), alpha=0.02)
+    return model.to({"fp16": torch.float16, "fp32": torch.float32}[precision]).eval()
+
+
+def export(name: str, path: Path) -> None:
+    model = build(name)
+    if name.startswith("bert"):
+        inputs = {"input_ids": torch.randint(1000, 20_000, (2, 16)), "attention_mask": torch.ones(2, 16).long()}
+        free = {0: "batch", 1: "sequence"}
+    else:
+        inputs = {"pixel_values": torch.randn(2, 3, 224, 224, dtype=next(model.parameters()).dtype)}
+        free = {0: "batch"}
+    torch.onnx.export(
+        FirstOutput(model).eval(),
+        tuple(inputs.values()),
+        path,
+        input_names=list(inputs),
+        output_names=["output"],
+        dynamic_shapes=((free,) * len(inputs),),
+        opset_version=20,
+        external_data=True,
+        verbose=False,
+    )

@@ -1,0 +1,5 @@
+"""One module for each engine, imported only in its worker process.
+
+`ways(row, path) -> dict[str, Prepare]` names the ways in which the engine can run a row.
+`facts() -> dict[str, str]` says what it ran on.
+"""

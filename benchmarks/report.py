@@ -1,0 +1,150 @@
+"""Turn a results file into tables: `python -m benchmarks.report FILE` rewrites them in docs/performance.md.
+
+The page marks each table's place with `<!-- begin NAME -->` and `<!-- end NAME -->`.
+"""
+
+import argparse
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from benchmarks.results import COUNTERS, DEVICE_PEERS, NUMPY_PEERS, Record
+
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
+MIB = 1 << 20
+
+
+def _number(value: float | None, form: str = "") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
+
+
+def _label(row: Record) -> str:
+    label = f"{row['model']} {'x'.join(map(str, row['shape']))}{' TF32' if row['tf32'] else ''}"
+    return label if row["passed"] else f"{label} **FAILED**"
+
+
+def _time(row: Record, way: str, figure: str = "ms", scale: float = 1) -> str:
+    ms = row["engines"].get(way, {}).get(figure)
+    return "-" if ms is None else f"{ms * scale:.{3 if ms * scale < 10 else 1}f}"
+
+
+def _error(row: Record, ways: Sequence[str]) -> str:
+    errors = next((row["engines"][way]["errors"] for way in ways if "errors" in row["engines"].get(way, {})), [])
+    return _number(max(errors, default=None), ".1e")
+
+
+def _table(lines: Iterable[dict[str, str]]) -> str:
+    cells = list(lines)
+    if not cells:
+        return ""
+    rows = [list(cells[0]), ["---"] * len(cells[0]), *(list(line.values()) for line in cells)]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def _comparison(row: Record, peers: Sequence[str]) -> dict[str, str]:
+    return {
+        row["kind"] + ", ms": _label(row),
+        **{way: _time(row, way) for way in (row["ours"], *peers)},
+        "speed-up": _ratio(row["ratio"]),
+        **({"target": _ratio(row["target"])} if row["target"] else {}),
+        "error": _error(row, [row["ours"]]),
+        "ORT's error": _error(row, NUMPY_PEERS),
+        **{counter: _number(row[counter]) for counter in COUNTERS},
+    }
+
+
+def _numpy(row: Record) -> dict[str, str]:
+    return {
+        "NumPy in and out, ms": _label(row),
+        **{way: _time(row, way) for way in (*(each["ours"] for each in row["numpy"]), *NUMPY_PEERS)},
+        **{f"speed-up of {each['ours']}": _ratio(each["ratio"]) for each in row["numpy"]},
+    }
+
+
+def _mean(mean: Record) -> dict[str, str]:
+    return {
+        "geometric mean": mean["ours"],
+        "against": mean["against"],
+        "rows": str(mean["rows"]),
+        "speed-up": _ratio(mean["ratio"]),
+        "target": _ratio(mean["target"]),
+    }
+
+
+def _memory(row: Record) -> list[dict[str, str]]:
+    points = row["engines"].get(row["ours"], {}).get("memory", [])
+    return [
+        {
+            "memory, MiB": _label(row),
+            "requests": str(point["requests"]),
+            "plans": str(point["plans"]),
+            "peak device": f"{point['peak_device_bytes'] / MIB:.1f}",
+            "growth on the card": f"{(point['card_bytes'] - points[0]['card_bytes']) / MIB:.1f}",
+            "RSS": f"{point['rss_bytes'] / MIB:.1f}",
+        }
+        for point in points
+    ]
+
+
+def _call(row: Record) -> dict[str, str]:
+    times = {way: _time(row, way, scale=1e3) for way in ("cudaep-numpy", "cudaep.run", "ort-numpy")}
+    return {"one node, µs": _label(row), **times, "target": _number(row["target_us"])}
+
+
+def _startup(row: Record) -> dict[str, str]:
+    return {
+        "startup, ms": _label(row),
+        **{
+            f"{engine} {title}": _time(row, f"{engine}-numpy", figure)
+            for engine in ("cudaep", "ort")
+            for title, figure in (("session", "create_ms"), ("first call", "first_ms"))
+        },
+        "kernels compiled": _number(row["engines"].get(row["ours"], {}).get("metrics", {}).get("kernels_compiled")),
+    }
+
+
+def tables(results: Record) -> dict[str, str]:
+    """Markdown by name. A table whose rows were not run is empty."""
+
+    def rows(*kinds: str) -> list[Record]:
+        return [row for row in results["rows"] if row["kind"] in kinds]
+
+    machine = ", ".join(f"{name} {value}" for name, value in results["machine"].items())
+    return {
+        "machine": f"Measured on {results['date']} at commit {results['commit']}: {machine}.\n",
+        "forward": _table(_comparison(row, DEVICE_PEERS) for row in rows("forward")),
+        "untuned": _table(_comparison(row, ("ort-graph", "ort-bound")) for row in rows("untuned")),
+        "numpy": _table(map(_numpy, rows("forward", "untuned"))),
+        "numpy-mean": _table(map(_mean, results["numpy_means"])),
+        "requests": _table(_comparison(row, NUMPY_PEERS) for row in rows("requests")),
+        "memory": _table(line for row in rows("requests") for line in _memory(row)),
+        "call": _table(map(_call, rows("call"))),
+        "startup": _table(map(_startup, rows("startup"))),
+    }
+
+
+def rewrite(page: str, results: Record) -> str:
+    """The page with every marked table made anew, so that no figure of an earlier run is left."""
+    made = tables(results)
+    marked = {match[2] for match in MARKED.finditer(page)}
+    if not marked or marked - made.keys():
+        raise ValueError(f"the page marks {sorted(marked)}; mark some of {list(made)} with <!-- begin/end NAME -->")
+    return MARKED.sub(lambda match: match[1] + (made[match[2]] or "Not measured.\n") + match[3], page)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("results", type=Path, help="the JSON that `python -m benchmarks` wrote")
+    parser.add_argument("--page", type=Path, default=PAGE)
+    args = parser.parse_args()
+    args.page.write_text(rewrite(args.page.read_text("utf-8"), json.loads(args.results.read_text())), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

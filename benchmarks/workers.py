@@ -1,0 +1,123 @@
+"""Run engines in processes of their own: all prepare at once, then one at a time is timed."""
+
+import importlib
+import multiprocessing
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+from benchmarks.measure import Measurement
+from benchmarks.rows import Row
+
+T = TypeVar("T")
+Outcomes = dict[str, Measurement | str]  # by way of calling; a string says why there is no measurement
+
+
+@dataclass(frozen=True)
+class Job:
+    """The work of one process."""
+
+    engine: str  # a module, as benchmarks.engines describes
+    path: Path
+    rows: tuple[Row, ...]
+
+    @property
+    def name(self) -> str:
+        return self.engine.rpartition(".")[2]
+
+
+def _attempt(action: Callable[[], T]) -> T | str:
+    try:
+        return action()
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {error}"
+
+
+def _serve(job: Job, pipe: Connection) -> None:
+    engine = _attempt(lambda: importlib.import_module(job.engine))
+    if isinstance(engine, str):
+        pipe.send(engine)
+        return
+    ready = {row: {way: _attempt(prepare) for way, prepare in engine.ways(row, job.path).items()} for row in job.rows}
+    pipe.send(_attempt(engine.facts))
+    while True:
+        measures = ready[pipe.recv()]
+        pipe.send({way: each if isinstance(each, str) else _attempt(each) for way, each in measures.items()})
+
+
+class _Worker:
+    def __init__(self, job: Job) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.job = job
+        self.failure: str | None = None
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(job, theirs))
+        self.process.start()
+        theirs.close()
+
+    def receive(self, deadline: float) -> dict[str, Any]:
+        """The next answer. A worker that gives none is ended, so that it cannot disturb the others."""
+        try:
+            answer = self.pipe.recv() if self.pipe.poll(max(0, deadline - time.monotonic())) else "timed out"
+        except (EOFError, ConnectionError):
+            self.process.join(5)
+            answer = f"the process ended with status {self.process.exitcode}"
+        if isinstance(answer, dict):
+            return answer
+        self.failure = answer
+        self.process.kill()
+        self.process.join()
+        return {}
+
+    def measure(self, row: Row, timeout: float) -> Outcomes:
+        if not self.failure:
+            if self.process.is_alive():
+                self.pipe.send(row)
+            outcomes = self.receive(time.monotonic() + timeout)
+        return {self.job.name: self.failure} if self.failure else outcomes
+
+
+def run_jobs(jobs: Sequence[Job], rows: Sequence[Row], timeout: float) -> tuple[dict[str, str], dict[Row, Outcomes]]:
+    """Return what the engines say of the machine, and every row's outcomes.
+
+    `timeout` bounds the preparation as a whole, and then each measurement.
+    """
+    began = time.monotonic()
+
+    def say(text: str) -> None:
+        print(f"[{time.monotonic() - began:5.1f} s] {text}", flush=True)
+
+    facts: dict[str, str] = {}
+    outcomes: dict[Row, Outcomes] = {row: {} for row in rows}
+    with ExitStack() as stack:
+        # Workers stay until the end: one that left would free GPU memory under another's measurement.
+        workers = []
+        for job in jobs:
+            workers.append(_Worker(job))
+            stack.callback(workers[-1].process.kill)
+
+        waiting = list(workers)
+        while waiting:
+            heard = wait([worker.pipe for worker in waiting], max(0, began + timeout - time.monotonic()))
+            for worker in [worker for worker in waiting if worker.pipe in heard or not heard]:
+                facts |= worker.receive(began + timeout)
+                waiting.remove(worker)
+                say(f"{worker.job.name} {worker.job.rows[0].name}: {worker.failure or 'ready'}, {len(waiting)} to go")
+
+        for row in rows:
+            for worker in workers:
+                if row in worker.job.rows:
+                    outcomes[row] |= worker.measure(row, timeout)
+            times = [
+                f"{way} FAILED" if isinstance(outcome, str) else f"{way} {outcome.figures['ms']:.4g}"
+                for way, outcome in outcomes[row].items()
+                if isinstance(outcome, str) or outcome.figures
+            ]
+            say(f"{row.name} (ms): {', '.join(times)}")
+    return facts, outcomes

@@ -1,0 +1,41 @@
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks import report
+from benchmarks.measure import Measurement
+from benchmarks.results import judge, numpy_means
+from benchmarks.rows import Row
+
+
+def timed(ms, error=0.0):
+    return Measurement({"ms": ms}, [np.array([1 + error])])
+
+
+def forward(error):
+    outcomes = {"cudaep": timed(1, error), "cudaep-numpy": timed(2), "ort-numpy": timed(6, 2e-3)}
+    outcomes |= {"ort-graph": timed(1.8), "torch-compile": timed(1.7), "reference": timed(0)}
+    return judge(Row("forward", "bert-base-fp16", (1, 128), target=1.5), outcomes)
+
+
+@pytest.mark.parametrize(("error", "passed"), [(2.9e-3, True), (3.1e-3, False), (np.nan, False)])
+def test_fp16_is_held_to_onnx_runtimes_error(error, passed):
+    assert forward(error)["passed"] is passed
+
+
+def test_only_the_marked_tables_are_rewritten():
+    rows = [forward(5e-3)]
+    results = {"commit": "abc", "date": "2030-01-01", "machine": {}, "rows": rows, "numpy_means": numpy_means(rows)}
+    results = json.loads(json.dumps(results))
+    marks = "".join(f"<!-- begin {name} -->\nold\n<!-- end {name} -->\n" for name in ("forward", "numpy-mean", "call"))
+
+    page = report.rewrite(f"Before.\n{marks}After.\n", results)
+
+    assert page.startswith("Before.\n") and page.endswith("Not measured.\n<!-- end call -->\nAfter.\n")
+    assert "old" not in page
+    assert "**FAILED** | 1.000 | 1.800 | - | 1.700 | 1.70x | 1.50x | 5.0e-03 | 2.0e-03 |" in page
+    assert "default options on both sides | 1 | 3.00x | 2.50x |" in page
+    assert report.rewrite(page, results) == page
+    with pytest.raises(ValueError, match="typo"):
+        report.rewrite("<!-- begin typo -->\n<!-- end typo -->", results)

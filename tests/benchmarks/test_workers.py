@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+
+from benchmarks import models
+from benchmarks.results import judge
+from benchmarks.rows import Row
+from benchmarks.workers import Job, run_jobs
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent)
+    monkeypatch.setattr(models, "BUILT", tmp_path)
+    return models.provide("relu-fp32", None)
+
+
+def test_a_bad_engine_fails_its_own_row_only(path):
+    right, wrong, raises, crashes = rows = [Row("call", "relu-fp32", (batch,)) for batch in range(1, 5)]
+    jobs = [
+        Job("stand_in_engine", path, (crashes,)),
+        Job("stand_in_engine", path, (raises, wrong, right)),
+        Job("benchmarks.engines.reference", path, tuple(rows)),
+    ]
+    facts, outcomes = run_jobs(jobs, rows[::-1], timeout=120)
+    records = {row: judge(row, outcomes[row]) for row in rows}
+
+    assert facts["card"] == "none"
+    assert [record["passed"] for record in records.values()] == [True, False, False, False]
+    assert records[right]["engines"]["cudaep-numpy"]["ms"] > 0
+    assert records[wrong]["engines"]["cudaep-numpy"]["errors"] == [pytest.approx(1e-3, rel=0.01)]
+    assert "no kernel" in records[raises]["engines"]["cudaep-numpy"]["failure"]
+    assert "status 7" in records[crashes]["engines"]["stand_in_engine"]["failure"]
+
+
+def test_a_hung_engine_is_given_up(path):
+    row = Row("call", "relu-fp32", (5,))
+    _, outcomes = run_jobs([Job("stand_in_engine", path, (row,))], [row], timeout=1)
+    assert outcomes == {row: {"stand_in_engine": "timed out"}}
