@@ -1,0 +1,79 @@
+"""A model's file, held open, that notices when it is no longer what was opened."""
+
+import os
+import stat
+import time
+import weakref
+
+from cudaep.errors import ModelError
+
+# Two writes within one tick of a file system's clock get the same timestamp. A tick is at most 10 ms
+# where timestamps have fractions of a second, and up to 2 s where they do not.
+_SECOND_NS = 10**9
+_FINE_TICK_NS = 12 * 10**6
+_COARSE_TICK_NS = 2 * _SECOND_NS + _FINE_TICK_NS
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _outwait_tick(status: os.stat_result) -> bool:
+    """Returns whether every later write will move the timestamps. A short tick is waited out, a long one is not."""
+    age = time.time_ns() - status.st_ctime_ns
+    if status.st_ctime_ns % _SECOND_NS == 0:
+        return abs(age) > _COARSE_TICK_NS
+    if age < _FINE_TICK_NS:
+        time.sleep((_FINE_TICK_NS - max(age, 0)) / _SECOND_NS)
+    return True
+
+
+class File:
+    """A `Source` over a regular file. `path` is absolute, with its links as the user gave them."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            # Opening a pipe would block, and opening a device can have effects of its own.
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                raise ModelError(f"{path} is not a regular file.")
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            raise ModelError(f"{path} does not exist. Check the path, and that every file was downloaded.") from None
+        except OSError as error:
+            raise ModelError(f"{path} cannot be opened: {error.strerror}.") from error
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._close.atexit = False
+        self._opened = os.fstat(self._descriptor)
+        self._stamp = _stamp(self._opened)
+        self._stamp_tells = _outwait_tick(self._opened)
+        self.size = self._opened.st_size
+
+    def changed(self) -> bool:
+        """Whether the path may now lead to other bytes than those that were opened."""
+        try:
+            return not self._stamp_tells or _stamp(os.stat(self.path)) != self._stamp
+        except OSError:
+            return True
+
+    def read_into(self, target: memoryview, position: int) -> None:
+        if not self._close.alive:
+            raise ModelError(f"{self.path} cannot be read, because its model was closed.")
+        try:
+            while len(target) and (count := os.preadv(self._descriptor, [target], position)):
+                target, position = target[count:], position + count
+            intact = not len(target) and self._holds_what_was_opened()
+        except OSError as error:
+            raise ModelError(f"{self.path} cannot be read: {error.strerror}.") from error
+        if not intact:
+            raise ModelError(f"{self.path} was changed or truncated after the model was opened. Open the model again.")
+
+    def _holds_what_was_opened(self) -> bool:
+        now = os.fstat(self._descriptor)
+        if now.st_nlink != self._opened.st_nlink:
+            # Linking, removing or replacing a file moves its ctime and leaves the open bytes alone.
+            return _stamp(now)[:-1] == self._stamp[:-1]
+        return _stamp(now) == self._stamp
+
+    def close(self) -> None:
+        self._close()
