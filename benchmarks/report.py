@@ -35,8 +35,8 @@ def _time(row: Record, way: str, figure: str = "ms", scale: float = 1) -> str:
 
 
 def _error(row: Record, ways: Sequence[str]) -> str:
-    errors = next((row["engines"][way]["errors"] for way in ways if "errors" in row["engines"].get(way, {})), [])
-    return _number(max(errors, default=None), ".1e")
+    errors = (max(row["engines"][way]["errors"]) for way in ways if "errors" in row["engines"].get(way, {}))
+    return _number(next(errors, None), ".1e")
 
 
 def _table(lines: Iterable[dict[str, str]]) -> str:
