@@ -1,0 +1,130 @@
+"""The `Device` interface on the CPU: the same kernel sources, under the least forgiving schedule."""
+
+import itertools
+import random
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from cudaep.device.emulator import compiler
+from cudaep.device.emulator.calls import Calls
+from cudaep.device.emulator.memory import GRANULE, Memory
+from cudaep.device.emulator.program import Machine, Program
+from cudaep.device.emulator.streams import Event, Queue, Scheduler, Stream
+from cudaep.errors import DeviceError, Error
+from cudaep.plan.steps import Kernel, Launch, Operand, Step
+from cudaep.plan.traits import Traits
+
+H100 = Traits(arch=90, multiprocessors=132, shared_bytes=227 << 10)
+_DLPACK_EXTENSION_DEVICE = 12
+_FIRST_HANDLE = 16  # CUDA and DLPack give meanings to 0, 1 and 2
+
+
+class Emulator:
+    """`seed` decides how streams, blocks and threads interleave. Device addresses are host addresses."""
+
+    name = "emulator"
+    description = "CPU emulator"
+    dlpack_device = (_DLPACK_EXTENSION_DEVICE, 0)
+
+    def __init__(self, seed: int = 0, traits: Traits = H100, capacity: int = 8 << 30, vmm: bool = True) -> None:
+        self.traits = traits
+        self.granule = GRANULE if vmm else None
+        generator = random.Random(seed)
+        self._calls = Calls()
+        self._memory = Memory(capacity)
+        self._scheduler = Scheduler(generator)
+        self._kernels: dict[Kernel, compiler.HostKernel] = {}
+        self._machine = Machine(traits, self._memory, self._kernels, generator)
+        self._default_queue = Queue()
+        self._handles = itertools.count(_FIRST_HANDLE)
+        self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
+
+    @property
+    def calls(self) -> Counter[str]:
+        """How often each method was called. Names that several classes share have a prefix: "graph_launch"."""
+        return self._calls.counts
+
+    def fail(self, name: str, nth: int = 1, error: Error | None = None) -> None:
+        """Make the `nth` call of `name` from now do nothing, and raise `error` or what a GPU would raise."""
+        self._calls.fail(name, nth, error)
+
+    def memory_info(self) -> tuple[int, int]:
+        with self._calls.enter("memory_info"):
+            return self._memory.capacity - self._memory.used, self._memory.capacity
+
+    def allocate(self, nbytes: int) -> int:
+        with self._calls.enter("allocate"):
+            return self._memory.allocate(nbytes)
+
+    def free(self, address: int) -> None:
+        with self._calls.enter("free"):
+            self._memory.free(address)
+
+    def reserve(self, nbytes: int) -> int:
+        with self._calls.enter("reserve"):
+            if self.granule is None:
+                raise DeviceError("this emulator has no virtual memory management.")
+            return self._memory.reserve(nbytes)
+
+    def unreserve(self, address: int, nbytes: int) -> None:
+        with self._calls.enter("unreserve"):
+            self._memory.unreserve(address, nbytes)
+
+    def map(self, address: int, nbytes: int) -> None:
+        with self._calls.enter("map"):
+            self._memory.map(address, nbytes)
+
+    def unmap(self, address: int, nbytes: int) -> None:
+        with self._calls.enter("unmap"):
+            self._memory.unmap(address, nbytes)
+
+    def pin(self, address: int, nbytes: int) -> int:
+        with self._calls.enter("pin"):
+            return self._memory.pin(address, nbytes)
+
+    def unpin(self, address: int) -> None:
+        with self._calls.enter("unpin"):
+            self._memory.unpin(address)
+
+    def event(self) -> Event:
+        with self._calls.enter("event"):
+            return Event(self._calls, self._scheduler)
+
+    def stream(self) -> Stream:
+        with self._calls.enter("stream"):
+            stream = Stream(self._calls, self._scheduler, self._memory, Queue(), next(self._handles))
+            self._streams[stream.handle] = stream
+            return stream
+
+    def borrow_stream(self, handle: int) -> Stream:
+        with self._calls.enter("borrow_stream"):
+            if handle in (0, 1):
+                queue = self._default_queue
+            elif owner := self._streams.get(handle):
+                owner.require_open()
+                queue = owner.queue
+            else:
+                raise DeviceError(f"the emulator has no stream with the handle {handle}.")
+            return Stream(self._calls, self._scheduler, self._memory, queue, handle)
+
+    def wait(self) -> None:
+        with self._calls.enter("wait"):
+            self._scheduler.wait_for_all()
+
+    def load(self, kernels: Sequence[Kernel]) -> int:
+        with self._calls.enter("load"):
+            return self._load(kernels)
+
+    def program(self, steps: Sequence[Step], register: Callable[[Operand], int]) -> Program:
+        with self._calls.enter("program"):
+            self._load([step.kernel for step in steps if isinstance(step, Launch)])
+            return Program(self._calls, self._machine, steps, register)
+
+    def _load(self, kernels: Sequence[Kernel]) -> int:
+        missing = [kernel for kernel in kernels if kernel not in self._kernels]
+        if not missing:
+            return 0
+        loaded, compiled = compiler.load(missing, self.traits.arch)
+        self._kernels.update(zip(missing, loaded, strict=True))
+        return compiled
