@@ -1,0 +1,65 @@
+"""The `Device` interface on an NVIDIA GPU."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from cudaep.device.cuda.context import Context
+from cudaep.device.cuda.gemm import Multiplier
+from cudaep.device.cuda.loader import Loader
+from cudaep.device.cuda.memory import Memory
+from cudaep.device.cuda.program import Program
+from cudaep.device.cuda.stream import Event, Stream
+from cudaep.plan.steps import Convolution, Kernel, Launch, Operand, Step
+
+if TYPE_CHECKING:
+    from cudaep.device.cuda.convolution import Convolutions
+
+DLPACK_CUDA = 2
+
+
+class CudaDevice(Memory):
+    def __init__(self, ordinal: int) -> None:
+        self._context = Context(ordinal)
+        super().__init__(self._context)
+        self.name = f"cuda:{ordinal}"
+        self.description = self._context.description
+        self.traits = self._context.traits
+        self.dlpack_device = (DLPACK_CUDA, ordinal)
+        self._loader = Loader(self._context)
+        self._recording = Stream(self._context)
+        self._multipliers: list[Multiplier] = []
+        self._convolutions: Convolutions | None = None
+        self._convolutions_lock = threading.Lock()
+
+    def event(self) -> Event:
+        return Event(self._context)
+
+    def stream(self) -> Stream:
+        return Stream(self._context)
+
+    def borrow_stream(self, handle: int) -> Stream:
+        return Stream(self._context, handle)
+
+    def wait(self) -> None:
+        self._context.wait()
+
+    def load(self, kernels: Sequence[Kernel]) -> int:
+        _, compiled = self._loader.load(kernels)
+        return compiled
+
+    def program(self, steps: Sequence[Step], register: Callable[[Operand], int]) -> Program:
+        functions, _ = self._loader.load(step.kernel for step in steps if isinstance(step, Launch))
+        return Program(
+            self._context, steps, register, functions, self._multipliers, self._prepare_convolution, self._recording
+        )
+
+    def _prepare_convolution(self, step: Convolution, register: Callable[[Operand], int]) -> object:
+        # Importing cuDNN takes long, and many models have no convolution.
+        from cudaep.device.cuda.convolution import Convolutions
+
+        with self._convolutions_lock:
+            if self._convolutions is None:
+                self._convolutions = self._context.call(Convolutions)
+            convolutions = self._convolutions
+        return self._context.call(lambda: convolutions.prepare(step, register))

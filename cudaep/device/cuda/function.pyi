@@ -1,0 +1,6 @@
+from cudaep.device.cuda.context import Context
+
+class Function:
+    def __init__(self, context: Context, name: str, cubin: bytes, retired: list[int]) -> None: ...
+
+def unload(context: Context, retired: list[int]) -> None: ...

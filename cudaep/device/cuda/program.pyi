@@ -1,0 +1,24 @@
+from collections.abc import Callable, Sequence
+
+from cudaep.device import interface
+from cudaep.device.cuda.context import Context
+from cudaep.device.cuda.function import Function
+from cudaep.device.cuda.gemm import Multiplier
+from cudaep.device.cuda.graph import Graph
+from cudaep.device.cuda.stream import Stream
+from cudaep.plan.steps import Convolution, Kernel, Operand, Step
+
+class Program:
+    def __init__(
+        self,
+        context: Context,
+        steps: Sequence[Step],
+        register: Callable[[Operand], int],
+        functions: dict[Kernel, Function],
+        multipliers: list[Multiplier],
+        prepare_convolution: Callable[[Convolution, Callable[[Operand], int]], object],
+        recording: Stream,
+    ) -> None: ...
+    def launch(self, stream: interface.Stream, registers: interface.Registers) -> None: ...
+    def capture(self, registers: interface.Registers) -> Graph: ...
+    def close(self) -> None: ...

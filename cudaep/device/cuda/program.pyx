@@ -1,0 +1,233 @@
+"""The launch loop: steps as a C array, walked without the GIL."""
+
+cimport cython
+from cuda.bindings cimport cydriver
+from libc.stdint cimport INT32_MAX, int64_t, uintptr_t
+from libc.string cimport memset
+from libcpp.vector cimport vector
+
+from cudaep.device.cuda.context cimport Context, check
+from cudaep.device.cuda.function cimport Function
+from cudaep.device.cuda.gemm cimport Multiplier, Product, describe
+from cudaep.device.cuda.graph cimport Graph
+from cudaep.device.cuda.launch cimport MOST_ARGUMENTS, Call, point_at_arguments, values_of
+from cudaep.device.cuda.stream cimport Stream
+
+import gc
+
+from cudaep.errors import CaptureError, DeviceError
+from cudaep.plan.steps import Gemm, Launch
+
+cdef enum Kind:
+    KERNEL
+    PRODUCT
+    CONVOLUTION
+
+
+cdef struct Instruction:
+    Kind kind
+    size_t index  # among the steps of its kind
+
+
+cdef int refuse_grid(int64_t blocks) except -1 with gil:
+    raise DeviceError(f"A grid has 0 to {INT32_MAX} blocks, and this one needs {blocks}. Use smaller inputs.")
+
+
+cdef int launch_kernel(Call* call, const int64_t* registers, cydriver.CUstream stream) except -1 nogil:
+    cdef void* parameters[MOST_ARGUMENTS]
+    cdef cydriver.CUlaunchConfig config
+    cdef cydriver.CUlaunchAttribute overlap
+    cdef int64_t blocks = registers[call.blocks]
+    if not 0 < blocks <= INT32_MAX:
+        refuse_grid(blocks)
+    memset(&config, 0, sizeof(config))
+    config.gridDimX = blocks
+    config.blockDimX = call.threads
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes = call.shared_bytes
+    config.hStream = stream
+    if call.overlaps:
+        memset(&overlap, 0, sizeof(overlap))
+        overlap.id = cydriver.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs = &overlap
+        config.numAttrs = 1
+    point_at_arguments(parameters, call, registers)
+    return check(cydriver.cuLaunchKernelEx(&config, call.function, parameters, NULL), "launch a kernel")
+
+
+cdef int launch_convolution(list prepared, size_t index, registers, cydriver.CUstream stream) except -1 with gil:
+    prepared[index].launch(<uintptr_t>stream, registers)
+    return 0
+
+
+@cython.final
+cdef class Program:
+    """The arrays never change once built, so any number of threads may launch it.
+
+    `multipliers` holds the device's idle ones. A launch takes one for itself, and so needs no lock.
+    `recording` is the device's stream for captures, which the context's capture lock guards.
+    """
+
+    cdef Context context
+    cdef Stream recording
+    cdef list multipliers
+    cdef vector[Instruction] instructions
+    cdef vector[Call] calls
+    cdef vector[Product] products
+    cdef list convolutions
+    cdef list labels
+    cdef Py_ssize_t register_count
+    cdef object functions  # None once closed
+
+    def __init__(
+        self,
+        Context context not None,
+        steps,
+        register,
+        dict functions not None,
+        list multipliers not None,
+        prepare_convolution,
+        Stream recording not None,
+    ):
+        self.context = context
+        self.recording = recording
+        self.multipliers = multipliers
+        self.functions = functions
+        self.convolutions = []
+        self.labels = []
+
+        def counted(operand):
+            index = register(operand)
+            self.register_count = max(self.register_count, index + 1)
+            return index
+
+        for step in steps:
+            if isinstance(step, Launch):
+                self.instructions.push_back(Instruction(KERNEL, self.calls.size()))
+                self.add_call(step, functions[step.kernel], counted)
+                self.labels.append(step.label or step.kernel.name)
+            elif isinstance(step, Gemm):
+                self.instructions.push_back(Instruction(PRODUCT, self.products.size()))
+                self.products.push_back(describe(step, counted))
+                self.labels.append(step.label or "a matrix product")
+            else:
+                self.instructions.push_back(Instruction(CONVOLUTION, len(self.convolutions)))
+                self.convolutions.append(prepare_convolution(step, counted))
+                self.labels.append(step.label or "a convolution")
+        self.put_back(self.take_multiplier())  # a missing cuBLASLt shows now, and not in the middle of a run
+
+    def launch(self, Stream stream not None, registers):
+        functions = self.opened()
+        multiplier = self.take_multiplier()
+        try:
+            self.walk(stream.opened(), registers, multiplier, None)
+        finally:
+            self.put_back(multiplier)
+        del functions  # held until here, in case another thread closed the program
+
+    def capture(self, registers):
+        kept = [self.opened()]
+        values_of(registers, self.register_count)
+        cdef Graph graph = Graph(self.context, self.register_count, kept)
+        multiplier = self.take_multiplier()
+        with nogil:
+            previous = self.context.enter()
+        try:
+            for convolution in self.convolutions:
+                kept.append(convolution.build(registers))
+            try:
+                self.record(graph, registers, multiplier)
+                with nogil:
+                    graph.instantiate()
+            except Exception as error:
+                graph.close()
+                raise CaptureError(f"The steps could not be captured: {error}") from error
+        finally:
+            with nogil:
+                self.context.leave(previous)
+            self.put_back(multiplier)
+        return graph
+
+    def close(self):
+        self.functions = None
+
+    cdef opened(self):
+        if self.functions is None:
+            raise DeviceError("The program is closed.")
+        return self.functions
+
+    cdef int add_call(self, step, Function function, register) except -1:
+        cdef Call call
+        if len(step.arguments) > MOST_ARGUMENTS:
+            raise DeviceError(f"{step.kernel.name} has {len(step.arguments)} arguments, of {MOST_ARGUMENTS} at most.")
+        function.allow_shared(step.shared_bytes)
+        call.function = function.handle
+        call.blocks = register(step.blocks)
+        call.threads = step.threads
+        call.shared_bytes = step.shared_bytes
+        call.overlaps = step.overlaps and self.context.traits.arch >= 90
+        call.movable = step.movable
+        for argument in step.arguments:
+            call.arguments.push_back(register(argument))
+        self.calls.push_back(call)
+        return 0
+
+    cdef Multiplier take_multiplier(self):
+        if self.products.empty():
+            return None
+        return self.multipliers.pop() if self.multipliers else Multiplier(self.context)
+
+    cdef int put_back(self, Multiplier multiplier) except -1:
+        if multiplier is not None:
+            self.multipliers.append(multiplier)
+        return 0
+
+    cdef int record(self, Graph graph, registers, Multiplier multiplier) except -1:
+        cdef cydriver.CUresult status = cydriver.CUDA_SUCCESS
+        stream = self.recording.opened()
+        with self.context.capture_lock:
+            # A finalizer that waited for the device from this thread would ruin the capture.
+            collecting = gc.isenabled()
+            gc.disable()
+            try:
+                with nogil:
+                    graph.begin(stream)
+                try:
+                    self.walk(stream, registers, multiplier, graph)
+                finally:
+                    with nogil:
+                        status = graph.end(stream)
+            finally:
+                if collecting:
+                    gc.enable()
+        return check(status, "end a capture")
+
+    cdef int walk(self, cydriver.CUstream stream, registers, Multiplier multiplier, Graph graph) except -1:
+        """Queue every step. `graph` is the one being recorded, or None."""
+        cdef const int64_t* values = values_of(registers, self.register_count)
+        cdef Py_ssize_t position = -1
+        cdef Instruction instruction
+        cdef Call* call
+        try:
+            with nogil:
+                previous = self.context.enter()
+                try:
+                    for position in range(<Py_ssize_t>self.instructions.size()):
+                        instruction = self.instructions[position]
+                        if instruction.kind == PRODUCT:
+                            multiplier.launch(&self.products[instruction.index], values, stream)
+                        elif instruction.kind == CONVOLUTION:
+                            launch_convolution(self.convolutions, instruction.index, registers, stream)
+                        elif values[self.calls[instruction.index].blocks] != 0:
+                            call = &self.calls[instruction.index]
+                            launch_kernel(call, values, stream)
+                            if call.movable and graph is not None:
+                                graph.note_movable(stream, call, values)
+                finally:
+                    self.context.leave(previous)
+        except DeviceError as error:
+            if position < 0:
+                raise
+            raise DeviceError(f"{self.labels[position]}: {error}") from error
+        return 0
