@@ -73,7 +73,6 @@ setup(
         Extension(
             ".".join(source.with_suffix("").parts),
             [str(source)],
-            include_dirs=[str(source.parent)],
             language="c++",
             extra_compile_args=["-std=c++17", "-O2", "-g0"],
         )
