@@ -87,7 +87,8 @@ struct Inputs {
 
 // q k^T for the keys from `at` in the stage.
 template <int GROUPS>
-__device__ __forceinline__ void score(f32 (&scores)[ROW_TILES][2 * GROUPS][4], const Inputs& in, const Stage& stage, int at) {
+__device__ __forceinline__ void score(f32 (&scores)[ROW_TILES][2 * GROUPS][4], const Inputs& in, const Stage& stage,
+                                      int at) {
     const int lane = threadIdx.x % 32;
     Sum sums[ROW_TILES][2 * GROUPS];
 #pragma unroll
@@ -101,7 +102,8 @@ __device__ __forceinline__ void score(f32 (&scores)[ROW_TILES][2 * GROUPS][4], c
         }
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) {
-            load_matrices(words, &stage.k[at + 16 * group + lane / 16 * 8 + lane % 8][(2 * step + lane / 8 % 2) * CHUNK]);
+            const int key = at + 16 * group + lane / 16 * 8 + lane % 8;
+            load_matrices(words, &stage.k[key][(2 * step + lane / 8 % 2) * CHUNK]);
             const Right k[2] = {Right(words), Right(words + 2)};
 #pragma unroll
             for (int i = 0; i < 2 * ROW_TILES; ++i) sums[i / 2][2 * group + i % 2].add(q[i / 2], k[i % 2]);
@@ -175,9 +177,10 @@ __device__ __forceinline__ void gather(const f32 (&weights)[ROW_TILES][2 * GROUP
             if constexpr (NARROW) {
                 load_matrices_transposed(words, &stage.v[at + 16 * step + lane % 16][8 * (pair + lane / 16)]);
             } else {
+                const int key = at + 8 * step + lane % 4 * 2;
 #pragma unroll
                 for (int i = 0; i < 2 * tiles; ++i)
-                    words[i] = *(const u32*)&stage.v[at + 8 * step + lane % 4 * 2 + i % 2][8 * (pair + i / 2) + lane / 4];
+                    words[i] = bit_cast<u32>(stage.v[key + i % 2][8 * (pair + i / 2) + lane / 4]);
             }
 #pragma unroll
             for (int n = 0; n < tiles; ++n) {
@@ -250,7 +253,8 @@ __device__ __forceinline__ void multiply_by_zeros(T* row, Rows v, int keys) {
 }
 
 // Divides by the totals, and writes `count` rows by way of the warp's `tile`, 16 bytes a lane.
-__device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH], Rows out, int count, Rows v, int keys) {
+__device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH], Rows out, int count, Rows v,
+                                       int keys) {
     const int lane = threadIdx.x % 32;
     u32 spoilt = 0;
 #pragma unroll
@@ -273,11 +277,16 @@ __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH
             if (spoilt & 1) multiply_by_zeros(tile[row], v, keys);
         __syncwarp();
     }
+    constexpr int WIDTH = VALUE_CHUNKS < 32 ? VALUE_CHUNKS : 32, AT_ONCE = 32 / WIDTH;
+    const int row = lane / WIDTH, chunk = lane % WIDTH;
+    if (row >= AT_ONCE) return;
+    T* target = out[row] + chunk * CHUNK;
 #pragma unroll
-    for (int base = 0; base < WARP_QUERIES * VALUE_CHUNKS; base += 32) {
-        const int row = u32(base + lane) / VALUE_CHUNKS, column = u32(base + lane) % VALUE_CHUNKS * CHUNK;
-        if (row < count) store(out[row] + column, load<CHUNK>(tile[row] + column));
-    }
+    for (int base = 0; base < WARP_QUERIES; base += AT_ONCE, target += AT_ONCE * out.stride)
+#pragma unroll
+        for (int skip = 0; skip < VALUE_CHUNKS; skip += WIDTH)
+            if (base + row < count && chunk + skip < VALUE_CHUNKS)
+                ((uint4*)target)[skip] = ((const uint4*)tile[base + row])[chunk + skip];
 }
 
 // Strides are in elements: between batch entries, heads and rows, and for the mask between keys.
@@ -332,6 +341,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         if (holds_mask && key < keys) next_mask = mask.first[key * in.mask_key_stride];
     };
 
+    // Never true. It keeps the assembler from putting the arithmetic above after the wait.
+    if ((u64(q.first) | u64(k.first) | u64(v.first)) == 0) return;
     wait_for_inputs();
     fetch_mask(0);
     fetch<HEAD_CHUNKS>(shared.q, q, tile_query, queries - tile_query);

@@ -50,14 +50,17 @@ _LEAST = Tile(query_warps=2, row_tiles=1, key_warps=1, key_groups=1)
 
 # A small problem waits on latency, so it is spread thin. A large one is bound by reading shared
 # memory, so more queries share each key. That pays from this many 16-query tiles a multiprocessor.
-LARGE_FROM = 2
+LARGE_FROM = 4
 
 
 def _tiles(dtype: DType, value_size: int) -> tuple[Tile, Tile]:
     """The tiles for small and for large problems, given enough shared memory."""
     small = Tile(query_warps=1, row_tiles=1, key_warps=4, key_groups=2)
+    if dtype == FLOAT32 and value_size <= 32:
+        return small, Tile(query_warps=4, row_tiles=2, key_warps=1, key_groups=2, resident_blocks=3)
     if dtype == FLOAT32:
-        return small, Tile(query_warps=4, row_tiles=2 if value_size <= 32 else 1, key_warps=1, key_groups=2)
+        groups = 2 if value_size <= 64 else 1  # more would run out of registers, and take seconds to compile
+        return replace(small, key_groups=groups), Tile(query_warps=4, row_tiles=1, key_warps=1, key_groups=groups)
     if value_size <= 64:
         return small, Tile(query_warps=4, row_tiles=2, key_warps=1, key_groups=2, stages=3, resident_blocks=3)
     return small, Tile(query_warps=4, row_tiles=1, key_warps=1, key_groups=4 if value_size <= 128 else 2)

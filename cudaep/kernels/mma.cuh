@@ -73,7 +73,8 @@ template <>
 __device__ __forceinline__ void mma<f16>(f32* sums, const u32* left, const u32* right) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+                     "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
                      : "r"(left[2 * half]), "r"(left[2 * half + 1]), "r"(right[half]));
 }
@@ -113,7 +114,8 @@ inline void read_matrices(u32* words, const void* row) {
     const Pack<u16, 8>* rows = warp_exchange(load<8>((const u16*)row));
     const int r = threadIdx.x % 32 / 4, c = threadIdx.x % 4 * 2;
     for (int i = 0; i < 4; ++i, rows += 8)
-        words[i] = TRANSPOSED ? rows[c].v[r] | u32(rows[c + 1].v[r]) << 16 : rows[r].v[c] | u32(rows[r].v[c + 1]) << 16;
+        words[i] = TRANSPOSED ? rows[c].v[r] | u32(rows[c + 1].v[r]) << 16
+                              : rows[r].v[c] | u32(rows[r].v[c + 1]) << 16;
 }
 }  // namespace detail
 

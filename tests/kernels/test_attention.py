@@ -58,9 +58,20 @@ class Runner:
             launches = attention(
                 dataclasses.replace(device.traits, multiprocessors=0 if self.large else 10**6),
                 dtype,
-                **dict(batch=batch, heads=heads, queries=queries, keys=keys, head_size=head_size),
-                **dict(value_size=value_size, q=rows(q)[0], k=rows(k)[0], v=rows(v)[0], out=out, mask=placed_mask),
-                **dict(scale=scale, zero_nan_rows=zero_nan_rows, tf32=tf32),
+                batch=batch,
+                heads=heads,
+                queries=queries,
+                keys=keys,
+                head_size=head_size,
+                value_size=value_size,
+                q=rows(q)[0],
+                k=rows(k)[0],
+                v=rows(v)[0],
+                out=out,
+                mask=placed_mask,
+                scale=scale,
+                zero_nan_rows=zero_nan_rows,
+                tf32=tf32,
             )
             values = []
 
@@ -206,9 +217,20 @@ def symbolic_launches(traits, dtype, batch, length):
     return trace, attention(
         traits,
         dtype,
-        **dict(batch=batch, heads=12, queries=length, keys=length, head_size=64, value_size=64),
-        **dict(q=rows, k=rows, v=rows, out=rows, mask=Strided(rows.address, (length, 0, 0, 1))),
-        **dict(scale=0.125, zero_nan_rows=True, tf32=False),
+        batch=batch,
+        heads=12,
+        queries=length,
+        keys=length,
+        head_size=64,
+        value_size=64,
+        q=rows,
+        k=rows,
+        v=rows,
+        out=rows,
+        mask=Strided(rows.address, (length, 0, 0, 1)),
+        scale=0.125,
+        zero_nan_rows=True,
+        tf32=False,
     )
 
 
