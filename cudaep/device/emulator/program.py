@@ -80,7 +80,9 @@ class Program(Handle):
             elif isinstance(step, Convolution):
                 work.append(functools.partial(libraries.convolution, step, fixed, self._machine.memory))
             elif blocks := fixed(step.blocks):
-                work.append(self._bind_launch(step, blocks, list(map(moved if step.movable else fixed, step.arguments))))
+                work.append(
+                    self._bind_launch(step, blocks, list(map(moved if step.movable else fixed, step.arguments)))
+                )
         return work
 
     def _bind_launch(self, step: Launch, blocks: int, arguments: list[int]) -> Work:
