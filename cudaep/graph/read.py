@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from cudaep.errors import ModelError
 from cudaep.graph.convert import convert
@@ -121,7 +121,7 @@ def identity(graph: GraphLike) -> Hashable:
 def _parse(source: Source, size: int, label: str) -> onnx.ModelProto:
     refuse_lfs_pointer(source, size, label)
     try:
-        proto = onnx.ModelProto.FromString(without_weights(source, size))
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(without_weights(source, size))
     except (WireError, DecodeError):
         raise not_onnx(source, size, label) from None
     if not proto.HasField("graph"):

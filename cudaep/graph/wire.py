@@ -84,13 +84,12 @@ class _Walker:
         raise WireError
 
     def _varint_at(self, at: int) -> tuple[int, int]:
-        value = count = 0
+        value = 0
         index = at - self._window_start
-        for byte in self._window[index : index + 10]:
+        for count, byte in enumerate(self._window[index : index + 10]):
             value |= (byte & 0x7F) << 7 * count
-            count += 1
             if byte < 0x80:
-                return value, at + count
+                return value, at + count + 1
         raise WireError
 
     def _read(self, start: int, end: int) -> bytearray:
