@@ -1,0 +1,145 @@
+"""Page-locked host memory, reused, since locking it costs far more than filling it.
+
+The pages are private mappings of our own that the device only locks. So an array over them stays
+valid in a forked child, and after the device is gone.
+"""
+
+import math
+import mmap
+import threading
+import weakref
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudaep.device.interface import Device, Event
+from cudaep.dtypes import Array, DType
+from cudaep.errors import DeviceError, OutOfMemoryError
+from cudaep.memory.governor import Lease, Role, Tier, governor_for, one_per_device
+from cudaep.memory.shelf import Shelf, size_class
+
+LENDING_BUDGET = 256 * 2**20
+IDLE_BYTES = 256 * 2**20
+IDLE_BLOCKS = 1024
+_HUGE_PAGE = 2 * 2**20
+
+
+@dataclass(eq=False, slots=True)
+class _Buffer:
+    size: int
+    pages: mmap.mmap
+    offset: int  # into `pages`
+    address: int
+    device_address: int
+    fence: Event | None = None
+
+
+class PinnedBlock:
+    """The `nbytes` that were asked for, at `address` for the host and at `device_address` for kernels."""
+
+    __slots__ = ("_buffer", "_held", "_pool", "address", "device_address", "nbytes", "reused")
+
+    def __init__(self, pool: "PinnedPool", buffer: _Buffer, nbytes: int, reused: bool) -> None:
+        self.address, self.device_address = buffer.address, buffer.device_address
+        self.nbytes, self.reused = nbytes, reused
+        self._pool, self._buffer, self._held = pool, buffer, True
+
+    @property
+    def array(self) -> NDArray[np.uint8]:
+        return np.ndarray(self.nbytes, np.uint8, self._buffer.pages, self._buffer.offset)
+
+    def release(self, after: Event | None = None) -> None:
+        """The block is not handed out again until `after` has passed. A lent block waits for its array too."""
+        if self._held:
+            self._buffer.fence = after
+            if self not in self._pool._loans:
+                self._held = False
+                self._pool._shelf.put(self._buffer)
+
+    def _end_loan(self, _: object) -> None:
+        del self._pool._loans[self]
+        self._pool._repaid.append(self._buffer.size)
+        self.release(self._buffer.fence)
+
+
+class PinnedPool:
+    def __init__(self, device: Device) -> None:
+        self.account = governor_for(device).account(None)
+        self._device = device
+        self._shelf = Shelf(IDLE_BYTES, IDLE_BLOCKS, self._free)
+        # Holding every buffer keeps its pages mapped for as long as the device has them locked.
+        self._leases: dict[_Buffer, Lease] = {}
+        self._loans: dict[PinnedBlock, weakref.ref[Array]] = {}
+        self._lending = threading.Lock()
+        self._lent = 0
+        self._repaid: deque[int] = deque()  # finalizers append here, since they may take no lock
+        self.account.governor.register_cache(Tier.PINNED, self._shelf.clear)
+
+    def take(self, nbytes: int) -> PinnedBlock:
+        return self._take(nbytes, size_class(nbytes, mmap.PAGESIZE), Role.TRANSFERS)
+
+    def lend(self, shape: tuple[int, ...], dtype: DType) -> tuple[Array, PinnedBlock] | None:
+        """An array for the user to keep, whose block returns when the array and its views are gone.
+
+        None if that would pass the budget, so that keeping results does not lock the machine's memory.
+        """
+        nbytes = math.prod(shape) * dtype.itemsize
+        size = size_class(nbytes, mmap.PAGESIZE)
+        with self._lending:
+            while self._repaid:
+                self._lent -= self._repaid.popleft()
+            if self._lent + size > LENDING_BUDGET:
+                return None
+            self._lent += size
+        try:
+            block = self._take(nbytes, size, Role.RESULTS)
+        except BaseException:
+            self._repaid.append(size)
+            raise
+        # A view's base is the last array before the mapping, so every view keeps this one alive.
+        array: Array = np.ndarray(shape, dtype, block._buffer.pages, block._buffer.offset)
+        self._loans[block] = weakref.ref(array, block._end_loan)
+        return array, block
+
+    def _take(self, nbytes: int, size: int, role: Role) -> PinnedBlock:
+        buffer = self._shelf.take(size, self._is_free)
+        if buffer is not None:
+            return PinnedBlock(self, buffer, nbytes, True)
+        buffer, lease = self.account.acquire(Tier.PINNED, role, size, lambda: self._pin(size))
+        self._leases[buffer] = lease
+        return PinnedBlock(self, buffer, nbytes, False)
+
+    def _is_free(self, buffer: _Buffer) -> bool:
+        if buffer.fence is not None:
+            try:
+                if not buffer.fence.passed():
+                    return False
+            except DeviceError:
+                self._device.wait()  # the pool outlives events, and one that was closed cannot be asked
+            buffer.fence = None
+        return True
+
+    def _pin(self, size: int) -> _Buffer:
+        alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
+        try:
+            pages = mmap.mmap(-1, size + alignment - mmap.PAGESIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise OutOfMemoryError(f"the host has no room: {error.strerror}.") from error
+        start = np.frombuffer(pages, np.uint8).ctypes.data
+        offset = -start % alignment
+        if alignment == _HUGE_PAGE:
+            with suppress(OSError):  # a kernel built without huge pages refuses the advice
+                pages.madvise(mmap.MADV_HUGEPAGE, offset, size)
+        return _Buffer(size, pages, offset, start + offset, self._device.pin(start + offset, size))
+
+    def _free(self, buffers: list[_Buffer]) -> None:
+        for buffer in [buffer for buffer in buffers if self._is_free(buffer)]:
+            buffers.remove(buffer)
+            self._device.unpin(buffer.address)
+            self._leases.pop(buffer).release()
+
+
+pinned_pool = one_per_device(PinnedPool)

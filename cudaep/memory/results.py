@@ -1,0 +1,66 @@
+"""Device memory for the arrays that sessions return. It is the caller's, so no session is charged for it."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+
+from cudaep.device.interface import Device
+from cudaep.memory.arena import ALIGNMENT
+from cudaep.memory.governor import Lease, Role, Tier, governor_for, one_per_device
+from cudaep.memory.shelf import Shelf, size_class
+
+IDLE_BYTES = 512 * 2**20
+IDLE_BLOCKS = 256
+
+
+@dataclass(eq=False, slots=True)
+class _Buffer:
+    size: int
+    address: int
+    lease: Lease
+    readers: set[int]
+
+
+class ResultBlock:
+    """Returns to its pool when it is collected.
+
+    Its owner adds to `readers` the handle of every stream that writes it or that it is exported to.
+    """
+
+    __slots__ = ("_buffer", "_put", "address", "readers")
+
+    def __init__(self, buffer: _Buffer, put: Callable[[_Buffer], None]) -> None:
+        self.address = buffer.address
+        self.readers: set[int] = set()
+        self._buffer, self._put = buffer, put
+
+    def __del__(self) -> None:
+        # If no stream used the block, nothing was ordered after its earlier readers, and they still count.
+        self._buffer.readers = self.readers or self._buffer.readers
+        self._put(self._buffer)
+
+
+class ResultPool:
+    def __init__(self, device: Device) -> None:
+        self.account = governor_for(device).account(None)
+        self._device = device
+        self._shelf = Shelf(IDLE_BYTES, IDLE_BLOCKS, self._free)
+        self.account.governor.register_cache(Tier.DEVICE, self._shelf.clear)
+
+    def take(self, nbytes: int, ordered_after: Set[int]) -> ResultBlock:
+        """The caller will order its work after all that is queued on the streams in `ordered_after`."""
+        size = size_class(nbytes, ALIGNMENT)
+        buffer = self._shelf.take(size, lambda idle: idle.readers <= ordered_after)
+        if buffer is None:
+            address, lease = self.account.acquire(Tier.DEVICE, Role.RESULTS, size, lambda: self._device.allocate(size))
+            buffer = _Buffer(size, address, lease, set())
+        return ResultBlock(buffer, self._shelf.put)
+
+    def _free(self, buffers: list[_Buffer]) -> None:
+        self._device.wait()  # the readers' streams may have been destroyed, so they cannot be asked
+        while buffers:
+            buffer = buffers.pop()
+            buffer.lease.release()
+            self._device.free(buffer.address)
+
+
+result_pool = one_per_device(ResultPool)
