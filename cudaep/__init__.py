@@ -1,0 +1,52 @@
+"""cudaep runs ONNX models on NVIDIA GPUs."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from cudaep.errors import (
+    CaptureError,
+    CompileError,
+    DeviceError,
+    Error,
+    InputError,
+    ModelError,
+    OptionError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from cudaep.oneshot import clear_sessions, run
+    from cudaep.runtime.arrays import DeviceArray
+    from cudaep.session import Session
+
+__all__ = [
+    "CaptureError",
+    "CompileError",
+    "DeviceArray",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "ModelError",
+    "OptionError",
+    "OutOfMemoryError",
+    "Session",
+    "UnsupportedError",
+    "clear_sessions",
+    "run",
+]
+__version__ = "0.1.0"
+
+# These bring in NumPy and ONNX, which take most of a second.
+_ON_FIRST_USE = {"DeviceArray": "runtime.arrays", "Session": "session", "clear_sessions": "oneshot", "run": "oneshot"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'cudaep' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"cudaep.{_ON_FIRST_USE[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

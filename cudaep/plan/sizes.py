@@ -314,3 +314,10 @@ def spell(size: Dim) -> str:
 
     terms = ("*".join([str(c)] * (c != 1 or not m) + [atom(i) for i in m]) for m, c in reversed(size.terms))
     return " + ".join(terms).replace("+ -", "- ")
+
+
+def divides(a: Dim, b: Dim) -> bool:
+    """Whether `b` is `a` times a polynomial. It records no guard."""
+    if isinstance(a, Size):
+        return _exact_quotient(a.trace, b, a) is not None
+    return multiple_of(b, a)

@@ -22,6 +22,8 @@ class Given:
     name: str
 
 
+FAULT = Given("fault")  # a word in host memory where kernels report a bad index
+
 Buffer: TypeAlias = Scratch | Weight | Given
 
 
@@ -115,3 +117,15 @@ class Convolution:
 
 
 Step: TypeAlias = Launch | Gemm | Convolution
+
+
+def operands_of(part: object) -> list[Operand]:
+    """Those of a step, with its other integers among them."""
+    if isinstance(part, Operand):
+        return [part]
+    inner = vars(part).values() if isinstance(part, Step | Matrix) else part if isinstance(part, tuple) else ()
+    return [operand for each in inner for operand in operands_of(each)]
+
+
+def buffers_of(step: Step) -> list[Buffer]:
+    return [operand.buffer for operand in operands_of(step) if isinstance(operand, Address)]

@@ -1,0 +1,14 @@
+"""Rewrites of core values, one a file. They match what is computed, whichever nodes spelled it."""
+
+from cudaep.fusion.attention import fuse_attention
+from cudaep.fusion.epilogue import fuse_epilogues
+from cudaep.fusion.merge import merge_products
+from cudaep.fusion.repeats import share_repeats
+from cudaep.fusion.softmax import expand_softmax
+from cudaep.ir.values import Value
+from cudaep.plan.traits import Traits
+
+
+def fuse(outputs: list[Value], traits: Traits) -> list[Value]:
+    outputs = fuse_attention(share_repeats(outputs), traits)
+    return merge_products(fuse_epilogues(expand_softmax(outputs), traits))

@@ -1,0 +1,1 @@
+"""The small core that ONNX operators lower to: lazy tensors with symbolic shapes."""

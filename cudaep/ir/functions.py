@@ -1,0 +1,81 @@
+"""Functions of single elements, for kernels and for folding. These are the ones that the core itself uses."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cudaep import dtypes
+from cudaep.dtypes import Array, DType
+from cudaep.plan import sizes
+from cudaep.plan.sizes import Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    name: str
+    code: str  # C++, with {0}, {1} ... for operands and {T} for the result's type; see kernels/scalar.cuh
+    numpy: Callable[..., Any]
+    accepts: frozenset[DType] = dtypes.FLOATS
+    result: DType | None = None  # None is the type of the last operand
+    # Fused narrow floats stay in float32 between nodes. A function with jumps must see them as stored.
+    jumps: bool = False
+    sized: Callable[..., Any] | None = None  # the same on symbolic sizes, for shape arithmetic
+
+
+def _divide(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else np.where(b == 0, 0, (a - np.fmod(a, b)) // b)
+
+
+def _divide_sizes(a: Dim, b: Dim) -> Dim:
+    if b == 0:
+        return 0
+    return a // b if (a >= 0) == (b > 0) or a % b == 0 else a // b + 1
+
+
+def _arithmetic(name: str, symbol: str, numpy: np.ufunc) -> Function:
+    return Function(name, f"{{0}} {symbol} {{1}}", numpy, dtypes.NUMBERS, sized=_on_objects(numpy))
+
+
+def _comparison(name: str, symbol: str, numpy: np.ufunc) -> Function:
+    return Function(name, f"{{0}} {symbol} {{1}}", numpy, dtypes.SUPPORTED, dtypes.BOOL, True, _on_objects(numpy))
+
+
+def _on_objects(numpy: np.ufunc) -> Callable[..., Any]:
+    return lambda *operands: numpy(*(np.array([operand], object) for operand in operands))[0]
+
+
+ADD = _arithmetic("add", "+", np.add)
+SUBTRACT = _arithmetic("subtract", "-", np.subtract)
+MULTIPLY = _arithmetic("multiply", "*", np.multiply)
+DIVIDE = Function("divide", "divide({0}, {1})", _divide, dtypes.NUMBERS, sized=_divide_sizes)
+MAXIMUM = Function("maximum", "larger({0}, {1})", np.maximum, dtypes.SUPPORTED, sized=sizes.maximum)
+MINIMUM = Function("minimum", "smaller({0}, {1})", np.minimum, dtypes.SUPPORTED, sized=sizes.minimum)
+EQUAL = _comparison("equal", "==", np.equal)
+LESS = _comparison("less", "<", np.less)
+LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal)
+AND = Function("and", "{0} && {1}", np.logical_and, frozenset({dtypes.BOOL}))
+WHERE = Function("where", "{0} ? {1} : {2}", np.where, dtypes.SUPPORTED, sized=lambda c, a, b: a if c else b)
+IS_NAN = Function("is_nan", "{0} != {0}", np.isnan, result=dtypes.BOOL)
+RELU = Function("relu", "larger({0}, {T}(0))", lambda x: np.maximum(x, 0), dtypes.NUMBERS)
+EXP = Function("exp", "exp({0})", np.exp)
+LOG = Function("log", "log({0})", np.log)
+SQRT = Function("sqrt", "sqrt({0})", np.sqrt)
+RECIPROCAL = Function("reciprocal", "1 / {0}", np.reciprocal)
+
+# CAST rounds to its result's type, as the ONNX operator does. RETYPE leaves that to the store, so that an
+# operator can work in float32 and hand its result on unrounded.
+CAST = Function("cast", "convert<{T}>({0})", lambda x: x, dtypes.SUPPORTED, jumps=True)
+RETYPE = Function("retype", "convert<{T}>({0})", lambda x: x, dtypes.SUPPORTED)
+
+
+def identity_of(function: Function, dtype: DType) -> Array:
+    """What a reduction by `function` gives for no elements."""
+    if function in (ADD, MULTIPLY):
+        return np.array(function is MULTIPLY).astype(dtype)
+    if dtype in dtypes.INTEGERS:
+        return np.array(np.iinfo(dtype).min if function is MAXIMUM else np.iinfo(dtype).max, dtype)
+    if dtype == dtypes.BOOL:
+        return np.array(function is MINIMUM)
+    return np.array(-np.inf if function is MAXIMUM else np.inf).astype(dtype)

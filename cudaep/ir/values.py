@@ -1,0 +1,200 @@
+"""The kinds of lazy tensor. Make them through `views` and `compute`, which check, simplify and fold.
+
+Every size in a shape is the literal 0, or positive under the trace's guards.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from cudaep.dtypes import Array, DType
+from cudaep.graph.model import Node, Stored
+from cudaep.ir.functions import Function
+from cudaep.plan.sizes import Dim, Shape, product, same
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    dtype: DType
+    shape: Shape
+    inputs: tuple["Value", ...]
+    origins: tuple[Node, ...] = field(default=(), kw_only=True)  # the nodes that it stands for
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def empty(self) -> bool:
+        return any(same(size, 0) for size in self.shape)
+
+
+@dataclass(eq=False, repr=False)
+class Input(Value):
+    name: str
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Value):
+    """A tensor of the model that has not been read."""
+
+    stored: Stored
+
+
+@dataclass(eq=False, repr=False)
+class Known(Value):
+    """A small tensor that the host holds. With symbolic sizes in it, the array's dtype is object."""
+
+    array: Array
+
+
+@dataclass(eq=False, repr=False)
+class Iota(Value):
+    """The int64 vector start, start + step, ..."""
+
+    start: Dim
+    step: Dim
+
+
+@dataclass(eq=False, repr=False)
+class Map(Value):
+    """A function of the inputs, which all have this shape."""
+
+    function: Function
+
+
+Source: TypeAlias = tuple[int, int] | None
+
+
+@dataclass(eq=False, repr=False)
+class View(Value):
+    """Transposes, broadcasts, slices, squeezes and sliding windows, all in one form.
+
+    A step along axis i moves `step` along the input's `axis`, where `sources[i]` is `(axis, step)`, or
+    nowhere if it is None. The first element is the input's at `starts`.
+    """
+
+    sources: tuple[Source, ...]
+    starts: Shape
+
+    @property
+    def broadcasts(self) -> bool:
+        """Whether it only repeats the input along axes where that has one element."""
+        old = self.inputs[0].shape
+        if len(old) != self.rank or any(source not in (None, (i, 1)) for i, source in enumerate(self.sources)):
+            return False
+        return all(
+            same(size, 1) or (self.sources[axis] == (axis, 1) and same(size, self.shape[axis]))
+            for axis, size in enumerate(old)
+        )
+
+    @property
+    def permutes(self) -> bool:
+        """Whether it shows each element once, having only moved axes, or added or dropped some of size 1."""
+        old = self.inputs[0].shape
+        moved = [(source, size) for source, size in zip(self.sources, self.shape, strict=True) if not same(size, 1)]
+        axes = [s[0] for s, size in moved if s is not None and s[1] == 1 and same(size, old[s[0]])]
+        return len(axes) == len(moved) and sorted(axes) == [i for i, size in enumerate(old) if not same(size, 1)]
+
+
+@dataclass(eq=False, repr=False)
+class Reshape(Value):
+    pass
+
+
+@dataclass(eq=False, repr=False)
+class Concat(Value):
+    axis: int
+
+
+@dataclass(eq=False, repr=False)
+class Take(Value):
+    """inputs[0][inputs[1], inputs[2], ...]: one index tensor of this shape per axis. Negative ones count back."""
+
+
+@dataclass(eq=False, repr=False)
+class Reduce(Value):
+    """The axes stay, with size 1."""
+
+    function: Function
+    axes: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Softmax(Value):
+    """Stays whole until attention has been matched."""
+
+    axis: int
+
+
+@dataclass(eq=False, repr=False)
+class Product(Value):
+    """Two operands, then a bias over the output's features if `biased`, then a residual if there is one."""
+
+    biased: bool = field(default=False, kw_only=True)
+
+    @property
+    def bias(self) -> Value | None:
+        return self.inputs[2] if self.biased else None
+
+    @property
+    def residual(self) -> Value | None:
+        return self.inputs[-1] if len(self.inputs) > 2 + self.biased else None
+
+
+@dataclass(eq=False, repr=False)
+class MatMul(Product):
+    """[..., m, k] times [k, n], or times [..., k, n] with the same leading axes."""
+
+    alpha: float = 1.0
+
+
+@dataclass(eq=False, repr=False)
+class Conv(Product):
+    pads_before: Shape
+    pads_after: Shape
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    relu: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Attention(Value):
+    """softmax(scale * q @ k.T + mask) @ v, over [batch, heads, positions, features]. The mask may be absent."""
+
+    scale: float
+    zero_nan_rows: bool
+
+
+def in_order(outputs: Iterable[Value]) -> list[Value]:
+    """All that the outputs need, each after its inputs."""
+    done: dict[Value, None] = {}
+    stack = [(value, iter(value.inputs)) for value in reversed(list(outputs))]
+    while stack:
+        value, rest = stack[-1]
+        needed = next((operand for operand in rest if operand not in done), None)
+        if needed is None:
+            done[value] = None
+            stack.pop()
+        else:
+            stack.append((needed, iter(needed.inputs)))
+    return list(done)
+
+
+def count_uses(values: Iterable[Value], outputs: Iterable[Value]) -> Counter[Value]:
+    return Counter([*outputs, *(operand for value in values for operand in value.inputs)])
+
+
+def credit(value: Value, origins: tuple[Node, ...]) -> None:
+    """Give origins to a new value, and to the new values under it."""
+    stack = [value]
+    while stack:
+        value = stack.pop()
+        if not value.origins and value.inputs:
+            value.origins = origins
+            stack.extend(value.inputs)

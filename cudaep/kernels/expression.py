@@ -1,0 +1,116 @@
+"""What a generated kernel computes at each point of its shape. Views have dissolved into the strides."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cudaep.dtypes import Array, DType
+from cudaep.ir.functions import Function
+from cudaep.plan.sizes import Dim, Shape
+from cudaep.plan.steps import Address, Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """offset + i * strides[0] + j * strides[1] ..., at the point (i, j, ...)."""
+
+    offset: Dim
+    strides: Shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expression:
+    dtype: DType
+    operands: tuple["Expression", ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Number(Expression):
+    value: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Placed(Expression):
+    """Depends on the point by itself, and not only through its operands."""
+
+    at: Affine
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position(Placed):
+    """The affine function's own value."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inside(Placed):
+    """Whether the affine function, which stays within `extent` of 0, is not negative."""
+
+    extent: Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup:
+    """An axis whose index is data. An index outside `size` is clamped, and reported under the code `fault`."""
+
+    stride: Dim
+    size: Dim
+    fault: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Placed):
+    """The operands are an index for each lookup, then conditions. Where one fails, nothing is read."""
+
+    buffer: Buffer
+    extent: Dim  # the elements in the buffer
+    lookups: tuple[Lookup, ...] = ()
+
+    @property
+    def address(self) -> Address:
+        return Address(self.buffer, self.at.offset * self.dtype.itemsize)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Expression):
+    function: Function
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Total(Expression):
+    """Its operand, over `shape`, reduced along `axes`. All totals of one kernel agree in those two."""
+
+    function: Function
+    shape: Shape
+    axes: tuple[int, ...]
+
+
+def parts(root: Expression) -> list[Expression]:
+    """Each part once, after its operands."""
+    found: dict[Expression, None] = {}
+
+    def visit(part: Expression) -> None:
+        if part not in found:
+            for operand in part.operands:
+                visit(operand)
+            found[part] = None
+
+    visit(root)
+    return list(found)
+
+
+def moved(root: Expression, move: Callable[[Affine], Affine], conditions: tuple[Expression, ...] = ()) -> Expression:
+    """`root` over other points, with loads made only under `conditions`. A total may only be repeated, so it stays."""
+    done: dict[Expression, Expression] = {}
+
+    def visit(part: Expression) -> Expression:
+        if isinstance(part, Number | Total):
+            return part
+        if part not in done:
+            operands = tuple(map(visit, part.operands)) + (conditions if isinstance(part, Load) else ())
+            if isinstance(part, Placed):
+                done[part] = dataclasses.replace(part, operands=operands, at=move(part.at))
+            else:
+                done[part] = dataclasses.replace(part, operands=operands)
+        return done[part]
+
+    return visit(root)

@@ -1,0 +1,284 @@
+"""Writes one kernel for any expression: elementwise chains, gathers, pooling, and reductions with all around them.
+
+Each part becomes an array `v[u][l]` over a thread's vectors and their lanes, with size 1 along whichever of the two
+it does not depend on. Sizes that vary are parameters, and so are floats, so that layers share their kernels.
+"""
+
+from dataclasses import dataclass
+
+from cudaep import dtypes
+from cudaep.dtypes import Array, c_name
+from cudaep.ir import functions
+from cudaep.kernels.expression import Affine, Apply, Expression, Inside, Load, Number, Position, Total, parts
+from cudaep.kernels.tiling import tile
+from cudaep.plan.sizes import Dim, Shape, ceil_div, key, multiple_of, same
+from cudaep.plan.steps import FAULT, Kernel, Launch, Operand
+from cudaep.plan.weights import Weight
+
+
+@dataclass(frozen=True)
+class _Code:
+    """A part that has been computed."""
+
+    text: str  # one element, in terms of u and l
+    walks: bool = False  # it changes along the reduced axes
+    lanes: bool = False  # it changes within a vector
+
+
+def _type(part: Expression) -> str:
+    return c_name(dtypes.widened(part.dtype))
+
+
+def _literal(value: Array) -> str:
+    wide = value.astype(dtypes.widened(value.dtype))
+    bits = f"{int(wide.view(f'u{wide.itemsize}')):#x}{'ull' if wide.itemsize == 8 else 'u'}"
+    return f"bit_cast<{c_name(wide.dtype)}>({bits})" if wide.dtype.kind == "f" else f"{c_name(wide.dtype)}({bits})"
+
+
+class _Writer:
+    def __init__(self, root: Expression, shape: Shape, out: Load) -> None:
+        self.parts = parts(root)
+        self.tiling = tile(self.parts, shape, out)
+        self.parameters: dict[object, tuple[str, Operand]] = {}
+        self.lines: list[str] = []
+        self.walk_lines = self.lines  # where parts that walk go: a loop's body, unless the row is cached
+        self.done: dict[Expression, _Code] = {}
+        self.variables = 0
+
+    def parameter(self, identity: object, kind: str, operand: Operand) -> str:
+        declaration, _ = self.parameters.setdefault(identity, (f"{kind} a{len(self.parameters)}", operand))
+        return declaration.split()[-1]
+
+    def size(self, size: Dim, kind: str = "Index") -> str:
+        return f"{kind}({size if isinstance(size, int) else self.parameter(key(size), 'i64', size)})"
+
+    def coordinates(self, flat: str, runs: list[tuple[Dim, int]], target: str) -> list[str]:
+        lines = [f"Count rest = {flat};"]
+        for run in reversed(runs):
+            scale = self.tiling.vector if run[1] == self.tiling.vector_axis else 1
+            steps = self.size(self.tiling.steps(run), "Count") if run is not runs[0] else None
+            lines.append(f"{target.format(run[1])} = Index({f'rest % {steps}' if steps else 'rest'}) * {scale};")
+            lines += [f"rest /= {steps};"] if steps else []
+        return lines
+
+    def open_row(self) -> None:
+        tiling = self.tiling
+        team, member = f"threadIdx.x / {tiling.team}", f"threadIdx.x % {tiling.team}"
+        if tiling.interleaved:
+            team, member = f"threadIdx.x % {tiling.teams}", f"threadIdx.x / {tiling.teams}"
+        rows = self.size(tiling.count(tiling.kept), "Count")
+        self.lines += [
+            "using Index = i64; using Count = u64;" if tiling.wide else "using Index = i32; using Count = u32;",
+            "start_next_kernel();",
+            f"const Count row = Count(blockIdx.x) * {tiling.teams} + {team}, member = {member};",
+            f"const bool real = row < {rows};",
+            # A team that has no row must still meet the others at shuffles and barriers: it repeats row 0.
+            *(["if (!real) return;"] if tiling.team == 1 else []),
+            *self.coordinates("real ? row : 0", tiling.kept, "const Index x{}"),
+        ]
+        if tiling.cached:
+            self.open_walk("member")
+
+    def open_walk(self, first: str) -> None:
+        tiling = self.tiling
+        self.walk_lines += [
+            f"bool live[{tiling.unroll}];",
+            *(f"Index x{axis}[{tiling.unroll}];" for _, axis in tiling.reduced),
+            f"EACH(u, {tiling.unroll}) {{",
+            f"const Count step = {first} + u * {tiling.team};",
+            f"live[u] = step < {self.size(tiling.count(tiling.reduced), 'Count')};",
+            *self.coordinates("live[u] ? step : 0", tiling.reduced, "x{}[u]"),
+            "}",
+        ]
+
+    def begin_pass(self) -> None:
+        if not self.tiling.cached:
+            self.done = {part: code for part, code in self.done.items() if not code.walks}
+            self.walk_lines = []
+            self.open_walk("first")
+
+    def end_pass(self) -> None:
+        tiling = self.tiling
+        if not tiling.cached:
+            length = self.size(tiling.count(tiling.reduced), "Count")
+            header = f"for (Count first = member; first < {length}; first += {tiling.team * tiling.unroll}) {{"
+            self.lines += [header, *self.walk_lines, "}"]
+
+    def place(self, at: Affine, kind: str = "Index", whole_vector: bool = False) -> _Code:
+        """The affine function without its offset."""
+        tiling = self.tiling
+        terms, walks, lanes = [], False, False
+        for runs in tiling.kept, tiling.reduced:
+            for _, axis in runs:
+                if not same(at.strides[axis], 0):
+                    lane = axis == tiling.vector_axis and tiling.vector > 1 and not whole_vector
+                    walks, lanes = walks or runs is tiling.reduced, lanes or lane
+                    coordinate = f"x{axis}{'[u]' if runs is tiling.reduced else ''}{' + l' if lane else ''}"
+                    terms.append(f"({coordinate}) * {self.size(at.strides[axis], kind)}")
+        return _Code(" + ".join(terms) or "0", walks, lanes)
+
+    def aligned(self, at: Affine, step: int, others: list[Dim]) -> bool:
+        """Whether `at` moves by `step` within a vector, and starts each vector at a multiple of its length."""
+        tiling = self.tiling
+        if tiling.vector_axis is None or tiling.vector == 1 or not same(at.strides[tiling.vector_axis], step):
+            return False
+        runs = tiling.kept + tiling.reduced
+        length = next(size for size, axis in runs if axis == tiling.vector_axis)
+        sizes = [*others, *(at.strides[axis] for _, axis in runs if axis != tiling.vector_axis)]
+        if multiple_of(length, tiling.vector):
+            return all(multiple_of(size, tiling.vector) for size in sizes)
+        return all(size % tiling.vector == 0 for size in sizes)  # the vector already rests on a guard
+
+    def loops(self, walks: bool, lanes: bool) -> str:
+        return f"EACH(u, {self.tiling.unroll if walks else 1}) EACH(l, {self.tiling.vector if lanes else 1})"
+
+    def define(self, kind: str, text: str, *sources: _Code) -> _Code:
+        walks, lanes = any(source.walks for source in sources), any(source.lanes for source in sources)
+        name = f"v{self.variables}"
+        self.variables += 1
+        (self.walk_lines if walks else self.lines).append(
+            f"{kind} {name}[{self.tiling.unroll if walks else 1}][{self.tiling.vector if lanes else 1}]; "
+            f"{self.loops(walks, lanes)} {name}[u][l] = {text};"
+        )
+        return _Code(f"{name}[{'u' if walks else 0}][{'l' if lanes else 0}]", walks, lanes)
+
+    def code(self, part: Expression) -> _Code:
+        if part not in self.done:
+            self.done[part] = self.compute(part)
+        return self.done[part]
+
+    def compute(self, part: Expression) -> _Code:
+        match part:
+            case Number() if part.dtype in dtypes.FLOATS:
+                wide = part.value.astype(dtypes.widened(part.dtype))
+                bits = self.parameter(part, "i64", int(wide.view(f"i{wide.itemsize}")))
+                return _Code(f"bit_cast<{_type(part)}>(i{8 * wide.itemsize}({bits}))")
+            case Number():
+                return _Code(_literal(part.value))
+            case Position():
+                place = self.place(part.at, "i64")
+                return self.define("i64", f"{self.size(part.at.offset, 'i64')} + {place.text}", place)
+            case Inside():
+                at = part.at
+                alike = self.aligned(at, 1, [at.offset]) or self.aligned(at, -1, [at.offset + 1])
+                place = self.place(at, whole_vector=alike)
+                return self.define("bool", f"{self.size(at.offset)} + {place.text} >= 0", place)
+            case Load():
+                return self.load(part)
+            case Apply():
+                return self.apply(part)
+        assert isinstance(part, Total)
+        return self.total(part)
+
+    def apply(self, part: Apply) -> _Code:
+        def rounded(text: str, of: Expression) -> str:
+            narrow = part.function.jumps and of.dtype in dtypes.NARROW_FLOATS
+            return f"convert<f32>(convert<{c_name(of.dtype)}>({text}))" if narrow else text
+
+        codes = [self.code(operand) for operand in part.operands]
+        texts = [
+            code.text if isinstance(operand, Load | Number) else rounded(code.text, operand)
+            for code, operand in zip(codes, part.operands, strict=True)
+        ]
+        text = rounded(texts[0], part) if part.function is functions.CAST else texts[0]
+        return self.define(_type(part), part.function.code.format(text, *texts[1:], T=_type(part)), *codes)
+
+    def load(self, part: Load) -> _Code:
+        element = c_name(part.dtype)
+        codes = [self.code(operand) for operand in part.operands]
+        strides = [part.at.offset, *(lookup.stride for lookup in part.lookups)]
+        whole = not any(code.lanes for code in codes) and self.aligned(part.at, 1, strides)
+        place = self.place(part.at, whole_vector=whole)
+        terms = [place.text]
+        for lookup, index in zip(part.lookups, codes, strict=False):
+            fault, code = self.parameter(FAULT, "i64*", FAULT), self.parameter(lookup, "i64", lookup.fault)
+            checked = f"checked_index({index.text}, {self.size(lookup.size, 'i64')}, {fault}, {code})"
+            terms.append(f"Index({checked}) * {self.size(lookup.stride)}")
+        width = self.tiling.vector if whole else 1
+        pack = f"Pack<{element}, {width}>"
+        text = f"load<{width}>({self.parameter(part, f'const {element}*', part.address)} + ({' + '.join(terms)}))"
+        if conditions := " && ".join(code.text for code in codes[len(part.lookups) :]):
+            text = f"{conditions} ? {text} : {pack}{{}}"
+        loaded = self.define(pack, text, place, *codes)
+        return _Code(
+            f"convert<{_type(part)}>({loaded.text}.v[{'l' if whole else 0}])", loaded.walks, loaded.lanes or whole
+        )
+
+    def total(self, part: Total) -> _Code:
+        tiling, kind = self.tiling, _type(part)
+        name = f"v{self.variables}"
+        self.variables += 1
+        self.begin_pass()
+        term = self.code(part.operands[0])
+        lanes = tiling.interleaved and term.lanes
+        slot = f"{name}[{'l' if lanes else 0}]"
+        neutral = _literal(functions.identity_of(part.function, dtypes.widened(part.dtype)))
+        width = tiling.vector if lanes else 1
+        self.lines += [
+            f"{kind} {name}[{width}]; EACH(l, {width}) {name}[l] = {neutral};",
+            f"auto {name}_with = []({kind} a, {kind} b) -> {kind} {{ return {part.function.code.format('a', 'b')}; }};",
+        ]
+        # Each batch is combined apart first, which keeps the error of a long sum small.
+        self.walk_lines += [
+            f"{{ {kind} batch[{width}]; EACH(l, {width}) batch[l] = {neutral};",
+            f"{self.loops(True, lanes or not tiling.interleaved)} if (live[u])",
+            f"batch[{'l' if lanes else 0}] = {name}_with(batch[{'l' if lanes else 0}], {term.text});",
+            f"EACH(l, {width}) {name}[l] = {name}_with({name}[l], batch[l]); }}",
+        ]
+        self.end_pass()
+        spacing = tiling.teams if tiling.interleaved else 1
+        self.lines.append(f"combine_team<{tiling.team}, {spacing}>({name}, {name}_with);")
+        return _Code(slot, False, lanes)
+
+    def store(self, root: Expression, out: Load) -> None:
+        element, vector = c_name(out.dtype), self.tiling.vector
+        whole = self.aligned(out.at, 1, [out.at.offset])
+        place = self.place(out.at, whole_vector=whole)
+        if place.walks:
+            self.begin_pass()
+        result = self.code(root).text
+        target = f"{self.parameter(out, f'{element}*', out.address)} + ({place.text})"
+        if whole:
+            pack = (
+                f"narrow<{element}>(y)"
+                if out.dtype in dtypes.NARROW_FLOATS
+                else f"bit_cast<Pack<{element}, {vector}>>(y)"
+            )
+            write = (
+                f"{{ {_type(out)} y[{vector}]; EACH(l, {vector}) y[l] = {result}; store<{vector}>({target}, {pack}); }}"
+            )
+        else:
+            write = f"*({target}) = convert<{element}>({result});"
+        if place.walks:
+            self.walk_lines.append(f"{self.loops(True, place.lanes)} if (real && live[u]) {write}")
+            self.end_pass()
+        else:
+            self.lines.append(f"{self.loops(False, place.lanes)} if (real && member == 0) {write}")
+
+    def write(self, root: Expression, out: Load) -> None:
+        self.open_row()
+        # All loads go first, so that they are in flight together; weights even before the inputs are ready.
+        early = [part for part in self.parts if isinstance(part, Load) and not part.lookups and self.tiling.cached]
+        for load in early:
+            if isinstance(load.buffer, Weight):
+                self.code(load)
+        self.lines.append("wait_for_inputs();")
+        for part in [*early, *(part for part in self.parts if isinstance(part, Total))]:
+            self.code(part)
+        self.store(root, out)
+
+
+def generate(root: Expression, shape: Shape, out: Load, label: str) -> Launch:
+    """The step that writes `root`, over `shape`, to `out`."""
+    writer = _Writer(root, shape, out)
+    writer.write(root, out)
+    tiling = writer.tiling
+    name, threads = "reduce" if tiling.reduced else "elementwise", tiling.team * tiling.teams
+    declarations, arguments = zip(*writer.parameters.values(), strict=True)
+    body = "\n".join(writer.lines)
+    source = (
+        f'#include "rows.cuh"\n'
+        f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(declarations)}) {{\n{body}\n}}\n'
+    )
+    blocks = ceil_div(tiling.count(tiling.kept), tiling.teams)
+    return Launch(Kernel(name, source), blocks, threads, arguments, label=label)

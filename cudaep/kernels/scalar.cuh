@@ -1,0 +1,43 @@
+// Functions of single elements whose plain C++ spelling would be wrong or undefined somewhere.
+#pragma once
+#include "primitives.cuh"
+
+template <class T> constexpr bool is_real = detail::is_float<T>;
+template <class T> constexpr bool is_signed_integer = !is_real<T> && T(-1) < T(1);
+
+// NaN wins, as in NumPy. fmax would drop it.
+template <class T> __device__ __forceinline__ T larger(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> __device__ __forceinline__ T smaller(T a, T b) { return a < b || a != a ? a : b; }
+
+template <class T> __device__ __forceinline__ T magnitude(T x) {
+    if constexpr (is_real<T>) return fabs(x);
+    else return x < 0 ? T(0 - u64(x)) : x;
+}
+
+// An integer divided by 0 gives 0, as in NumPy, and the least integer divided by -1 wraps.
+template <class T> __device__ __forceinline__ T divide(T a, T b) {
+    if constexpr (is_real<T>) return a / b;
+    else return b == 0 ? T(0) : is_signed_integer<T> && b == T(-1) ? T(0 - u64(a)) : T(a / b);
+}
+
+template <class T> __device__ __forceinline__ T truncated_remainder(T a, T b) {
+    if constexpr (is_real<T>) return fmod(a, b);
+    else return b == 0 || (is_signed_integer<T> && b == T(-1)) ? T(0) : T(a % b);
+}
+
+template <class T> __device__ __forceinline__ T floored_remainder(T a, T b) {
+    const T rest = truncated_remainder(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
+}
+
+__device__ __forceinline__ i64 power(i64 base, i64 exponent) {
+    if (exponent < 0 && base != 1 && base != -1) return 0;
+    u64 result = 1, square = base;
+    for (u64 bits = magnitude(exponent); bits; bits >>= 1, square *= square)
+        if (bits & 1) result *= square;
+    return result;
+}
+
+template <class T> __device__ __forceinline__ T gelu(T x) {
+    return T(0.5) * x * (1 + erf(x * T(0.70710678118654752440)));
+}

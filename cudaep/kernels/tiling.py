@@ -1,0 +1,107 @@
+"""How a generated kernel spreads its points over threads. Shapes alone decide it, and so the order of sums."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cudaep.kernels.expression import Expression, Inside, Load, Placed, Position, Total, parts
+from cudaep.plan.layout import coalesce
+from cudaep.plan.sizes import Dim, Shape, bounds, multiple_of, product, same
+
+WORTH_A_GUARD = 1 << 16  # below this many points, vectors would not pay for the plans that their guards add
+NARROW_INDICES = 1 << 30  # leaves room for the positions that padding computes and never reads
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """A row is one point of the kept axes. A team of threads shares it, and walks the reduced axes."""
+
+    kept: list[tuple[Dim, int]]  # each run of merged axes, outermost first: its size and its innermost axis
+    reduced: list[tuple[Dim, int]]
+    vector_axis: int | None
+    vector: int  # neighbouring points that a thread takes at once
+    team: int
+    teams: int  # in a block
+    interleaved: bool  # neighbouring threads belong to different teams, since rows are neighbours in memory
+    unroll: int  # vectors that a thread has in flight
+    cached: bool  # those are its whole share, so nothing is read twice
+    wide: bool  # indices need 64 bits
+
+    def count(self, runs: list[tuple[Dim, int]]) -> Dim:
+        return product(self.steps(run) for run in runs)
+
+    def steps(self, run: tuple[Dim, int]) -> Dim:
+        return run[0] // self.vector if run[1] == self.vector_axis else run[0]
+
+
+def _innermost_first(strides: Shape, axis: int) -> tuple[bool, int, int]:
+    """Orders by the polynomial's weight, not its present value, so that a size that happens to be 1 changes nothing."""
+    low, high = bounds(strides[axis])
+    return same(strides[axis], 0), max(-low, high), -axis
+
+
+def memory_order(strides: Shape, axes: Sequence[int]) -> list[int]:
+    """Outermost first."""
+    return sorted(axes, key=lambda axis: _innermost_first(strides, axis), reverse=True)
+
+
+def main_load(found: Sequence[Expression]) -> Load | None:
+    """The load that moves along the most axes, by strides or by its indices: its layout is the one to follow."""
+
+    def axes(load: Load) -> int:
+        placed = (part.at.strides for part in parts(load) if isinstance(part, Load | Position))
+        return len({axis for strides in placed for axis, stride in enumerate(strides) if not same(stride, 0)})
+
+    return max((part for part in found if isinstance(part, Load)), key=axes, default=None)
+
+
+def _vector(size: Dim, points: Dim, itemsizes: list[int]) -> int:
+    widest = min(8, 16 // min(itemsizes), 32 // max(itemsizes))
+    if not multiple_of(size, widest) and not isinstance(size, int) and points >= WORTH_A_GUARD and size % widest == 0:
+        return widest
+    return next(width for width in (8, 4, 2, 1) if width <= widest and multiple_of(size, width))
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _along_rows(length: Dim) -> tuple[int, int, bool]:
+    """Team, unroll and whether that caches, for rows of `length` vectors that are contiguous."""
+    if length > 4096:
+        return 1024, 4, False
+    if isinstance(length, int):
+        team = max(min(32, _power_of_two(length)), _power_of_two(-(-length // 4)))
+        return team, -(-length // team), True
+    return (32, 8, True) if length <= 256 else (256, 4, True) if length <= 1024 else (1024, 4, True)
+
+
+def _across_rows(length: Dim) -> tuple[int, int, bool]:
+    if isinstance(length, int) and length <= 16:
+        return 1, length, True
+    return (8, 8, False) if length <= 256 else (32, 4, False)
+
+
+def tile(found: Sequence[Expression], shape: Shape, out: Load) -> Tiling:
+    """`found` is all parts of the expression, and `shape` that of its result."""
+    total = next((part for part in found if isinstance(part, Total)), None)
+    shape, axes = (total.shape, total.axes) if total else (shape, ())
+    placed = [out, *(part for part in found if isinstance(part, Placed))]
+    layouts = [part.at.strides for part in placed]
+    leader = (main_load(found) or out).at.strides
+    kept = coalesce(shape, layouts, memory_order(out.at.strides, [i for i in range(len(shape)) if i not in axes]))
+    reduced = coalesce(shape, layouts, memory_order(leader, axes))
+    along = bool(reduced) and not (kept and same(leader[kept[-1][1]], 1))
+    size, axis = (reduced if along else kept or [(1, None)])[-1]  # type: ignore[list-item]
+    points = product(shape)
+    moving = [
+        part.dtype.itemsize
+        for part in placed
+        if isinstance(part, Load) and axis is not None and not same(part.at.strides[axis], 0)
+    ]
+    vector = _vector(size, points, moving or [out.dtype.itemsize])
+    length = product(size for size, _ in reduced)
+    team, unroll, cached = _along_rows(length // vector) if along else _across_rows(length)
+    teams = max(128 // team, 1) if along else 256 if team == 1 else 16
+    extents = [points, *(part.extent for part in placed if isinstance(part, Load | Inside))]
+    wide = any(extent >= NARROW_INDICES for extent in extents)
+    return Tiling(kept, reduced, axis, vector, team, teams, not along, unroll, cached, wide)

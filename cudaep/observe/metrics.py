@@ -1,0 +1,35 @@
+"""A session's counters."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from cudaep.memory.pinned import PinnedBlock
+
+
+@dataclass(slots=True)
+class Metrics:
+    """Counts since the session opened. docs/api.md says what each means."""
+
+    launches: int = 0
+    captures: int = 0
+    replays: int = 0
+    fallbacks: int = 0
+    invalidations: int = 0
+    plans: int = 0
+    kernels_compiled: int = 0
+    resident_bytes: int = 0
+    device_bytes: int = 0
+    peak_device_bytes: int = 0
+    htod_bytes: int = 0
+    pinned_allocations: int = 0
+    pinned_reuses: int = 0
+
+    def as_dict(self) -> dict[str, int]:
+        return dataclasses.asdict(self)
+
+    def count_pinned(self, block: PinnedBlock) -> PinnedBlock:
+        if block.reused:
+            self.pinned_reuses += 1
+        else:
+            self.pinned_allocations += 1
+        return block

@@ -1,0 +1,71 @@
+"""Convolution."""
+
+from collections.abc import Sequence
+
+from cudaep import dtypes
+from cudaep.errors import InputError, UnsupportedError
+from cudaep.ir import functions as fn
+from cudaep.ir import views
+from cudaep.ir.compute import apply, matmul, require, require_alike
+from cudaep.ir.fold import known
+from cudaep.ir.values import Conv, Value
+from cudaep.ops.registry import operator
+from cudaep.ops.windows import Windows, windows
+from cudaep.plan.sizes import hints, product, round_up, same, same_shape
+
+
+@operator("Conv")
+def conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    kernel_shape: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+) -> Value:
+    require(x, dtypes.FLOATS)
+    require_alike(x, w)
+    if not 3 <= w.rank <= 5:
+        raise UnsupportedError(f"{w.rank - 2} spatial axes, where 1 to 3 are supported")
+    geometry = windows(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    if group < 1 or x.shape[1] != w.shape[1] * group or w.shape[0] % group != 0:
+        raise InputError(f"filters of shape {hints(w.shape)} in {group} groups do not fit the shape {hints(x.shape)}")
+    if kernel_shape is not None and tuple(kernel_shape) != w.shape[2:]:
+        raise InputError(f"kernel_shape={list(kernel_shape)} disagrees with filters of shape {hints(w.shape)}")
+    if bias is not None and bias.shape != w.shape[:1]:
+        raise InputError(f"a bias of shape {hints(bias.shape)} does not fit filters of shape {hints(w.shape)}")
+    if group == 1 and _cuts_patches(x, geometry):
+        return _on_patches(x, w, bias, geometry)
+    result = _convolve(x, w, geometry, group)
+    return result if bias is None else apply(fn.ADD, result, views.unsqueeze(bias, range(1, x.rank - 1)))
+
+
+def _cuts_patches(x: Value, geometry: Windows) -> bool:
+    """Windows that do not overlap, over too few channels to fill cuDNN's tiles: a vision transformer's first layer."""
+    plain = all(same(size, 0) for size in geometry.before + geometry.after) and set(geometry.dilations) == {1}
+    return plain and same_shape(geometry.kernel, geometry.strides) and max(geometry.strides) > 1 and x.shape[1] < 8
+
+
+def _on_patches(x: Value, w: Value, bias: Value | None, geometry: Windows) -> Value:
+    slid = geometry.slide(x, known(0, x.dtype))
+    patches = views.permute(slid, [0, *range(2, x.rank), 1, *range(x.rank, slid.rank)])
+    depth = product(w.shape[1:])
+    rows = views.reshape(patches, (x.shape[0], *geometry.counts, depth))
+    result = matmul(rows, views.swap_last(views.reshape(w, (w.shape[0], depth))))
+    result = result if bias is None else apply(fn.ADD, result, bias)
+    return views.permute(result, [0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def _convolve(x: Value, w: Value, geometry: Windows, group: int) -> Value:
+    shape = (x.shape[0], w.shape[0], *geometry.counts)
+    if x.empty or w.empty:
+        return views.full(shape, 0, x.dtype)
+    if group == 1 and x.shape[1] < 8:
+        # cuDNN's tensor-core kernels want 4 or 8 channels, and would otherwise pad on every run.
+        extra = round_up(x.shape[1], 4) - x.shape[1]
+        x, w = (views.pad(operand, 1, 0, extra, known(0, x.dtype)) for operand in (x, w))
+    return Conv(x.dtype, shape, (x, w), geometry.before, geometry.after, geometry.strides, geometry.dilations)

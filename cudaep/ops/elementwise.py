@@ -1,0 +1,202 @@
+"""Operators that work on each element alone."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from cudaep import dtypes
+from cudaep.dtypes import BOOL, NUMBERS, SIGNED, SUPPORTED
+from cudaep.errors import ModelError, UnsupportedError
+from cudaep.ir import functions as fn
+from cudaep.ir import views
+from cudaep.ir.compute import apply, cast, require, retype, widen
+from cudaep.ir.fold import uniform
+from cudaep.ir.functions import Function
+from cudaep.ir.values import Value
+from cudaep.ops.registry import operator
+
+_LOGICAL = frozenset({BOOL})
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+ABS = Function("abs", "magnitude({0})", np.abs, NUMBERS, sized=lambda x: x if x >= 0 else -x)
+ERF = Function("erf", "erf({0})", _erf)
+OR = Function("or", "{0} || {1}", np.logical_or, _LOGICAL)
+POWER = Function("power", "power({0}, {1})", lambda x, y: x ** abs(y) * ((y >= 0) | (abs(x) == 1)), SIGNED)
+SIGMOID = Function("sigmoid", "1 / (1 + exp(-{0}))", lambda x: 1 / (1 + np.exp(-x)))
+TANH = Function("tanh", "tanh({0})", np.tanh)
+GELU = Function("gelu", "gelu({0})", lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))))
+FLOAT_POWER = Function("power", "pow({0}, {1})", np.power)
+REMAINDER = Function("remainder", "truncated_remainder({0}, {1})", np.fmod, NUMBERS, jumps=True)
+MODULO = Function("modulo", "floored_remainder({0}, {1})", np.mod, NUMBERS, jumps=True, sized=lambda a, b: b and a % b)
+
+UNARY = {
+    "Abs": ABS,
+    "Acos": Function("acos", "acos({0})", np.arccos),
+    "Acosh": Function("acosh", "acosh({0})", np.arccosh),
+    "Asin": Function("asin", "asin({0})", np.arcsin),
+    "Asinh": Function("asinh", "asinh({0})", np.arcsinh),
+    "Atan": Function("atan", "atan({0})", np.arctan),
+    "Atanh": Function("atanh", "atanh({0})", np.arctanh),
+    "Ceil": Function("ceil", "ceil({0})", np.ceil, jumps=True),
+    "Cos": Function("cos", "cos({0})", np.cos),
+    "Cosh": Function("cosh", "cosh({0})", np.cosh),
+    "Erf": ERF,
+    "Exp": fn.EXP,
+    "Floor": Function("floor", "floor({0})", np.floor, jumps=True),
+    "IsNaN": fn.IS_NAN,
+    "Log": fn.LOG,
+    "Neg": Function("negate", "-{0}", np.negative, dtypes.FLOATS | SIGNED, sized=lambda x: -x),
+    "Not": Function("not", "!{0}", np.logical_not, _LOGICAL),
+    "Reciprocal": fn.RECIPROCAL,
+    "Relu": fn.RELU,
+    "Round": Function("round", "rint({0})", np.rint, jumps=True),
+    "Sigmoid": SIGMOID,
+    "Sign": Function("sign", "{0} > 0 ? {T}(1) : {0} == 0 || {0} != {0} ? {0} : {T}(-1)", np.sign, NUMBERS, jumps=True),
+    "Sin": Function("sin", "sin({0})", np.sin),
+    "Sinh": Function("sinh", "sinh({0})", np.sinh),
+    "Softplus": Function("softplus", "larger({0}, {T}(0)) + log1p(exp(-fabs({0})))", lambda x: np.logaddexp(x, 0)),
+    "Softsign": Function("softsign", "{0} / (1 + fabs({0}))", lambda x: x / (1 + abs(x))),
+    "Sqrt": fn.SQRT,
+    "Tan": Function("tan", "tan({0})", np.tan),
+    "Tanh": TANH,
+}
+BINARY = {
+    "Add": fn.ADD,
+    "And": fn.AND,
+    "Div": fn.DIVIDE,
+    "Equal": fn.EQUAL,
+    "Less": fn.LESS,
+    "LessOrEqual": fn.LESS_EQUAL,
+    "Mul": fn.MULTIPLY,
+    "Or": OR,
+    "Sub": fn.SUBTRACT,
+    "Xor": Function("xor", "{0} != {1}", np.logical_xor, _LOGICAL),
+}
+SWAPPED = {"Greater": fn.LESS, "GreaterOrEqual": fn.LESS_EQUAL}
+VARIADIC = {"Max": fn.MAXIMUM, "Min": fn.MINIMUM, "Sum": fn.ADD}
+
+
+def _register(table: dict[str, Function], form: Callable[..., Value]) -> None:
+    for name, function in table.items():
+        operator(name)(functools.partial(form, function))
+
+
+_register(UNARY, lambda function, x: apply(function, x))
+_register(BINARY, lambda function, a, b: apply(function, a, b))
+_register(SWAPPED, lambda function, a, b: apply(function, b, a))
+_register(VARIADIC, lambda function, x, *rest: functools.reduce(functools.partial(apply, function), rest, x))
+
+
+@operator("Identity")
+def identity(x: Value) -> Value:
+    return x
+
+
+@operator("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    require(condition, _LOGICAL)
+    return apply(fn.WHERE, condition, a, b)
+
+
+@operator("Cast")
+def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`saturate` and `round_mode` concern 8-bit floats alone."""
+    try:
+        return cast(x, tensor_dtype_to_np_dtype(to))
+    except KeyError:
+        raise ModelError(f"to={to} is no ONNX type") from None
+
+
+@operator("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    require(like, SUPPORTED)
+    return cast(x, like.dtype)
+
+
+@operator("Pow")
+def power(x: Value, exponent: Value) -> Value:
+    if (number := uniform(exponent)) is not None and number in (2, 3):
+        base = views.broadcast(widen(x), views.broadcast_shapes(x.shape, exponent.shape))
+        square = apply(fn.MULTIPLY, base, base)
+        return retype(square if number == 2 else apply(fn.MULTIPLY, square, base), x.dtype)
+    if x.dtype in dtypes.INTEGERS and exponent.dtype in dtypes.INTEGERS:
+        return cast(apply(POWER, cast(x, dtypes.INT64), cast(exponent, dtypes.INT64)), x.dtype)
+    common = dtypes.widened(x.dtype) if x.dtype in dtypes.FLOATS else dtypes.FLOAT64
+    return retype(apply(FLOAT_POWER, retype(x, common), retype(exponent, common)), x.dtype)
+
+
+@operator("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    return apply(REMAINDER if fmod else MODULO, a, b)
+
+
+@operator("Mean")
+def mean(x: Value, *rest: Value) -> Value:
+    total = functools.reduce(functools.partial(apply, fn.ADD), map(widen, rest), widen(x))
+    return retype(apply(fn.DIVIDE, total, 1 + len(rest)), x.dtype)
+
+
+@operator("Clip")
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    x = x if low is None else apply(fn.MAXIMUM, x, low)
+    return x if high is None else apply(fn.MINIMUM, x, high)
+
+
+@operator("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    require(x, dtypes.FLOATS)
+    above = apply(fn.EQUAL, x, math.inf if detect_positive else math.nan)
+    return apply(OR, above, apply(fn.EQUAL, x, -math.inf if detect_negative else math.nan))
+
+
+@operator("PRelu")
+def parametric_relu(x: Value, slope: Value) -> Value:
+    return apply(fn.WHERE, apply(fn.LESS, x, 0), apply(fn.MULTIPLY, x, slope), x)
+
+
+def _activation(name: str) -> Callable[[Callable[..., Value]], None]:
+    """Registers an operator that works on its widened input."""
+
+    def register(lower: Callable[..., Value]) -> None:
+        @operator(name)
+        @functools.wraps(lower)
+        def widened(x: Value, **attributes: Any) -> Value:
+            require(x, dtypes.FLOATS)
+            return retype(lower(widen(x), **attributes), x.dtype)
+
+    return register
+
+
+@_activation("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return apply(fn.WHERE, apply(fn.LESS, x, 0), apply(fn.MULTIPLY, x, alpha), x)
+
+
+def _ramp(x: Value, slope: float, offset: float) -> Value:
+    return apply(fn.MINIMUM, apply(fn.RELU, apply(fn.ADD, apply(fn.MULTIPLY, x, slope), offset)), 1)
+
+
+@_activation("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return _ramp(x, alpha, beta)
+
+
+@_activation("HardSwish")
+def hard_swish(x: Value) -> Value:
+    return apply(fn.MULTIPLY, x, _ramp(x, 1 / 6, 0.5))
+
+
+@_activation("Gelu")
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    if approximate == "none":
+        return apply(GELU, x)
+    if approximate != "tanh":
+        raise UnsupportedError(f"approximate={approximate!r}, where 'none' and 'tanh' are accepted")
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+    scale = 2 * math.sqrt(2 / math.pi)
+    factor = apply(fn.ADD, apply(fn.MULTIPLY, apply(fn.MULTIPLY, x, x), 0.044715 * scale), scale)
+    return apply(fn.MULTIPLY, x, apply(SIGMOID, apply(fn.MULTIPLY, x, factor)))

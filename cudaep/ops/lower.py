@@ -1,0 +1,77 @@
+"""From a model's nodes to core values."""
+
+from collections.abc import Mapping
+
+from cudaep import dtypes
+from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.graph.model import Model, Node
+from cudaep.ir import views
+from cudaep.ir.fold import NeedsHostValues
+from cudaep.ir.values import Value, credit
+from cudaep.ops import registry
+
+
+class Lowering:
+    """One pass over the nodes. It goes on past a node that fails, so that one error can list them all."""
+
+    def __init__(self, model: Model, constants: Mapping[str, Value], inputs: Mapping[str, Value]) -> None:
+        self._model = model
+        self._values = {**constants, **inputs}
+        self._refused: dict[tuple[str, str], list[Node]] = {}
+        self._invalid = False
+        self._misfit: InputError | None = None
+        self._host_inputs: set[str] = set()
+
+    def outputs(self) -> list[Value]:
+        """Raises `InputError` where only these shapes are at fault, and `NeedsHostValues` to ask for more."""
+        for node in self._model.nodes:
+            try:
+                self._lower(node)
+            except (UnsupportedError, ModelError) as error:
+                self._refused.setdefault((node.op, str(error)), []).append(node)
+                self._invalid |= isinstance(error, ModelError)
+            except InputError as error:
+                self._misfit = self._misfit or InputError(f"{node}: {error}.")
+            except NeedsHostValues as request:
+                self._host_inputs |= request.names
+        if self._refused:
+            raise (ModelError if self._invalid else UnsupportedError)(self._report())
+        if self._misfit:
+            raise self._misfit
+        if self._host_inputs:
+            raise NeedsHostValues(frozenset(self._host_inputs))
+        if missing := [info.name for info in self._model.outputs if info.name not in self._values]:
+            raise UnsupportedError(f"output {missing[0]!r} is a constant of a type that is not supported.")
+        return [self._values[info.name] for info in self._model.outputs]
+
+    def _lower(self, node: Node) -> None:
+        operator = registry.find(node)
+        for name in node.inputs:
+            if name not in self._values and (stored := self._model.constants.get(name)):
+                raise UnsupportedError(f"it reads a constant of type {stored.dtype}, which is not supported")
+        if any(name and name not in self._values for name in node.inputs):
+            return  # it follows a node that failed
+        results = operator(node, [self._values.get(name) for name in node.inputs])
+        if any(node.outputs[len(results) :]):
+            raise UnsupportedError(f"only its first {len(results)} of {len(node.outputs)} outputs can be computed")
+        for name, value in zip(node.outputs, results, strict=False):
+            credit(value, (node,))
+            if name:
+                self._values[name] = value
+
+    def _report(self) -> str:
+        lines = [f"  {', '.join(map(str, nodes))}: {reason}." for (_, reason), nodes in self._refused.items()]
+        count = sum(map(len, self._refused.values()))
+        return "\n".join([
+            f"{count} of the model's {len(self._model.nodes)} nodes cannot run:",
+            *lines,
+            "Export the model with the operators in docs/operators.md, or cut these nodes off with "
+            "onnx.utils.extract_model and run them elsewhere.",
+        ])  # fmt: skip
+
+
+def lower_constants(model: Model) -> dict[str, Value]:
+    """These hold no symbolic size, so every lowering of the model can share them."""
+    return {
+        name: views.constant(stored) for name, stored in model.constants.items() if stored.dtype in dtypes.SUPPORTED
+    }

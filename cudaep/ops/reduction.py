@@ -1,0 +1,84 @@
+"""Operators that fold axes away."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+from cudaep import dtypes
+from cudaep.errors import InputError
+from cudaep.ir import functions as fn
+from cudaep.ir import views
+from cudaep.ir.compute import apply, mean, reduce, require, retype, widen
+from cudaep.ir.functions import Function
+from cudaep.ir.values import Value
+from cudaep.ops.elementwise import ABS, OR
+from cudaep.ops.registry import operator
+from cudaep.ops.shape import given_axes
+
+
+def _sum(x: Value, axes: Sequence[int]) -> Value:
+    return reduce(fn.ADD, x, axes)
+
+
+def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
+    return _sum(apply(fn.MULTIPLY, x, x), axes)
+
+
+def _real(x: Value) -> Value:
+    return x if x.dtype in dtypes.FLOATS else retype(x, dtypes.FLOAT64)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    x = _real(x)
+    top = reduce(fn.MAXIMUM, x, axes)
+    shift = apply(fn.WHERE, apply(fn.LESS, apply(ABS, top), math.inf), top, 0)
+    return apply(fn.ADD, apply(fn.LOG, _sum(apply(fn.EXP, apply(fn.SUBTRACT, x, shift)), axes)), shift)
+
+
+REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
+    "ReduceL1": lambda x, axes: _sum(apply(ABS, x), axes),
+    "ReduceL2": lambda x, axes: apply(fn.SQRT, _sum_of_squares(_real(x), axes)),
+    "ReduceLogSum": lambda x, axes: apply(fn.LOG, _sum(_real(x), axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": functools.partial(reduce, fn.MAXIMUM),
+    "ReduceMean": lambda x, axes: mean(retype(x, dtypes.INT64) if x.dtype in dtypes.SIGNED else x, axes),
+    "ReduceMin": functools.partial(reduce, fn.MINIMUM),
+    "ReduceProd": functools.partial(reduce, fn.MULTIPLY),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": _sum_of_squares,
+}
+
+
+def _reduction(
+    total: Callable[[Value, Sequence[int]], Value],
+    x: Value,
+    listed: Value | None = None,
+    *,
+    axes: Sequence[int] | None = None,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    chosen = views.normalize_axes(given_axes(listed, axes) or range(0 if noop_with_empty_axes else x.rank), x.rank)
+    result = retype(total(widen(x), chosen), x.dtype)
+    return result if keepdims else views.squeeze(result, chosen)
+
+
+def _position(extreme: Function, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    """As in NumPy, NaN counts as the extreme."""
+    require(x, dtypes.NUMBERS)
+    axis = views.normalize_axis(axis, x.rank)
+    if x.shape[axis] == 0:
+        raise InputError(f"axis {axis} is empty, so it has no extreme")
+    found = apply(fn.EQUAL, x, reduce(extreme, x, [axis]))
+    if x.dtype in dtypes.FLOATS:
+        found = apply(OR, found, apply(fn.IS_NAN, x))
+    pick = fn.MAXIMUM if select_last_index else fn.MINIMUM
+    candidates = apply(fn.WHERE, found, views.positions(x.shape, axis), int(fn.identity_of(pick, dtypes.INT64)))
+    result = reduce(pick, candidates, [axis])
+    return result if keepdims else views.squeeze(result, [axis])
+
+
+for _name, _total in REDUCTIONS.items():
+    operator(_name)(functools.partial(_reduction, _total))
+operator("ArgMax")(functools.partial(_position, fn.MAXIMUM))
+operator("ArgMin")(functools.partial(_position, fn.MINIMUM))

@@ -1,0 +1,66 @@
+"""A session's options, checked."""
+
+import dataclasses
+import os
+import re
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from fractions import Fraction
+from typing import Any, Literal
+
+from cudaep.errors import OptionError
+
+_CHOICES = {"capture": ("off", "preferred", "required"), "allocator": ("auto", "vmm", "plain")}
+_AMOUNT = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(%|b?|([kmgt])(i?)b?)")
+
+
+def default_device() -> str:
+    return os.environ.get("CUDAEP_DEVICE") or "cuda:0"
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = field(default_factory=default_device)
+    memory_limit: int | str | None = None
+    capture: Literal["off", "preferred", "required"] = "preferred"
+    allocator: Literal["auto", "vmm", "plain"] = "auto"
+    allow_tf32: bool = False
+    data_folder: str | os.PathLike[str] | None = None
+
+    @staticmethod
+    def of(given: dict[str, Any]) -> "Options":
+        names = [option.name for option in dataclasses.fields(Options)]
+        for name in given.keys() - names:
+            close = get_close_matches(name, names, 1)
+            advice = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(names)}."
+            raise OptionError(f"there is no option {name!r}. {advice}")
+        return Options(**{name: value for name, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise OptionError(f"{name}={getattr(self, name)!r} is not accepted: use one of {choices}.")
+        for name, kind, wanted in (
+            ("device", str, "'cuda:0', another 'cuda:N', or 'emulator'"),
+            ("allow_tf32", bool, "True or False"),
+            ("data_folder", str | os.PathLike | None, "a path"),
+        ):
+            if not isinstance(getattr(self, name), kind):
+                raise OptionError(f"{name}={getattr(self, name)!r} is not accepted: use {wanted}.")
+        self.limit_bytes(1 << 40)
+
+    def limit_bytes(self, total: int) -> int | None:
+        """`total` is what a percentage is taken of. GB is 10^9 bytes, and GiB and a bare G are 2^30."""
+        if self.memory_limit is None:
+            return None
+        found = _AMOUNT.fullmatch(str(self.memory_limit).strip().lower())
+        if found is not None:
+            number, unit, prefix, binary = found.groups()
+            scale = Fraction(total, 100) if unit == "%" else Fraction(1)
+            if prefix:
+                scale *= (1024 if binary or unit == prefix else 1000) ** ("kmgt".index(prefix) + 1)
+            if (nbytes := int(Fraction(number) * scale)) > 0 and (unit != "%" or nbytes <= total):
+                return nbytes
+        raise OptionError(
+            f"memory_limit={self.memory_limit!r} is not accepted: use bytes, a size like '8GiB', or a share like '50%'."
+        )

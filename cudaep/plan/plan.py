@@ -1,0 +1,34 @@
+"""A plan: steps that serve every shape which passes its guards."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cudaep.dtypes import DType
+from cudaep.plan.sizes import Dim, Guard, Shape, Size
+from cudaep.plan.steps import Address, Given, Scratch, Step, buffers_of
+from cudaep.plan.weights import Weight
+
+SCRATCH = Given("scratch")
+
+
+def input_buffer(index: int) -> Given:
+    return Given(f"input {index}")
+
+
+def output_buffer(index: int) -> Given:
+    return Given(f"output {index}")
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    symbols: tuple[Size, ...]
+    guards: tuple[Guard, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[tuple[DType, Shape], ...]
+    homes: Mapping[Scratch, Address]  # in SCRATCH, or in an output
+    scratch_bytes: Dim
+
+    @property
+    def weights(self) -> list[Weight]:
+        """In order of first use."""
+        return list({b: None for step in self.steps for b in buffers_of(step) if isinstance(b, Weight)})

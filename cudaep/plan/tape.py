@@ -1,0 +1,74 @@
+"""Turns a plan's expressions into straight-line code over 64-bit registers, which steps read their operands from."""
+
+import functools
+from collections.abc import Callable, Hashable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cudaep.plan.evaluate import OPERATIONS, evaluate
+from cudaep.plan.sizes import Size, Trace
+from cudaep.plan.steps import Address, Given, Operand, Scratch
+from cudaep.plan.weights import Weight
+
+
+class Tape:
+    def __init__(self, locate: Callable[[Scratch | Weight], Operand]) -> None:
+        self._locate = locate
+        self._registers: dict[Hashable, int] = {}
+        self._initial: list[int] = []
+        self._code: list[tuple[int, int, int, int]] = []
+
+    def register(self, operand: Operand) -> int:
+        """Which register will hold `operand`. The caller fills those of symbols and of givens."""
+        if isinstance(operand, Address):
+            base = operand.buffer if isinstance(operand.buffer, Given) else self._locate(operand.buffer)
+            return self._combine("add", self.register(base), self.register(operand.offset))
+        if not isinstance(operand, Size):
+            return self._cell(operand, 0 if isinstance(operand, Given) else operand)
+        if operand.terms not in self._registers:
+            terms = (self._term(operand.trace, monomial, factor) for monomial, factor in operand.terms)
+            self._registers[operand.terms] = functools.reduce(functools.partial(self._combine, "add"), terms)
+        return self._registers[operand.terms]
+
+    def finish(self) -> "Arithmetic":
+        return Arithmetic(np.array(self._initial, np.int64), np.array(self._code, np.int32).reshape(-1, 4))
+
+    def _term(self, trace: Trace, monomial: tuple[int, ...], factor: int) -> int:
+        factors = [self._atom(trace, index) for index in monomial]
+        factors += [self.register(factor)] if factor != 1 or not monomial else []
+        return functools.reduce(functools.partial(self._combine, "multiply"), factors)
+
+    def _atom(self, trace: Trace, index: int) -> int:
+        atom = trace.atoms[index]
+        return (
+            self._cell(atom, 0)
+            if atom.kind == "symbol"
+            else self._combine(atom.kind, *map(self.register, atom.operands))
+        )
+
+    def _cell(self, name: Hashable, value: int) -> int:
+        if name not in self._registers:
+            self._registers[name] = len(self._initial)
+            self._initial.append(max(-(2**63), min(value, 2**63 - 1)))
+        return self._registers[name]
+
+    def _combine(self, operation: str, a: int, b: int) -> int:
+        if operation == "add" and b == self.register(0):
+            return a
+        name = operation, a, b
+        if name not in self._registers:
+            self._code.append((OPERATIONS.index(operation), self._cell(name, 0), a, b))
+        return self._registers[name]
+
+
+class Arithmetic:
+    def __init__(self, initial: NDArray[np.int64], code: NDArray[np.int32]) -> None:
+        self._initial = initial
+        self._code = code
+
+    def registers(self) -> NDArray[np.int64]:
+        return self._initial.copy()
+
+    def run(self, registers: NDArray[np.int64]) -> None:
+        evaluate(self._code, registers)

@@ -1,0 +1,1 @@
+"""Running plans: what happens on each call."""

@@ -1,0 +1,98 @@
+"""A plan joined to a device: its weights placed, its kernels loaded and its operands in registers."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudaep.device.interface import Device, Program, Registers
+from cudaep.dtypes import DType
+from cudaep.kernels import transfer
+from cudaep.observe.metrics import Metrics
+from cudaep.plan.plan import SCRATCH, Plan, input_buffer, output_buffer
+from cudaep.plan.steps import FAULT, Given, Launch, Operand, Scratch, Step, operands_of
+from cudaep.plan.tape import Tape
+from cudaep.plan.weights import Weight
+from cudaep.residency.holder import Holder
+
+
+@dataclass(frozen=True)
+class Port:
+    """The registers of one input or output. Steps use `near`; a transfer moves `nbytes` between there and `far`."""
+
+    near: int
+    far: int
+    nbytes: int
+    blocks: int  # of its transfer, which it shares with other ports
+
+
+@dataclass(frozen=True, eq=False)
+class Shaped:
+    """A plan, evaluated for one set of shapes."""
+
+    linked: "Linked"
+    registers: Registers
+    arrays: list[tuple[tuple[int, ...], DType, int]]  # shape, type and bytes: the inputs, then the outputs
+    scratch_bytes: int
+
+
+class Linked:
+    def __init__(self, plan: Plan, inputs: int, device: Device, holder: Holder, metrics: Metrics) -> None:
+        self.plan = plan
+        self._device, self._metrics = device, metrics
+        holder.place(plan.weights)
+
+        def locate(buffer: Scratch | Weight) -> Operand:
+            return holder.address(buffer) if isinstance(buffer, Weight) else plan.homes[buffer]
+
+        self._tape = tape = Tape(locate)
+        self.ports: list[Port] = []
+        self._steps = [
+            *self._transfers([input_buffer(i) for i in range(inputs)], inward=True),
+            *plan.steps,
+            *self._transfers([output_buffer(i) for i in range(len(plan.outputs))], inward=False),
+        ]
+        self.scratch, self.fault = tape.register(SCRATCH), tape.register(FAULT)
+        self._symbols = [tape.register(symbol) for symbol in plan.symbols]
+        self._guards = [(tape.register(guard.size), guard.test == "==", guard.holds) for guard in plan.guards]
+        self._outputs = [[tape.register(size) for size in shape] for _, shape in plan.outputs]
+        self._scratch_bytes = tape.register(plan.scratch_bytes)
+        for step in self._steps:
+            for operand in operands_of(step):
+                tape.register(operand)
+        self.arithmetic = tape.finish()
+
+    def _transfers(self, buffers: list[Given], inward: bool) -> list[Step]:
+        steps: list[Step] = []
+        for first in range(0, len(buffers), transfer.PORTS):
+            blocks, moves = Given(f"blocks for {buffers[first].name}"), []
+            for near in buffers[first : first + transfer.PORTS]:
+                far, nbytes = Given(f"far {near.name}"), Given(f"bytes of {near.name}")
+                moves.append((near, far, nbytes) if inward else (far, near, nbytes))
+                self.ports.append(Port(*map(self._tape.register, (near, far, nbytes, blocks))))
+            steps.append(transfer.transfer(blocks, moves, "inputs" if inward else "outputs"))
+        return steps
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """Made on first use, so that a plan which never runs compiles nothing."""
+        kernels = [step.kernel for step in self._steps if isinstance(step, Launch)]
+        self._metrics.kernels_compiled += self._device.load(kernels)
+        return self._device.program(self._steps, self._tape.register)
+
+    def shaped(self, symbols: list[int], inputs: list[tuple[tuple[int, ...], DType]]) -> Shaped | None:
+        """None if a guard fails."""
+        registers = self.arithmetic.registers()
+        registers[self._symbols] = np.array(symbols, np.int64)
+        self.arithmetic.run(registers)
+        value = registers.item
+        for register, equality, holds in self._guards:
+            if (value(register) == 0 if equality else value(register) >= 0) != holds:
+                return None
+        outputs = [
+            (tuple(map(value, shape)), dtype)
+            for shape, (dtype, _) in zip(self._outputs, self.plan.outputs, strict=True)
+        ]
+        arrays = [(shape, dtype, math.prod(shape) * dtype.itemsize) for shape, dtype in inputs + outputs]
+        return Shaped(self, registers, arrays, value(self._scratch_bytes))

@@ -1,0 +1,121 @@
+"""From a model and example shapes to a plan. It needs no device, only its traits."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cudaep import dtypes
+from cudaep.dtypes import Array
+from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.fusion import fuse
+from cudaep.graph.model import Model
+from cudaep.ir import views
+from cudaep.ir.fold import NeedsHostValues, known
+from cudaep.ir.values import Input, Value
+from cudaep.ops.lower import Lowering, lower_constants
+from cudaep.plan.faults import Faults
+from cudaep.plan.placement import place
+from cudaep.plan.plan import SCRATCH, Plan
+from cudaep.plan.sizes import LARGEST, Size, Trace
+from cudaep.plan.steps import Address
+from cudaep.plan.traits import Traits
+from cudaep.runtime.feeds import shared_name
+from cudaep.schedule.schedule import schedule
+
+
+@dataclass(frozen=True)
+class Example:
+    """An input's shape, and its contents if they decide other shapes."""
+
+    shape: tuple[int, ...]
+    contents: Array | None = None
+
+
+class Planner:
+    def __init__(self, model: Model, traits: Traits, tf32: bool) -> None:
+        self.faults = Faults()
+        self._model, self._traits, self._tf32 = model, traits, tf32
+        self._constants = lower_constants(model)
+
+    def nominal(self) -> list[Example]:
+        """Shapes to try the model with before any call."""
+        examples = []
+        for info in self._model.inputs:
+            if info.dtype not in dtypes.SUPPORTED:
+                raise UnsupportedError(
+                    f"input {info.name!r} is {'no tensor' if info.dtype is None else info.dtype}, "
+                    "where tensors of numbers and booleans are supported."
+                )
+            declared = (None, None) if info.shape is None else info.shape
+            usual = (2, *[64 if len(declared) < 4 else 224] * len(declared))
+            examples.append(Example(tuple(n if isinstance(n, int) else usual[i] for i, n in enumerate(declared))))
+        return examples
+
+    def try_out(self) -> tuple[Hashable, Plan] | None:
+        """Refuses a model that cannot run. Gives a plan too, unless the nominal shapes do not suit it."""
+        examples = self.nominal()
+        try:
+            return self.pattern(examples)[0], self.plan(examples)
+        except NeedsHostValues:
+            return None
+        except InputError as error:
+            if all(example.shape == info.shape for example, info in zip(examples, self._model.inputs, strict=True)):
+                raise ModelError(str(error)) from None
+            return None
+
+    def pattern(self, examples: Sequence[Example]) -> tuple[Hashable, list[int]]:
+        """What a plan fixes of the examples, and the values that its symbols would have."""
+        values: list[int] = []
+        inputs = self._abstract(examples, lambda _, value: values.append(value))
+        return tuple((shape, cells and repr(cells)) for shape, cells in inputs), values
+
+    def _abstract(
+        self, examples: Sequence[Example], symbol: Callable[[str, int], Any]
+    ) -> list[tuple[tuple[Any, ...], tuple[Any, ...] | None]]:
+        """Each input's shape and contents, with a symbol wherever there is a positive integer that may vary."""
+        named: dict[str, Any] = {}
+        inputs = []
+        for info, example in zip(self._model.inputs, examples, strict=True):
+            shape, cells = list(example.shape), None
+            if example.contents is not None:
+                varies = info.dtype in (dtypes.INT32, dtypes.INT64)
+                cells = tuple(
+                    symbol(f"{info.name}[{i}]", cell) if varies and 0 < cell < LARGEST else cell
+                    for i, cell in enumerate(example.contents.reshape(-1).tolist())
+                )
+            else:
+                for axis, declared in enumerate(info.shape or [None] * len(shape)):
+                    if shape[axis] and not isinstance(declared, int):
+                        name = shared_name(declared) or f"{info.name}.shape[{axis}]"
+                        if name not in named:
+                            named[name] = symbol(name, shape[axis])
+                        shape[axis] = named[name]
+            inputs.append((tuple(shape), cells))
+        return inputs
+
+    def plan(self, examples: Sequence[Example]) -> Plan:
+        trace = Trace()
+        symbols: list[Size] = []
+
+        def symbol(name: str, value: int) -> Size:
+            symbols.append(trace.symbol(name, value))
+            return symbols[-1]
+
+        inputs: dict[str, Value] = {}
+        for info, (shape, cells) in zip(self._model.inputs, self._abstract(examples, symbol), strict=True):
+            assert info.dtype is not None
+            value: Value = Input(info.dtype, shape, (), info.name)
+            if value.empty:
+                value = views.full(shape, 0, info.dtype)
+            elif cells is not None:
+                value = known(np.array(cells, object).reshape(shape), info.dtype)
+            inputs[info.name] = value
+        outputs = fuse(Lowering(self._model, self._constants, inputs).outputs(), self._traits)
+        steps, in_place = schedule(outputs, list(inputs), self._traits, self._tf32, self.faults)
+        offsets, scratch_bytes = place(steps, in_place)
+        homes = {buffer: Address(SCRATCH, offset) for buffer, offset in offsets.items()}
+        homes |= {buffer: Address(output) for buffer, output in in_place.items()}
+        shapes = tuple((value.dtype, value.shape) for value in outputs)
+        return Plan(tuple(symbols), tuple(trace.guards.values()), tuple(steps), shapes, homes, scratch_bytes)

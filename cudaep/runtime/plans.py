@@ -1,0 +1,76 @@
+"""Finding the plan for a call's shapes, and making one only where no guards pass."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+from cudaep.dtypes import Array
+from cudaep.graph.model import Model
+from cudaep.ir.fold import NeedsHostValues
+from cudaep.plan.plan import Plan
+from cudaep.runtime.feeds import Feed, FeedReader
+from cudaep.runtime.linked import Linked, Shaped
+from cudaep.runtime.planner import Example, Planner
+from cudaep.runtime.recent import Recent
+
+CACHED_PLANS = 32
+CACHED_SHAPES = 256
+
+
+class Plans:
+    def __init__(
+        self,
+        model: Model,
+        planner: Planner,
+        reader: FeedReader,
+        link: Callable[[Plan], Linked],
+        to_host: Callable[[Feed], Array],
+    ) -> None:
+        self._model, self._planner, self._reader, self._link, self._to_host = model, planner, reader, link, to_host
+        self.host_inputs: list[int] = []  # those whose contents decide shapes
+        self._plans: Recent[Linked, Hashable] = Recent(CACHED_PLANS)
+        self._shapes: Recent[Hashable, Shaped] = Recent(CACHED_SHAPES)
+        if nominal := planner.try_out():
+            self._plans.put(link(nominal[1]), nominal[0])
+
+    @property
+    def linked(self) -> list[Linked]:
+        return list(self._plans.entries)
+
+    def find(self, feeds: Sequence[Feed]) -> Shaped:
+        signature: Hashable = tuple([(feed.shape, feed.dtype) for feed in feeds])
+        contents = {}
+        if self.host_inputs:
+            self._reader.check(feeds)
+            contents = {index: self._to_host(feeds[index]) for index in self.host_inputs}
+            signature = signature, *(array.tobytes() for array in contents.values())
+        found = self._shapes.get(signature)
+        if found is not None:
+            return found
+        self._reader.check(feeds)
+        try:
+            return self._shapes.put(
+                signature, self._shape([Example(f.shape, contents.get(i)) for i, f in enumerate(feeds)])
+            )
+        except NeedsHostValues as request:
+            self.host_inputs += [i for i, info in enumerate(self._model.inputs) if info.name in request.names]
+        return self.find(feeds)
+
+    def _shape(self, examples: list[Example]) -> Shaped:
+        pattern, symbols = self._planner.pattern(examples)
+        inputs = [
+            (example.shape, info.dtype)
+            for example, info in zip(examples, self._model.inputs, strict=True)
+            if info.dtype is not None
+        ]
+        for linked, its_pattern in reversed(self._plans.entries.items()):
+            if its_pattern == pattern and (shaped := linked.shaped(symbols, inputs)):
+                break
+        else:
+            linked = self._link(self._planner.plan(examples))
+            shaped = linked.shaped(symbols, inputs)
+            assert shaped is not None, "a plan's guards hold for the shapes that made it"
+        self._plans.put(linked, pattern)
+        return shaped
+
+    def clear(self) -> None:
+        self._plans.entries.clear()
+        self._shapes.entries.clear()

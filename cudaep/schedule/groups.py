@@ -1,0 +1,100 @@
+"""Which values go to memory. All others are computed inside the kernel that needs them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from cudaep.ir.values import Attention, Conv, Map, Product, Reduce, Reshape, Take, Value, View
+from cudaep.plan.layout import Order, channels_last, row_major
+from cudaep.plan.sizes import same_shape
+from cudaep.schedule.weights import is_weight
+
+MOST_OPERANDS = 96  # bounds a kernel's parameters and its time to compile
+
+
+@dataclass(eq=False)
+class Group:
+    """The values of one kernel."""
+
+    root: Value
+    order: Order | None  # the layout that a consumer wants
+    members: list[Value] = field(default_factory=list)  # the last one first
+    operands: int = 0
+    reduction: Reduce | None = None
+
+    def admits(self, value: Reduce) -> bool:
+        """A kernel walks one set of rows, and gives a result for each row or for each point of them."""
+        rows = value.inputs[0].shape
+        if self.reduction is not None:
+            return self.reduction.axes == value.axes and same_shape(self.reduction.inputs[0].shape, rows)
+        return same_shape(self.root.shape, rows) or same_shape(self.root.shape, value.shape)
+
+    def add(self, value: Value) -> None:
+        self.members.append(value)
+        self.operands += len(value.inputs)
+        if isinstance(value, Reduce):
+            self.reduction = value
+
+
+def _keeps_points(value: Value) -> bool:
+    return isinstance(value, Map | Reduce) or (isinstance(value, View) and value.broadcasts)
+
+
+def _order_below(value: View | Reshape, order: Order | None) -> Order | None:
+    rank = value.inputs[0].rank
+    if order is None or isinstance(value, Reshape):
+        return row_major(rank) if order == row_major(value.rank) else None
+    moved = dict.fromkeys(source[0] for axis in order if (source := value.sources[axis]))
+    return (*(axis for axis in range(rank) if axis not in moved), *moved)
+
+
+def _wanted_order(consumer: Value, operand: Value) -> Order | None:
+    if isinstance(consumer, Conv) and operand.rank > 1:
+        return channels_last(operand.rank)
+    return row_major(operand.rank) if isinstance(consumer, Attention) or operand is consumer.inputs[0] else None
+
+
+def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]:
+    """The groups, by their root. `values` has each value after its inputs."""
+    follows_reduction: set[Value] = set()
+    for value in values:
+        if isinstance(value, Reduce) or (_keeps_points(value) and not follows_reduction.isdisjoint(value.inputs)):
+            follows_reduction.add(value)
+
+    groups: dict[Value, Group] = {}
+    wanted: dict[Value, Order | None] = {value: row_major(value.rank) for value in outputs}
+    # Each reader is a group, and the nearest value on the way there that moves points about, if any.
+    readers: dict[Value, set[tuple[Group, Value | None]]] = defaultdict(set)
+
+    def want(value: Value, order: Order | None) -> None:
+        wanted[value] = wanted.get(value) or order
+
+    for value in reversed(values):
+        mine = readers.pop(value, set())
+        if value.empty or not value.inputs or is_weight(value):
+            continue
+        if isinstance(value, Product | Attention):
+            for operand in value.inputs:
+                want(operand, _wanted_order(value, operand))
+            continue
+        if isinstance(value, View | Reshape):
+            if value in wanted:
+                want(value.inputs[0], _order_below(value, wanted[value]))
+        else:
+            group, through = next(iter(mine)) if len(mine) == 1 else (None, None)
+            if (
+                group is None
+                or value in wanted
+                or group.operands > MOST_OPERANDS
+                or (value in follows_reduction and through is not None)
+                or (isinstance(value, Reduce) and not group.admits(value))
+            ):
+                group = groups[value] = Group(value, wanted.get(value))
+                mine = {(group, None)}
+            group.add(value)
+        operands = value.inputs
+        if isinstance(value, Take):
+            want(operands[0], None)
+            operands = operands[1:]
+        for operand in operands:
+            readers[operand] |= mine if _keeps_points(value) else {(group, value) for group, _ in mine}
+    return groups

@@ -1,0 +1,53 @@
+"""Describing a rearrangement of constants as one weight, so that it happens while loading."""
+
+import dataclasses
+
+from cudaep.graph.model import Stored
+from cudaep.ir.fold import FOLDED_ELEMENTS, uniform
+from cudaep.ir.values import Concat, Constant, Known, Value, View
+from cudaep.plan.layout import Order, coalesce, dense_strides, row_major
+from cudaep.plan.sizes import Shape, hint, hints
+from cudaep.plan.weights import Piece, Weight
+
+
+def _is_zero(value: Value) -> bool:
+    number = uniform(value)
+    return number is not None and not any(number.tobytes())
+
+
+def is_weight(value: Value) -> bool:
+    """Constants, perhaps transposed, joined and padded with zeros."""
+    if not all(isinstance(size, int) for size in value.shape):
+        return False
+    if isinstance(value, Concat):
+        return all(_is_zero(part) or is_weight(part) for part in value.inputs)
+    if value.rank == 1 and _is_zero(value) and hint(value.size) <= FOLDED_ELEMENTS:
+        return True
+    if isinstance(value, View):
+        return value.permutes and is_weight(value.inputs[0])
+    return isinstance(value, Constant) or (isinstance(value, Known) and value.array.dtype != object)
+
+
+def _pieces(value: Value, strides: Shape, offset: int) -> list[Piece]:
+    if _is_zero(value):
+        return []
+    if isinstance(value, Concat):
+        pieces = []
+        for part in value.inputs:
+            pieces += _pieces(part, strides, offset)
+            offset += hint(part.shape[value.axis] * strides[value.axis])
+        return pieces
+    if isinstance(value, View):
+        moved = {source[0]: stride for source, stride in zip(value.sources, strides, strict=True) if source}
+        return _pieces(value.inputs[0], tuple(moved.get(axis, 0) for axis in range(value.inputs[0].rank)), offset)
+    assert isinstance(value, Constant | Known)
+    stored = value.stored if isinstance(value, Constant) else Stored.of(value.array)
+    # In this one form, a table that a product also reads transposed is the same weight for both.
+    runs = coalesce(value.shape, [strides], row_major(value.rank))
+    flat = dataclasses.replace(stored, shape=(hint(value.size),))
+    return [Piece(flat, tuple(hint(size) for size, _ in runs), tuple(hints(strides[axis] for _, axis in runs)), offset)]
+
+
+def weight_of(value: Value, order: Order) -> Weight:
+    pieces = _pieces(value, dense_strides(value.shape, order), 0)
+    return Weight(hint(value.size) * value.dtype.itemsize, tuple(pieces))
