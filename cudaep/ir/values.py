@@ -37,6 +37,8 @@ class Value:
 @dataclass(eq=False, repr=False)
 class Input(Value):
     name: str
+    strides: Shape | None = None  # in elements; None is dense and row-major
+    updated_by: int | None = None  # the output that the caller has bound to this very memory, with these strides
 
 
 @dataclass(eq=False, repr=False)

@@ -27,6 +27,7 @@ class Plan:
     outputs: tuple[tuple[DType, Shape], ...]
     homes: Mapping[Scratch, Address]  # in SCRATCH, or in an output
     scratch_bytes: Dim
+    updated: frozenset[int] = frozenset()  # the outputs that are written through the input bound to them
 
     @property
     def weights(self) -> list[Weight]:
