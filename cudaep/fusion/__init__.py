@@ -5,10 +5,11 @@ from cudaep.fusion.epilogue import fuse_epilogues
 from cudaep.fusion.merge import merge_products
 from cudaep.fusion.repeats import share_repeats
 from cudaep.fusion.softmax import expand_softmax
+from cudaep.fusion.split import split_reductions
 from cudaep.ir.values import Value
 from cudaep.plan.traits import Traits
 
 
 def fuse(outputs: list[Value], traits: Traits) -> list[Value]:
     outputs = fuse_attention(share_repeats(outputs), traits)
-    return merge_products(fuse_epilogues(expand_softmax(outputs), traits))
+    return merge_products(fuse_epilogues(split_reductions(expand_softmax(outputs)), traits))

@@ -8,6 +8,7 @@ import dataclasses
 import math
 
 from cudaep import dtypes
+from cudaep.dtypes import DType
 from cudaep.fusion.rewrite import either_way, is_map, rewrite
 from cudaep.ir import functions as fn
 from cudaep.ir import views
@@ -28,8 +29,9 @@ class _Match:
         self.taken.append(value)
         return operand
 
-    def uncast(self, value: Value) -> Value:
-        if is_map(value, fn.CAST) and {value.dtype, value.inputs[0].dtype} <= dtypes.FLOATS - {dtypes.FLOAT64}:
+    def uncast(self, value: Value, dtype: DType) -> Value:
+        """The kernel works in float32, so it can stand in for casts to that and back, but for no narrower ones."""
+        if is_map(value, fn.CAST) and {value.dtype, value.inputs[0].dtype} == {dtype, dtypes.FLOAT32}:
             return self.enter(value, value.inputs[0])
         return value
 
@@ -64,13 +66,13 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     if not isinstance(value, MatMul) or value.rank > 4 or value.alpha != 1:
         return None
     match = _Match()
-    weights = match.uncast(match.enter(value, value.inputs[0]))
+    weights = match.uncast(match.enter(value, value.inputs[0]), value.dtype)
     zero_nan_rows = _zeroes_nan(weights)
     if zero_nan_rows:
-        weights = match.uncast(match.enter(weights, weights.inputs[2]))
+        weights = match.uncast(match.enter(weights, weights.inputs[2]), value.dtype)
     if not isinstance(weights, Softmax) or weights.axis != weights.rank - 1:
         return None
-    scores = match.uncast(match.enter(weights, weights.inputs[0]))
+    scores = match.uncast(match.enter(weights, weights.inputs[0]), value.dtype)
     mask = None
     if is_map(scores, fn.ADD):
         added = scores

@@ -10,10 +10,11 @@ from cudaep.dtypes import Array, DType
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions
 from cudaep.ir.values import Concat, Constant, Input, Iota, Known, Map, Reduce, Reshape, Take, Value, View, in_order
-from cudaep.plan.sizes import Dim, Size, concrete, hints
+from cudaep.plan.sizes import Dim, Size, concrete, hint, hints
 
 FOLDED_ELEMENTS = 4096  # larger tensors are never computed on the host, so folding cannot blow a model up
 HOST_INPUT_ELEMENTS = 64
+SYMBOLIC_ELEMENTS = 64  # a kernel that reads symbolic sizes as data has an argument for each
 
 
 class NeedsHostValues(Exception):
@@ -27,9 +28,22 @@ def known(contents: Any, dtype: DType = dtypes.INT64) -> Known:
     """A tensor of numbers, or of sizes."""
     array = np.asarray(contents) if isinstance(contents, np.ndarray | np.generic) else np.array(contents, object)
     if array.dtype != object or not any(isinstance(element, Size) for element in array.flat):
-        with np.errstate(all="ignore"):
-            array = array.astype(dtype)
+        array = _converted(array, dtype)
     return Known(dtype, array.shape, (), array)
+
+
+@np.errstate(all="ignore")
+def _converted(array: Array, dtype: DType) -> Array:
+    """As `convert` in kernels/primitives.cuh, where NumPy's result would depend on the processor."""
+    if dtype in dtypes.INTEGERS and array.dtype == object:
+        wrapped = [int(number) % 2**64 for number in array.flat]
+        return np.array(wrapped, np.uint64).reshape(array.shape).astype(dtype)
+    if dtype in dtypes.INTEGERS and array.dtype in dtypes.FLOATS:
+        through = dtype if dtype.itemsize >= 4 else dtypes.INT32
+        real, limits = np.nan_to_num(array.astype(np.float64)), np.iinfo(through)
+        whole = np.maximum(real, limits.min).astype(through)
+        return np.where(real >= limits.max, through.type(limits.max), whole).astype(dtype)
+    return array.astype(dtype)
 
 
 def _small(value: Value) -> bool:
@@ -60,6 +74,8 @@ def folded(value: Value) -> Value:
         if (array := peek(operand)) is None:
             return value
         arrays.append(array)
+    if hint(value.size) > SYMBOLIC_ELEMENTS and any(array.dtype == object for array in arrays):
+        return value
     array = _evaluate(value, arrays)
     return value if array is None else known(array, value.dtype)
 
@@ -110,7 +126,7 @@ def ints(value: Value, role: str) -> list[int]:
 def _plain(array: Array, dtype: DType) -> Array:
     if array.dtype != object:
         return array
-    return np.array([concrete(size) for size in array.flat]).astype(dtype).reshape(array.shape)
+    return known([concrete(size) for size in array.flat], dtype).array.reshape(array.shape)
 
 
 def _evaluate(value: Value, arrays: list[Any], exact: bool = False) -> Array | None:

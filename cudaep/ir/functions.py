@@ -48,6 +48,8 @@ def _on_objects(numpy: np.ufunc) -> Callable[..., Any]:
 
 ADD = _arithmetic("add", "+", np.add)
 SUBTRACT = _arithmetic("subtract", "-", np.subtract)
+# For taking a row's maximum off: the maximum itself must give exactly 0, however large it is.
+SHIFT = Function("shift", "unfused_difference({0}, {1})", np.subtract)
 MULTIPLY = _arithmetic("multiply", "*", np.multiply)
 DIVIDE = Function("divide", "divide({0}, {1})", _divide, dtypes.NUMBERS, sized=_divide_sizes)
 MAXIMUM = Function("maximum", "larger({0}, {1})", np.maximum, dtypes.SUPPORTED, sized=sizes.maximum)

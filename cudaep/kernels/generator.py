@@ -61,12 +61,24 @@ class _Writer:
             lines += [f"rest /= {steps};"] if steps else []
         return lines
 
+    def transposing_coordinates(self, sector: int) -> list[str]:
+        tiling = self.tiling
+        *outer, crossing, last = tiling.kept
+        across, along = (self.size(tiling.steps(run), "Count") for run in (crossing, last))
+        sectors = self.size(ceil_div(tiling.steps(last), sector), "Count")
+        return [
+            f"const Count strip = row / {sector} / {across}, column = strip % {sectors} * {sector} + row % {sector};",
+            f"if (column >= {along}) return;",
+            f"const Index x{crossing[1]} = row / {sector} % {across}, x{last[1]} = Index(column) * {tiling.vector};",
+            *self.coordinates(f"strip / {sectors}", outer, "const Index x{}"),
+        ]
+
     def open_row(self) -> None:
         tiling = self.tiling
         team, member = f"threadIdx.x / {tiling.team}", f"threadIdx.x % {tiling.team}"
         if tiling.interleaved:
             team, member = f"threadIdx.x % {tiling.teams}", f"threadIdx.x / {tiling.teams}"
-        rows = self.size(tiling.count(tiling.kept), "Count")
+        rows = self.size(tiling.rows, "Count")
         self.lines += [
             "using Index = i64; using Count = u64;" if tiling.wide else "using Index = i32; using Count = u32;",
             "start_next_kernel();",
@@ -74,8 +86,11 @@ class _Writer:
             f"const bool real = row < {rows};",
             # A team that has no row must still meet the others at shuffles and barriers: it repeats row 0.
             *(["if (!real) return;"] if tiling.team == 1 else []),
-            *self.coordinates("real ? row : 0", tiling.kept, "const Index x{}"),
         ]
+        if tiling.sector:
+            self.lines += self.transposing_coordinates(tiling.sector)
+        else:
+            self.lines += self.coordinates("real ? row : 0", tiling.kept, "const Index x{}")
         if tiling.cached:
             self.open_walk("member")
 
@@ -280,5 +295,5 @@ def generate(root: Expression, shape: Shape, out: Load, label: str) -> Launch:
         f'#include "rows.cuh"\n'
         f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(declarations)}) {{\n{body}\n}}\n'
     )
-    blocks = ceil_div(tiling.count(tiling.kept), tiling.teams)
+    blocks = ceil_div(tiling.rows, tiling.teams)
     return Launch(Kernel(name, source), blocks, threads, arguments, label=label)

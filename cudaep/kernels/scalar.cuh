@@ -9,6 +9,10 @@ template <class T> constexpr bool is_signed_integer = !is_real<T> && T(-1) < T(1
 template <class T> __device__ __forceinline__ T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> __device__ __forceinline__ T smaller(T a, T b) { return a < b || a != a ? a : b; }
 
+// Where `a` is a product, the compiler would turn a - b into one multiply-add, which sees `a` unrounded.
+__device__ __forceinline__ f32 unfused_difference(f32 a, f32 b) { return __fsub_rn(a, b); }
+__device__ __forceinline__ f64 unfused_difference(f64 a, f64 b) { return __dsub_rn(a, b); }
+
 template <class T> __device__ __forceinline__ T magnitude(T x) {
     if constexpr (is_real<T>) return fabs(x);
     else return x < 0 ? T(0 - u64(x)) : x;
@@ -27,6 +31,8 @@ template <class T> __device__ __forceinline__ T truncated_remainder(T a, T b) {
 
 template <class T> __device__ __forceinline__ T floored_remainder(T a, T b) {
     const T rest = truncated_remainder(a, b);
+    if constexpr (is_real<T>)
+        if (rest == 0) return copysign(T(0), b);
     return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
 }
 

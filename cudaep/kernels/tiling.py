@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from cudaep.kernels.expression import Expression, Inside, Load, Placed, Position, Total, parts
 from cudaep.plan.layout import coalesce
-from cudaep.plan.sizes import Dim, Shape, bounds, multiple_of, product, same
+from cudaep.plan.sizes import Dim, Shape, bounds, multiple_of, product, round_up, same
 
 WORTH_A_GUARD = 1 << 16  # below this many points, vectors would not pay for the plans that their guards add
 NARROW_INDICES = 1 << 30  # leaves room for the positions that padding computes and never reads
+SECTOR_BYTES = 32  # the least that the GPU moves to or from memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,16 @@ class Tiling:
     unroll: int  # vectors that a thread has in flight
     cached: bool  # those are its whole share, so nothing is read twice
     wide: bool  # indices need 64 bits
+    # In a transposition, this many threads write one sector along the last run, and the next ones move along the
+    # run before it, which is how the input lies.
+    sector: int | None
+
+    @property
+    def rows(self) -> Dim:
+        """With those that only fill a last sector."""
+        if self.sector is None:
+            return self.count(self.kept)
+        return self.count(self.kept[:-1]) * round_up(self.steps(self.kept[-1]), self.sector)
 
     def count(self, runs: list[tuple[Dim, int]]) -> Dim:
         return product(self.steps(run) for run in runs)
@@ -81,6 +92,15 @@ def _across_rows(length: Dim) -> tuple[int, int, bool]:
     return (8, 8, False) if length <= 256 else (32, 4, False)
 
 
+def _crossing(placed: Sequence[Placed], kept: list[tuple[Dim, int]], sector: int) -> tuple[Dim, int] | None:
+    """A run along which an input is contiguous, where the output is so along the last, for more than a sector."""
+    if len(kept) < 2 or bounds(kept[-1][0])[1] <= sector:
+        return None
+    layouts = [part.at.strides for part in placed if isinstance(part, Load)]
+    strided = [strides for strides in layouts if not any(same(strides[kept[-1][1]], step) for step in (0, 1, -1))]
+    return next((run for strides in strided for run in kept[:-1] if same(strides[run[1]], 1)), None)
+
+
 def tile(found: Sequence[Expression], shape: Shape, out: Load) -> Tiling:
     """`found` is all parts of the expression, and `shape` that of its result."""
     total = next((part for part in found if isinstance(part, Total)), None)
@@ -101,7 +121,13 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load) -> Tiling:
     vector = _vector(size, points, moving or [out.dtype.itemsize])
     length = product(size for size, _ in reduced)
     team, unroll, cached = _along_rows(length // vector) if along else _across_rows(length)
-    teams = max(128 // team, 1) if along else 256 if team == 1 else 16
+    # A team that spans warps has its block to itself, as combine_team requires.
+    teams = (128 // team if team <= 32 else 1) if along else 256 if team == 1 else 16
+    sector = max(SECTOR_BYTES // (vector * out.dtype.itemsize), 1)
+    crossing = None if reduced else _crossing(placed, kept, sector * vector)
+    if crossing:
+        kept = [*(run for run in kept[:-1] if run is not crossing), crossing, kept[-1]]
+        points = product(size for size, _ in kept[:-1]) * (size + sector * vector)
     extents = [points, *(part.extent for part in placed if isinstance(part, Load | Inside))]
     wide = any(extent >= NARROW_INDICES for extent in extents)
-    return Tiling(kept, reduced, axis, vector, team, teams, not along, unroll, cached, wide)
+    return Tiling(kept, reduced, axis, vector, team, teams, not along, unroll, cached, wide, sector if crossing else None)

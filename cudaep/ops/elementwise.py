@@ -9,7 +9,7 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from cudaep import dtypes
-from cudaep.dtypes import BOOL, NUMBERS, SIGNED, SUPPORTED
+from cudaep.dtypes import BOOL, NUMBERS, SIGNED, SUPPORTED, DType
 from cudaep.errors import ModelError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
@@ -25,7 +25,7 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 ABS = Function("abs", "magnitude({0})", np.abs, NUMBERS, sized=lambda x: x if x >= 0 else -x)
 ERF = Function("erf", "erf({0})", _erf)
 OR = Function("or", "{0} || {1}", np.logical_or, _LOGICAL)
-POWER = Function("power", "power({0}, {1})", lambda x, y: x ** abs(y) * ((y >= 0) | (abs(x) == 1)), SIGNED)
+POWER = Function("power", "power({0}, {1})", lambda x, y: np.where(y < 0, x ** (y % 2) * (abs(x) == 1), x ** y.clip(0)), SIGNED)
 SIGMOID = Function("sigmoid", "1 / (1 + exp(-{0}))", lambda x: 1 / (1 + np.exp(-x)))
 TANH = Function("tanh", "tanh({0})", np.tanh)
 GELU = Function("gelu", "gelu({0})", lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))))
@@ -102,13 +102,17 @@ def where(condition: Value, a: Value, b: Value) -> Value:
     return apply(fn.WHERE, condition, a, b)
 
 
+def named_type(code: int) -> DType:
+    try:
+        return tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        raise ModelError(f"{code} is no ONNX type") from None
+
+
 @operator("Cast")
 def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern 8-bit floats alone."""
-    try:
-        return cast(x, tensor_dtype_to_np_dtype(to))
-    except KeyError:
-        raise ModelError(f"to={to} is no ONNX type") from None
+    return cast(x, named_type(to))
 
 
 @operator("CastLike")

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from onnx.helper import tensor_dtype_to_np_dtype
-
 from cudaep import dtypes
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, below_maximum, mean, reduce, require, retype, widen
 from cudaep.ir.values import Softmax, Value
+from cudaep.ops.elementwise import named_type
 from cudaep.ops.registry import operator
 from cudaep.ops.shape import flatten
 from cudaep.plan.sizes import hints
@@ -49,7 +48,9 @@ def layer_norm(
     average = mean(wide, axes)
     centred = apply(fn.SUBTRACT, wide, average)
     factor = _inverse_rms(centred, axes, epsilon)
-    stash = tensor_dtype_to_np_dtype(stash_type)
+    stash = named_type(stash_type)
+    if stash not in dtypes.FLOATS:
+        raise UnsupportedError(f"its stash_type is {stash}, where floats of 16 bits or more are accepted")
     return [retype(_affine(centred, factor, scale, bias), x.dtype), retype(average, stash), retype(factor, stash)]
 
 

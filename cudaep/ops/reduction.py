@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from cudaep import dtypes
 from cudaep.errors import InputError
 from cudaep.ir import functions as fn
@@ -24,6 +26,11 @@ def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
     return _sum(apply(fn.MULTIPLY, x, x), axes)
 
 
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    """Integers are summed in 64 bits, since a mean can fit where the sum does not."""
+    return mean(retype(x, np.dtype(f"{x.dtype.kind}8")) if x.dtype in dtypes.INTEGERS else x, axes)
+
+
 def _real(x: Value) -> Value:
     return x if x.dtype in dtypes.FLOATS else retype(x, dtypes.FLOAT64)
 
@@ -32,7 +39,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = _real(x)
     top = reduce(fn.MAXIMUM, x, axes)
     shift = apply(fn.WHERE, apply(fn.LESS, apply(ABS, top), math.inf), top, 0)
-    return apply(fn.ADD, apply(fn.LOG, _sum(apply(fn.EXP, apply(fn.SUBTRACT, x, shift)), axes)), shift)
+    return apply(fn.ADD, apply(fn.LOG, _sum(apply(fn.EXP, apply(fn.SHIFT, x, shift)), axes)), shift)
 
 
 REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
@@ -41,7 +48,7 @@ REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
     "ReduceLogSum": lambda x, axes: apply(fn.LOG, _sum(_real(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": functools.partial(reduce, fn.MAXIMUM),
-    "ReduceMean": lambda x, axes: mean(retype(x, dtypes.INT64) if x.dtype in dtypes.SIGNED else x, axes),
+    "ReduceMean": _mean,
     "ReduceMin": functools.partial(reduce, fn.MINIMUM),
     "ReduceProd": functools.partial(reduce, fn.MULTIPLY),
     "ReduceSum": _sum,

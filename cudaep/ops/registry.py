@@ -5,9 +5,9 @@ named `outputs` the number of outputs that the node has.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, get_args, get_origin
 
 from cudaep.errors import ModelError, UnsupportedError
 from cudaep.graph.model import Node
@@ -23,7 +23,7 @@ L = TypeVar("L", bound=Lowering)
 @dataclass(frozen=True)
 class Operator:
     lower: Lowering
-    attributes: frozenset[str]
+    attributes: Mapping[str, Any]  # each one's annotation
     required_attributes: frozenset[str]
     least_inputs: int
     most_inputs: int | None
@@ -44,7 +44,7 @@ def operator(name: str, domain: str = "") -> Callable[[L], L]:
         inputs = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         OPERATORS[domain, name] = Operator(
             lower,
-            frozenset(p.name for p in keywords),
+            {p.name: p.annotation for p in keywords},
             frozenset(p.name for p in keywords if p.default is p.empty) - {"opset", "outputs"},
             sum(p.default is p.empty for p in inputs),
             None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(inputs),
@@ -52,6 +52,14 @@ def operator(name: str, domain: str = "") -> Callable[[L], L]:
         return lower
 
     return register
+
+
+def _fits(value: object, annotation: Any) -> bool:
+    if get_origin(annotation) is Sequence:
+        return isinstance(value, tuple) and all(_fits(item, *get_args(annotation)) for item in value)
+    if choices := get_args(annotation):
+        return any(_fits(value, choice) for choice in choices)
+    return isinstance(value, int | float if annotation is float else annotation)
 
 
 def find(node: Node) -> Operator:
@@ -64,8 +72,11 @@ def find(node: Node) -> Operator:
             f"opset {node.opset}, where {OLDEST_OPSET} to {NEWEST_OPSET} are supported. "
             "Convert the model with onnx.version_converter"
         )
-    if unknown := node.attributes.keys() - (found.attributes - {"opset", "outputs"}):
+    if unknown := node.attributes.keys() - (found.attributes.keys() - {"opset", "outputs"}):
         raise UnsupportedError(f"the attribute {min(unknown)!r} is not implemented")
+    for name, value in node.attributes.items():
+        if not _fits(value, found.attributes[name]):
+            raise ModelError(f"the attribute {name!r} has a type that ONNX does not allow for it")
     if missing := found.required_attributes - node.attributes.keys():
         raise ModelError(f"the attribute {min(missing)!r} is missing")
     required = node.inputs if found.most_inputs is None else node.inputs[: found.least_inputs]

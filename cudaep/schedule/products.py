@@ -32,9 +32,7 @@ def _as_matrix(load: Load, old: Shape, new: Shape, may_transpose: bool = True) -
 
 def _matrix(tensors: Tensors, value: Value, shape: Shape, may_transpose: bool = True) -> Matrix:
     matrix = _as_matrix(tensors.in_memory(value), value.shape, shape, may_transpose)
-    matrix = matrix or _as_matrix(tensors.dense(value, row_major(value.rank)), value.shape, shape)
-    assert matrix is not None
-    return matrix
+    return matrix or Matrix(tensors.dense(value, row_major(value.rank)).address, shape[2], shape[1] * shape[2])
 
 
 def _bias(tensors: Tensors, value: MatMul | Conv) -> Address | None:

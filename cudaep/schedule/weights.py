@@ -5,6 +5,7 @@ import dataclasses
 from cudaep.graph.model import Stored
 from cudaep.ir.fold import FOLDED_ELEMENTS, uniform
 from cudaep.ir.values import Concat, Constant, Known, Value, View
+from cudaep.kernels import scatter
 from cudaep.plan.layout import Order, coalesce, dense_strides, row_major
 from cudaep.plan.sizes import Shape, hint, hints
 from cudaep.plan.weights import Piece, Weight
@@ -18,6 +19,8 @@ def _is_zero(value: Value) -> bool:
 def is_weight(value: Value) -> bool:
     """Constants, perhaps transposed, joined and padded with zeros."""
     if not all(isinstance(size, int) for size in value.shape):
+        return False
+    if isinstance(value, Concat | View) and value.rank > scatter.RANK:
         return False
     if isinstance(value, Concat):
         return all(_is_zero(part) or is_weight(part) for part in value.inputs)

@@ -71,6 +71,8 @@ CUDAEP_UNARY(floor) CUDAEP_UNARY(ceil) CUDAEP_UNARY(rint) CUDAEP_UNARY(trunc) CU
 CUDAEP_BINARY(pow) CUDAEP_BINARY(fmod) CUDAEP_BINARY(fmax) CUDAEP_BINARY(fmin) CUDAEP_BINARY(copysign)
 CUDAEP_MATH(fma, CUDAEP_XYZ, x, y, z)
 
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline double __dsub_rn(double a, double b) { return a - b; }
 inline float rsqrt(float x) { return 1 / sqrt(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 

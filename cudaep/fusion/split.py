@@ -1,0 +1,42 @@
+"""Splits a reduction of a few very long rows in two, so that many blocks share each row."""
+
+from cudaep.fusion.rewrite import rewrite
+from cudaep.ir import functions as fn
+from cudaep.ir import views
+from cudaep.ir.compute import reduce
+from cudaep.ir.fold import known
+from cudaep.ir.values import Reduce, Value
+from cudaep.plan.sizes import Dim, ceil_div, divides, product
+
+LONG_ROW = 1 << 16  # one block gets through a shorter row in the time that more kernels would take to start
+FEW_ROWS = 256  # rows are few where their length is this many times their number
+PIECE = 8192  # about this many elements make one partial result
+
+
+def _split(value: Value, _: object = None) -> Value | None:
+    if not isinstance(value, Reduce):
+        return None
+    x, function = value.inputs[0], value.function
+    length = product(x.shape[axis] for axis in value.axes)
+    if length < LONG_ROW or length < FEW_ROWS * value.size:
+        return None
+    # A piece is all of the innermost reduced axes, and a stretch of the next one.
+    *outer, axis = value.axes
+    inner: list[int] = []
+    within: Dim = 1
+    while within * x.shape[axis] < PIECE:
+        within *= x.shape[axis]
+        inner.append(axis)
+        axis = outer.pop()
+    size, stretch = x.shape[axis], ceil_div(PIECE, within)
+    # A length that may vary is always padded, so that whether it divides evenly needs no guard.
+    pieces = size // stretch + (not divides(stretch, size))
+    padded = views.pad(x, axis, 0, pieces * stretch - size, known(fn.identity_of(function, x.dtype), x.dtype))
+    cut = views.reshape(padded, (*x.shape[:axis], pieces, stretch, *x.shape[axis + 1 :]))
+    partial = views.squeeze(reduce(function, cut, [i + 1 for i in (axis, *inner)]), [axis + 1])
+    total = reduce(function, partial, [*outer, axis])
+    return _split(total) or total
+
+
+def split_reductions(outputs: list[Value]) -> list[Value]:
+    return rewrite(outputs, _split)
