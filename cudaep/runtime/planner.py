@@ -31,6 +31,7 @@ class Example:
 
     shape: tuple[int, ...]
     contents: Array | None = None
+    updated_by: int | None = None  # the output that the caller has bound to its memory
 
 
 class Planner:
@@ -69,7 +70,8 @@ class Planner:
         """What a plan fixes of the examples, and the values that its symbols would have."""
         values: list[int] = []
         inputs = self._abstract(examples, lambda _, value: values.append(value))
-        return tuple((shape, cells and repr(cells)) for shape, cells in inputs), values
+        fixed = zip(inputs, examples, strict=True)
+        return tuple((shape, cells and repr(cells), example.updated_by) for (shape, cells), example in fixed), values
 
     def _abstract(
         self, examples: Sequence[Example], symbol: Callable[[str, int], Any]
@@ -104,9 +106,10 @@ class Planner:
             return symbols[-1]
 
         inputs: dict[str, Value] = {}
-        for info, (shape, cells) in zip(self._model.inputs, self._abstract(examples, symbol), strict=True):
+        abstract = self._abstract(examples, symbol)
+        for info, example, (shape, cells) in zip(self._model.inputs, examples, abstract, strict=True):
             assert info.dtype is not None
-            value: Value = Input(info.dtype, shape, (), info.name)
+            value: Value = Input(info.dtype, shape, (), info.name, updated_by=example.updated_by)
             if value.empty:
                 value = views.full(shape, 0, info.dtype)
             elif cells is not None:
