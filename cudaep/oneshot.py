@@ -17,6 +17,16 @@ CACHED_SESSIONS = 4
 # A session that is dropped closes when the last call on it returns.
 _sessions: Recent[object, Session] = Recent(CACHED_SESSIONS)
 _lock = threading.Lock()
+_loading = threading.Lock()  # so that threads which miss together load one copy
+
+
+def _kept(key: object) -> Session | None:
+    with _lock:
+        session = _sessions.get(key)
+        if session is not None and session.model_changed():
+            del _sessions.entries[key]  # now, since its successor may need its memory
+            return None
+        return session
 
 
 def _session(graph: GraphLike, options: dict[str, Any]) -> Session:
@@ -24,15 +34,12 @@ def _session(graph: GraphLike, options: dict[str, Any]) -> Session:
     if options:
         checked = Options.of(options)
         key = key, checked, checked.data_folder and absolute(checked.data_folder)
-    with _lock:
-        session = _sessions.get(key)
-        if session is not None and not session.model_changed():
-            return session
-        _sessions.entries.pop(key, None)
-    del session  # its memory may be needed for its successor
-    session = Session(graph, **options)
-    with _lock:
-        return _sessions.put(key, session)
+    if session := _kept(key):
+        return session
+    with _loading:
+        session = _kept(key) or Session(graph, **options)
+        with _lock:
+            return _sessions.put(key, session)
 
 
 def run(graph: GraphLike, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
@@ -41,7 +48,7 @@ def run(graph: GraphLike, inputs: Mapping[str, Any], **options: Any) -> dict[str
     try:
         return _session(graph, options).run(inputs)
     except OutOfMemoryError:
-        if len(_sessions.entries) == 0 or "memory_limit" in options:
+        if len(_sessions.entries) == 0 or options.get("memory_limit") is not None:
             raise
     clear_sessions()  # what is kept only for speed must not stand in the way
     return _session(graph, options).run(inputs)
@@ -49,5 +56,6 @@ def run(graph: GraphLike, inputs: Mapping[str, Any], **options: Any) -> dict[str
 
 def clear_sessions() -> None:
     """Close the sessions that `run` keeps."""
+    refuse_if_forked()
     with _lock:
         _sessions.entries.clear()

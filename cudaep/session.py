@@ -16,7 +16,7 @@ from cudaep.runtime.engine import Engine
 
 
 def _release(resources: ExitStack) -> None:
-    if not process.forked():
+    if not process.forked:
         resources.close()
 
 
@@ -35,15 +35,18 @@ class Session:
             self._engine = Engine(self._source.model, checked)
             undo.callback(self._engine.close)
             self._finalizer = weakref.finalize(self, _release, undo.pop_all())
+        self._finalizer.atexit = False  # other threads and exit handlers may still be running it
+        self._closed = False
         self.inputs, self.outputs = self._source.model.inputs, self._source.model.outputs
         self._lock = threading.Lock()
 
     def _turn(self) -> "threading.Lock":
-        process.refuse_if_forked()  # before the lock, which a thread of the parent may have held
+        if process.forked:
+            process.refuse_if_forked()  # before the lock, which a thread of the parent may have held
         return self._lock
 
     def _open(self) -> Engine:
-        if not self._finalizer.alive:
+        if self._closed:
             raise Error("the session is closed. Open a new one.")
         return self._engine
 
@@ -60,7 +63,7 @@ class Session:
         return, or, with `stream`, are ready for that stream's next work, and the host does not wait.
         """
         with self._turn():
-            return self._open().run(inputs, outputs, out, stream)
+            return self._open().run(inputs, outputs, out, stream, False)
 
     def warm_up(self, example_inputs: Mapping[str, Any]) -> None:
         """Run once, and capture, so that the next call with such inputs is already a replay."""
@@ -87,8 +90,9 @@ class Session:
 
     def close(self) -> None:
         """Give back all device memory. Arrays that were returned stay valid."""
-        if not process.forked():
+        if not process.forked:
             with self._lock:
+                self._closed = True
                 self._finalizer()
 
     def __enter__(self) -> Self:

@@ -2,18 +2,20 @@
 
 import math
 from contextlib import closing
+from typing import NoReturn
 
 import numpy as np
 
 from cudaep.device import open_device
 from cudaep.device.dlpack import capsule
 from cudaep.device.interface import Device, Event
-from cudaep.dtypes import Array, DType
+from cudaep.dtypes import SUPPORTED, Array, DType
+from cudaep.errors import InputError
 from cudaep.memory.results import ResultBlock, result_pool
 from cudaep.observe.metrics import Metrics
-from cudaep.options import default_device
+from cudaep.options import Options
 from cudaep.runtime.copier import Copier
-from cudaep.runtime.process import refuse_if_forked
+from cudaep.runtime.process import claim, refuse_if_forked
 
 DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
 _NO_STREAM = -1  # the consumer will do its own ordering
@@ -32,9 +34,14 @@ class DeviceArray:
 
     @staticmethod
     def from_numpy(array: Array, device: str | None = None) -> "DeviceArray":
-        refuse_if_forked()
-        opened = open_device(device or default_device())
-        array = np.asarray(array, array.dtype.newbyteorder("="))
+        claim()
+        if not isinstance(array, np.ndarray | np.generic):
+            raise InputError(f"from_numpy takes a NumPy array, and not a {type(array).__name__}.")
+        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+        if native not in SUPPORTED:
+            raise InputError(f"a device array cannot hold {array.dtype}. Convert it to real numbers or booleans.")
+        array = np.asarray(array, native)
+        opened = open_device(Options.of({"device": device}).device)
         block = result_pool(opened).take(array.nbytes, frozenset())
         with closing(opened.stream()) as stream:
             Copier(opened, stream, Metrics()).upload(block.address, array)
@@ -55,6 +62,10 @@ class DeviceArray:
                 np.empty(self.shape, self.dtype), self._block.address
             )
 
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        """Without this NumPy would wrap it in an array of one object."""
+        raise InputError("a DeviceArray is not copied to the host implicitly. Call its numpy().")
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device.dlpack_device
 
@@ -66,6 +77,7 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        refuse_if_forked()
         if copy or (dl_device is not None and tuple(dl_device) != self._device.dlpack_device):
             raise BufferError("a DeviceArray is exported in place only. Use its numpy() for a copy on the host.")
         self._block.readers.add(stream or DEFAULT_STREAM)
@@ -76,3 +88,15 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self._device.name!r})"
+
+
+def note_pending_write(array: object, done: Event) -> None:
+    """Whoever takes it next must wait. Other libraries' arrays are ordered by their owner, through the stream."""
+    if type(array) is DeviceArray:
+        array._ready = done
+
+
+def note_finished_with(array: object, stream_handle: int) -> None:
+    """So that the session which made it can reuse its memory, without waiting for that stream."""
+    if type(array) is DeviceArray:
+        array._block.readers.discard(stream_handle)

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 
 import numpy as np
 
@@ -34,8 +35,11 @@ def _in_chunks(nbytes: int, work: Callable[[slice], None]) -> None:
         for chunk in chunks:
             work(chunk)
 
-    others = [_helpers().submit(drain) for _ in range(min(THREADS, nbytes // CHUNK_BYTES) - 1)]
+    others = []
     try:
+        with suppress(RuntimeError):  # the pool takes no work once the main thread has ended, though others go on
+            for _ in range(min(THREADS, nbytes // CHUNK_BYTES) - 1):
+                others.append(_helpers().submit(drain))
         drain()
     finally:
         wait(others)

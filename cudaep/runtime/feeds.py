@@ -36,19 +36,20 @@ class FeedReader:
         self._device = device
         self._stream_handle = stream_handle
 
-    def read(self, inputs: Mapping[str, Any]) -> list[Feed]:
-        """In the model's order."""
+    def read(self, inputs: Mapping[str, Any]) -> tuple[list[Feed], bool]:
+        """The arrays in the model's order, and whether any is on the device."""
         try:
             feeds = [inputs[name] for name in self._names]
             complete = len(inputs) == len(feeds)
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, ValueError):
             complete = False
         if not complete:
             raise InputError(self._naming_problem(inputs))
-        for index, feed in enumerate(feeds):
+        for feed in feeds:
             if type(feed) is not np.ndarray:
-                feeds[index] = self._convert(self._model.inputs[index], feed)
-        return feeds
+                feeds = list(map(self._convert, self._model.inputs, feeds))
+                return feeds, Borrowed in map(type, feeds)
+        return feeds, False
 
     def _naming_problem(self, inputs: object) -> str:
         if not isinstance(inputs, Mapping):
@@ -69,8 +70,11 @@ class FeedReader:
             return found if found.device == self._device.dlpack_device else _host_view(found)
         try:
             array = np.asarray(given)
-        except ValueError:
-            raise InputError(f"input {info.name!r} has rows of unequal length. Pad them.") from None
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"input {info.name!r} is a {type(given).__name__} that does not make one array of numbers. "
+                "Pad rows of unequal length, and stack a list of arrays."
+            ) from error
         if array.dtype.kind not in "biuf":
             raise InputError(f"input {info.name!r} is a {type(given).__name__}, and not an array of numbers.")
         # Python's numbers have no width of their own, so they take the model's where they fit it.
@@ -94,7 +98,7 @@ class FeedReader:
         seen: dict[str, tuple[str, int]] = {}
         for info, feed in zip(self._model.inputs, feeds, strict=True):
             assert info.dtype is not None
-            if feed.dtype != info.dtype and feed.dtype.newbyteorder() != info.dtype:
+            if feed.dtype not in (info.dtype, info.dtype.newbyteorder()):
                 raise InputError(
                     f"input {info.name!r} is {feed.dtype}, but the model takes {info.dtype}. Convert it with astype."
                 )

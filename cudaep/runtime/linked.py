@@ -8,13 +8,23 @@ import numpy as np
 
 from cudaep.device.interface import Device, Program, Registers
 from cudaep.dtypes import DType
+from cudaep.errors import OutOfMemoryError
 from cudaep.kernels import transfer
+from cudaep.memory.governor import spelled
 from cudaep.observe.metrics import Metrics
 from cudaep.plan.plan import SCRATCH, Plan, input_buffer, output_buffer
+from cudaep.plan.sizes import hint, hints
 from cudaep.plan.steps import FAULT, Given, Launch, Operand, Scratch, Step, operands_of
 from cudaep.plan.tape import Tape
 from cudaep.plan.weights import Weight
 from cudaep.residency.holder import Holder
+
+_MOST_BYTES = 1 << 48  # no device addresses more, and sums of such sizes still fit a register
+
+
+def _require_addressable(nbytes: int) -> None:
+    if nbytes > _MOST_BYTES:
+        raise OutOfMemoryError(f"no device has room for {spelled(nbytes)}. Check the inputs that give shapes.")
 
 
 @dataclass(frozen=True)
@@ -38,9 +48,12 @@ class Shaped:
 
 
 class Linked:
-    def __init__(self, plan: Plan, inputs: int, device: Device, holder: Holder, metrics: Metrics) -> None:
-        self.plan = plan
+    def __init__(self, inputs: int, device: Device, holder: Holder, metrics: Metrics, plan: Plan) -> None:
+        self.plan, self.inputs = plan, inputs
         self._device, self._metrics = device, metrics
+        _require_addressable(hint(plan.scratch_bytes))
+        for dtype, shape in plan.outputs:
+            _require_addressable(math.prod(hints(shape)) * dtype.itemsize)
         holder.place(plan.weights)
 
         def locate(buffer: Scratch | Weight) -> Operand:
@@ -62,6 +75,7 @@ class Linked:
             for operand in operands_of(step):
                 tape.register(operand)
         self.arithmetic = tape.finish()
+        metrics.plans += 1
 
     def _transfers(self, buffers: list[Given], inward: bool) -> list[Step]:
         steps: list[Step] = []
@@ -95,4 +109,6 @@ class Linked:
             for shape, (dtype, _) in zip(self._outputs, self.plan.outputs, strict=True)
         ]
         arrays = [(shape, dtype, math.prod(shape) * dtype.itemsize) for shape, dtype in inputs + outputs]
+        for _, _, nbytes in arrays:
+            _require_addressable(nbytes)
         return Shaped(self, registers, arrays, value(self._scratch_bytes))

@@ -15,7 +15,7 @@ def stream_handle(stream: Any) -> int:
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
-    if not isinstance(handle, int) or isinstance(handle, bool) or handle < 0:
+    if not isinstance(handle, int) or isinstance(handle, bool) or not 0 <= handle < 1 << 64:
         raise InputError(f"stream={stream!r} is not accepted: pass a PyTorch, CuPy or cuda.core stream, or its handle.")
     return handle or DEFAULT_STREAM
 

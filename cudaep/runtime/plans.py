@@ -1,6 +1,7 @@
 """Finding the plan for a call's shapes, and making one only where no guards pass."""
 
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 
 from cudaep.dtypes import Array
 from cudaep.graph.model import Model
@@ -14,17 +15,12 @@ from cudaep.runtime.recent import Recent
 CACHED_PLANS = 32
 CACHED_SHAPES = 256
 
+_shape_and_type = attrgetter("shape", "dtype")
+
 
 class Plans:
-    def __init__(
-        self,
-        model: Model,
-        planner: Planner,
-        reader: FeedReader,
-        link: Callable[[Plan], Linked],
-        to_host: Callable[[Feed], Array],
-    ) -> None:
-        self._model, self._planner, self._reader, self._link, self._to_host = model, planner, reader, link, to_host
+    def __init__(self, model: Model, planner: Planner, reader: FeedReader, link: Callable[[Plan], Linked]) -> None:
+        self._model, self._planner, self._reader, self._link = model, planner, reader, link
         self.host_inputs: list[int] = []  # those whose contents decide shapes
         self._plans: Recent[Linked, Hashable] = Recent(CACHED_PLANS)
         self._shapes: Recent[Hashable, Shaped] = Recent(CACHED_SHAPES)
@@ -35,12 +31,12 @@ class Plans:
     def linked(self) -> list[Linked]:
         return list(self._plans.entries)
 
-    def find(self, feeds: Sequence[Feed]) -> Shaped:
-        signature: Hashable = tuple([(feed.shape, feed.dtype) for feed in feeds])
+    def find(self, feeds: Sequence[Feed], to_host: Callable[[Feed], Array]) -> Shaped:
+        signature: Hashable = tuple(map(_shape_and_type, feeds))
         contents = {}
         if self.host_inputs:
             self._reader.check(feeds)
-            contents = {index: self._to_host(feeds[index]) for index in self.host_inputs}
+            contents = {index: to_host(feeds[index]) for index in self.host_inputs}
             signature = signature, *(array.tobytes() for array in contents.values())
         found = self._shapes.get(signature)
         if found is not None:
@@ -52,7 +48,7 @@ class Plans:
             )
         except NeedsHostValues as request:
             self.host_inputs += [i for i, info in enumerate(self._model.inputs) if info.name in request.names]
-        return self.find(feeds)
+        return self.find(feeds, to_host)
 
     def _shape(self, examples: list[Example]) -> Shaped:
         pattern, symbols = self._planner.pattern(examples)

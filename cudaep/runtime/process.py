@@ -1,23 +1,31 @@
 """CUDA does not survive a fork, and neither do locks that other threads held."""
 
+import functools
 import os
 
 from cudaep.errors import DeviceError
 
-_owner: list[int] = []  # the process that first opened a session
+forked = False  # from a process that had used a device. It is a flag, since getpid is a system call on every run
+
+
+def _note_fork() -> None:
+    global forked
+    forked = True
+
+
+@functools.cache
+def _watch() -> None:
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def claim() -> None:
+    """This process is about to use a device."""
     refuse_if_forked()
-    _owner[:] = [os.getpid()]
-
-
-def forked() -> bool:
-    return bool(_owner) and _owner[0] != os.getpid()
+    _watch()
 
 
 def refuse_if_forked() -> None:
-    if forked():
+    if forked:
         raise DeviceError(
             "this process was forked from one that had used cudaep, and a device cannot be used across a fork. "
             "Start workers with spawn, as in multiprocessing.get_context('spawn')."

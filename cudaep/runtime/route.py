@@ -6,7 +6,7 @@ import numpy as np
 
 from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Graph
-from cudaep.dtypes import Array
+from cudaep.dtypes import Array, DType
 from cudaep.kernels.transfer import blocks_for
 from cudaep.memory.arena import ALIGNMENT, round_up
 from cudaep.memory.pinned import PinnedBlock
@@ -58,17 +58,17 @@ def arena_offsets(shaped: Shaped, ways: tuple[int, ...]) -> list[int]:
 class Route:
     """Arrays are numbered as in `Shaped.arrays`."""
 
-    def __init__(self, shaped: Shaped, ways: tuple[int, ...], inputs: int, arena: int, mailbox: PinnedBlock) -> None:
+    def __init__(self, shaped: Shaped, ways: tuple[int, ...], arena: int, mailbox: PinnedBlock) -> None:
         self.linked = linked = shaped.linked
         self.registers = registers = shaped.registers.copy()
         self.graph: Graph | None = None
-        self.launches = 0
+        self.launched = False
         self.uncapturable = False
         self.htod_bytes = 0
         self.near: list[int] = []
         self.mail_in: list[tuple[int, Array]] = []
         self.mail_out: list[tuple[int, Array]] = []
-        self.uploads: list[int] = []
+        self.uploads: list[tuple[int, DType]] = []
         self.loans: list[int] = []
         self.staged: list[tuple[int, int]] = []  # with the register for its address
         self.strided_in: list[int] = []
@@ -77,7 +77,7 @@ class Route:
         used, memory = ALIGNMENT, mailbox.array
         arrays = zip(ways, shaped.arrays, linked.ports, arena_offsets(shaped, ways), strict=False)
         for index, (way, (shape, dtype, nbytes), port, offset) in enumerate(arrays):
-            inward, moved = index < inputs, False
+            inward, moved = index < linked.inputs, False
             self.near.append(way if way > 0 else arena + offset)
             registers[port.near] = self.near[-1]
             if way == Way.HOST:
@@ -87,9 +87,11 @@ class Route:
                     (self.mail_in if inward else self.mail_out).append((index, np.ndarray(shape, dtype, memory, used)))
                     registers[port.far] = mailbox.device_address + used
                     used += round_up(nbytes, ALIGNMENT)
+                elif inward:
+                    self.uploads.append((index, dtype))
                 else:
-                    (self.uploads if inward else self.loans).append(index)
-                    moved = not inward
+                    self.loans.append(index)
+                    moved = True
             elif way == Way.STAGED:
                 self.staged.append((index, port.far))
                 moved = True

@@ -1,0 +1,96 @@
+"""Queueing a call's steps: one by one the first time, and as a graph from then on."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from cudaep.device.interface import Device
+from cudaep.errors import CaptureError
+from cudaep.memory.arena import open_arena
+from cudaep.memory.governor import Account, Role
+from cudaep.observe.metrics import Metrics
+from cudaep.options import Options
+from cudaep.plan.faults import Faults
+from cudaep.runtime.copier import Copier
+from cudaep.runtime.linked import Shaped
+from cudaep.runtime.ordering import Ordering
+from cudaep.runtime.recent import Recent
+from cudaep.runtime.route import MAILBOX_BYTES, Route, arena_offsets
+
+CACHED_ROUTES = 128
+
+
+class Launcher:
+    """Owns the stream, the graphs, and the memory whose addresses the graphs hold."""
+
+    def __init__(self, device: Device, account: Account, options: Options, faults: Faults, metrics: Metrics) -> None:
+        self._options, self._faults, self._metrics = options, faults, metrics
+        self._routes: Recent[tuple[Shaped, tuple[int, ...]], Route] = Recent(CACHED_ROUTES)
+        self.fallback_reasons: set[str] = set()
+        with ExitStack() as undo:
+            self.stream = stream = device.stream()
+            undo.callback(stream.close)
+            self.ordering, self.copier = Ordering(device, stream), Copier(device, stream, metrics)
+            self._arena = open_arena(device, account, Role.ACTIVATIONS, options.allocator)
+            undo.callback(self._arena.close, stream)
+            self._mailbox = self.copier.pinned(MAILBOX_BYTES)
+            undo.callback(self._mailbox.release)
+            self.fault = self._mailbox.array[:8].data.cast("q")  # not 0 once a kernel has met a bad index
+            self.fault[0] = 0
+            undo.callback(self._routes.entries.clear)
+            undo.callback(self.ordering.wait)
+            self.close = undo.pop_all().close
+
+    def route(self, shaped: Shaped, ways: tuple[int, ...]) -> Route:
+        route = self._routes.get((shaped, ways))
+        if route is not None:
+            return route
+        before = self._arena.address
+        try:
+            self._arena.grow(arena_offsets(shaped, ways)[-1], self.stream)
+        finally:
+            if self._arena.address != before:
+                self._metrics.invalidations += sum(old.graph is not None for old in self._routes.entries.values())
+                self._routes.entries.clear()
+        return self._routes.put((shaped, ways), Route(shaped, ways, self._arena.address, self._mailbox))
+
+    def launch(self, route: Route, feeds: list[Any], warming: bool) -> None:
+        """A route's first call launches its steps, and its second captures them."""
+        if self.ordering.in_flight and route.mail_in:
+            self.wait()  # an earlier call may not have read its mail yet
+        for index, letter in route.mail_in:
+            letter[...] = feeds[index]
+        for index, dtype in route.uploads:
+            self.copier.upload(route.near[index], np.asarray(feeds[index], dtype))
+        self._metrics.htod_bytes += route.htod_bytes
+        if route.graph is None and route.launched:
+            self._capture(route)
+        if route.graph is not None:
+            route.graph.launch(self.stream, route.registers)
+            self._metrics.replays += 1
+            return
+        route.linked.program.launch(self.stream, route.registers)
+        route.launched = True
+        self._metrics.launches += 1
+        self._metrics.fallbacks += route.uncapturable
+        if warming:
+            self._capture(route)
+
+    def _capture(self, route: Route) -> None:
+        if self._options.capture == "off" or route.uncapturable:
+            return
+        try:
+            route.graph = route.linked.program.capture(route.registers)
+            self._metrics.captures += 1
+        except CaptureError as error:
+            self.fallback_reasons.add(str(error))
+            if self._options.capture == "required":
+                raise CaptureError(f"{error} Pass capture='preferred' to launch them one by one.") from error
+            route.uncapturable = True
+
+    def wait(self) -> None:
+        self.ordering.wait()
+        if report := self.fault[0]:
+            self.fault[0] = 0
+            raise self._faults.error(report)

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+import cudaep
+from cudaep.runtime.route import IN_PLACE_BYTES
+from tests.models import draw
+from tests.runtime.cases import DOUBLE, RESHAPE, host, on_device, ramp
+
+LAYER = "(float[N, 16] x) => (y) { product = MatMul(x, w)  y = Softmax(product) }"
+
+
+def counts(s):
+    metrics = s.metrics()
+    return metrics.launches, metrics.captures, metrics.replays, metrics.fallbacks
+
+
+def test_a_shape_is_launched_then_captured_then_replayed(session):
+    s, seen = session(DOUBLE), []
+    for call in range(3):
+        assert np.array_equal(s.run({"x": ramp(4, call)})["y"], 2 * ramp(4, call))
+        seen.append(counts(s))
+    assert seen == [(1, 0, 0, 0), (1, 1, 1, 0), (1, 1, 2, 0)]
+
+
+@pytest.mark.parametrize("rows", [2, 1024])
+def test_a_repeated_call_is_one_graph_launch_and_one_wait(emulator, session, rows):
+    s = session(LAYER, {"w": draw(16, 16)})
+    s.warm_up({"x": draw(rows, 16)})
+    before = emulator.calls.copy()
+    s.run({"x": draw(rows, 16, seed=1)})
+    assert emulator.calls - before == {"graph_launch": 1, "stream_wait": 1}
+
+
+def test_a_repeated_device_call_adds_only_a_fence(emulator, session):
+    s = session(DOUBLE)
+    s.warm_up({"x": on_device(ramp(4))})
+    x, before = on_device(ramp(4, 1)), emulator.calls.copy()
+    s.run({"x": x})
+    assert set(emulator.calls - before) <= {"graph_launch", "stream_wait", "record", "wait_for", "allocate"}
+    assert counts(s) == (1, 1, 1, 0)
+
+
+def test_large_device_arrays_key_the_graph(session):
+    s, count = session(DOUBLE), IN_PLACE_BYTES // 4
+    first, second, out = (on_device(ramp(count, start)) for start in range(3))
+    for x in (first, first, second):
+        s.run({"x": x}, out={"y": out})
+        assert np.array_equal(out.numpy(), 2 * x.numpy())
+    assert counts(s) == (2, 1, 1, 0)
+
+
+def test_options_change_no_bit(session):
+    answers = set()
+    for options in ({}, {"capture": "off"}, {"capture": "required"}, {"allocator": "plain"}, {"memory_limit": "8MiB"}):
+        s = session(LAYER, {"w": draw(16, 16)}, **options)
+        answers |= {host(s.run({"x": place(draw(9, 16))})["y"]).tobytes() for place in (np.asarray, on_device) * 2}
+    assert len(answers) == 1
+
+
+def test_capture_off(session):
+    s = session(DOUBLE, capture="off")
+    s.warm_up({"x": ramp(4)})
+    s.run({"x": ramp(4)})
+    assert counts(s) == (2, 0, 0, 0)
+    assert "capture='off'" in s.explain()
+
+
+def test_a_failed_capture_falls_back_and_says_why(emulator, session):
+    s = session(DOUBLE)
+    emulator.fail("capture", error=cudaep.CaptureError("the driver said no."))
+    for call in range(3):
+        assert np.array_equal(s.run({"x": ramp(4, call)})["y"], 2 * ramp(4, call))
+    assert counts(s) == (3, 0, 0, 2)
+    assert emulator.calls["capture"] == 1
+    assert "Not captured: the driver said no." in s.explain()
+
+
+def test_a_required_capture_that_fails_raises_and_is_tried_again(emulator, session):
+    s = session(DOUBLE, capture="required")
+    emulator.fail("capture", error=cudaep.CaptureError("the driver said no."))
+    with pytest.raises(cudaep.CaptureError, match=r"said no.*capture='preferred'"):
+        s.warm_up({"x": ramp(2)})
+    assert s.run({"x": ramp(2)})["y"].tolist() == [0, 2]
+    assert counts(s) == (1, 1, 1, 0)
+
+
+@pytest.mark.parametrize(("allocator", "invalidations"), [("plain", 1), ("vmm", 0)])
+def test_graphs_are_dropped_when_their_memory_moves(session, allocator, invalidations):
+    s = session(DOUBLE, allocator=allocator)
+    s.warm_up({"x": ramp(4)})
+    for x in (ramp(300_000), ramp(4, 1), ramp(4, 2)):
+        assert np.array_equal(s.run({"x": x})["y"], 2 * x)
+    assert s.metrics().invalidations == invalidations
+
+
+@pytest.mark.parametrize("place", [np.asarray, on_device])
+def test_a_shape_giving_input_is_followed(session, place):
+    s = session(RESHAPE)
+    for shape in [(2, 6), (2, 6), (2, 6), (3, 4), (-1, 2), (2, 6), (12, 1)]:
+        assert np.array_equal(host(s.run({"x": ramp(12), "shape": place(shape)})["y"]), ramp(12).reshape(shape))
+    assert "The host reads input 'shape'" in s.explain()
+
+
+def test_a_shape_giving_array_that_is_changed_in_place(session):
+    s, shape = session(RESHAPE), np.array([2, 6])
+    s.warm_up({"x": ramp(12), "shape": shape})
+    shape[:] = 4, 3
+    assert s.run({"x": ramp(12), "shape": shape})["y"].shape == (4, 3)
+
+
+def test_new_shapes_need_no_new_plan_or_kernel(emulator, session):
+    s = session(LAYER, {"w": draw(16, 16)})
+    s.run({"x": draw(20, 16)})
+    plans, loads = s.metrics().plans, emulator.calls["load"]
+    for rows in range(21, 40):
+        s.run({"x": draw(rows, 16)})
+    assert (s.metrics().plans, emulator.calls["load"]) == (plans, loads)
+
+
+def test_a_session_describes_itself(session):
+    s = session(LAYER, {"w": draw(16, 16)})
+    s.run({"x": draw(3, 16)})
+    assert [(info.name, info.dtype, info.shape) for info in s.inputs] == [("x", np.float32, ("N", 16))]
+    assert [info.name for info in s.outputs] == ["y"]
+    assert "Softmax" in s.explain()
+    metrics = s.metrics().as_dict()
+    assert (metrics["resident_bytes"], metrics["htod_bytes"]) == (1024, 1024 + 192)
+    assert metrics["peak_device_bytes"] >= metrics["device_bytes"] > 0

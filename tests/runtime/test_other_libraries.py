@@ -1,0 +1,157 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cudaep
+from cudaep.runtime.route import IN_PLACE_BYTES
+from tests.models import draw
+from tests.runtime.cases import DOUBLE, DOUBLE_2D, address, ramp
+
+pytestmark = pytest.mark.gpu
+
+COUNTS = pytest.mark.parametrize("count", [5, IN_PLACE_BYTES // 4])
+SLOW_CYCLES = 400_000_000  # a fifth of a second
+SPIN = """extern "C" __global__ void spin(long long cycles) {
+    for (long long start = clock64(); clock64() - start < cycles;) {}
+}"""
+
+
+@pytest.fixture
+def device(monkeypatch):
+    monkeypatch.setenv("CUDAEP_DEVICE", "cuda:0")
+
+
+@pytest.fixture
+def torch(device):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
+@pytest.fixture
+def cupy(device):
+    return pytest.importorskip("cupy")
+
+
+@COUNTS
+def test_torch_both_ways_without_a_copy(torch, session, count):
+    s = session(DOUBLE)
+    for call in range(3):
+        x = torch.arange(count, device="cuda", dtype=torch.float32) + call
+        y = s.run({"x": x})["y"]
+        taken = torch.from_dlpack(y)
+        assert taken.data_ptr() == address(y)
+        del y
+        out = torch.empty_like(x)
+        assert s.run({"x": -x}, out={"y": out})["y"] is out
+        assert torch.equal(taken, 2 * x)
+        assert torch.equal(out, -2 * x)
+    assert s.metrics().htod_bytes == 0
+
+
+@COUNTS
+def test_cupy_both_ways_without_a_copy(cupy, session, count):
+    s = session(DOUBLE)
+    for call in range(3):
+        x = cupy.asarray(ramp(count, call))
+        y = s.run({"x": x})["y"]
+        taken, out = cupy.from_dlpack(y), cupy.empty_like(x)
+        assert taken.data.ptr == address(y)
+        del y
+        s.run({"x": x[::-1]}, out={"y": out})
+        assert np.array_equal(taken.get(), 2 * ramp(count, call))
+        assert np.array_equal(out.get(), 2 * ramp(count, call)[::-1])
+    assert s.metrics().htod_bytes == 0
+
+
+def test_torch_views(torch, session):
+    s, base = session(DOUBLE_2D), torch.from_numpy(draw(6, 10)).cuda()
+    for x in (base.T, base[1::2, 1::3], base[:1].expand(4, 10), base[:0]):
+        out = torch.empty(x.shape[1], x.shape[0], device="cuda").T
+        s.run({"x": x}, out={"y": out})
+        assert torch.equal(out, 2 * x)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "bool"])
+def test_torch_dtypes_on_the_device_and_the_host(torch, session, name):
+    s, x = session(f"({name}[N] x) => (y) {{ y = Identity(x) }}"), torch.arange(3).to(getattr(torch, name))
+    assert torch.equal(torch.from_dlpack(s.run({"x": x.cuda()})["y"]).cpu(), x)
+    for on_host in (x, x.pin_memory()):
+        assert s.run({"x": on_host})["y"].astype(np.float32).tolist() == x.float().tolist()
+
+
+def test_a_torch_tensor_of_the_wrong_type(torch, session):
+    with pytest.raises(cudaep.InputError, match="float64"):
+        session(DOUBLE).run({"x": torch.zeros(2, device="cuda", dtype=torch.float64)})
+
+
+@COUNTS
+@pytest.mark.parametrize("named", [True, False])
+def test_a_slow_torch_producer(torch, session, count, named):
+    s, x, side = session(DOUBLE), torch.zeros(count, device="cuda"), torch.cuda.Stream()
+    s.warm_up({"x": x})
+    for value in (1, 2, 3):
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(SLOW_CYCLES)
+            x.fill_(value)
+            y = torch.from_dlpack(s.run({"x": x}, stream=side if named else None)["y"])
+            busy = not side.query()
+            assert bool((y == 2 * value).all())
+    assert busy or not named  # by the last call, nothing is left to load that would make the host wait
+
+
+def test_a_slow_cupy_producer(cupy, session):
+    s, x, spin = session(DOUBLE), cupy.zeros(5, cupy.float32), cupy.RawKernel(SPIN, "spin")
+    s.warm_up({"x": x})
+    side = cupy.cuda.Stream(non_blocking=True)
+    for value, stream in enumerate((side, None, side), 1):
+        with side:
+            spin((1,), (1,), (np.int64(SLOW_CYCLES),))
+            x.fill(value)
+            assert cupy.from_dlpack(s.run({"x": x}, stream=stream)["y"]).get().tolist() == [2 * value] * 5
+
+
+def test_a_dropped_result_is_not_overwritten_while_torch_still_reads_it(torch, session):
+    s, ones, zeros = session(DOUBLE), torch.ones(5, device="cuda"), torch.zeros(5, device="cuda")
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        y = s.run({"x": ones})["y"]
+        with torch.cuda.stream(stream):
+            taken = torch.from_dlpack(y)
+            torch.cuda._sleep(SLOW_CYCLES)
+            copy = taken.clone()
+        del y, taken
+        s.run({"x": zeros})
+        stream.synchronize()
+        assert copy.tolist() == [2] * 5
+
+
+def test_torch_works_in_another_thread_during_captures(torch, session):
+    w = draw(64, 64)
+    s = session("(float[N, 64] x) => (y) { p = MatMul(x, w)  y = Relu(p) }", {"w": w}, capture="required")
+    started, stop = threading.Event(), threading.Event()
+
+    def work():
+        while not stop.is_set():
+            a = torch.ones(256, 256, device="cuda")
+            total = (a @ a).sum().item()
+            del a
+            torch.cuda.empty_cache()  # so that every turn allocates and frees in the driver
+            started.set()
+            assert total == 256**3
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(work)
+        try:
+            started.wait(60)
+            for rows in range(1, 101):
+                x = draw(rows, 64)
+                s.warm_up({"x": x})
+                np.testing.assert_allclose(s.run({"x": x})["y"], np.maximum(x @ w, 0), atol=1e-4)
+        finally:
+            stop.set()
+        other.result()
+    assert s.metrics().captures == 100
