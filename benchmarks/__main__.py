@@ -9,25 +9,48 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import models, report
-from benchmarks.results import judge, numpy_means
-from benchmarks.rows import ROWS, Row, select
+from benchmarks.results import Record, judge, numpy_means
+from benchmarks.rows import DECODER_KINDS, GENERATOR_KINDS, LARGE_MODELS, ROWS, Row, select
 from benchmarks.workers import Job, run_jobs
 
 HERE = Path(__file__).parent
-PEERS = {"ort": "ort_cuda", "torch": "torch_compile"}
+PEERS = ("ort", "torch")
 
 
-def jobs_for(rows: Sequence[Row], engines: Sequence[str], paths: dict[str, Path]) -> list[Job]:
+def engines_for(row: Row, peers: Sequence[str]) -> list[str]:
+    if row.kind in GENERATOR_KINDS:
+        return ["cudaep_generator"]
+    engines = ["cudaep_gpu"]
+    if "ort" in peers:
+        engines.append("ort_cuda")
+    if "torch" in peers and row.kind == "forward" and row.model.endswith("fp16"):
+        engines.append("torch_compile")
+    return [*engines, "decoder_reference" if row.kind in DECODER_KINDS else "reference"]
+
+
+def jobs_for(rows: Sequence[Row], peers: Sequence[str], paths: dict[str, Path]) -> list[Job]:
     """Rows of one model share a process, except where that would skew them or make the others wait."""
     groups: dict[tuple[str, str, object], list[Row]] = {}
-    for engine in engines:
-        for row in rows:
-            if engine == "torch_compile" and (row.kind != "forward" or not row.model.endswith("fp16")):
-                continue
+    for row in rows:
+        for engine in engines_for(row, peers):
             alone = engine == "torch_compile" or row.kind in ("requests", "startup")
             share = None if engine == "reference" else row if alone else row.tf32
             groups.setdefault((engine, row.model, share), []).append(row)
     return [Job(f"benchmarks.engines.{engine}", paths[model], (*own,)) for (engine, model, _), own in groups.items()]
+
+
+def waves(rows: Sequence[Row]) -> list[list[Row]]:
+    """The rows whose workers are on the card together."""
+    groups = [[row for row in rows if row.model not in LARGE_MODELS]]
+    groups += [[row for row in rows if row.model == model] for model in LARGE_MODELS]
+    return [group for group in groups if group]
+
+
+def save(results: Record, path: Path) -> None:
+    """Whenever the run is stopped, the file is whole."""
+    unfinished = path.with_name(f"{path.name}.part")
+    unfinished.write_text(json.dumps(results, indent=1) + "\n")
+    unfinished.replace(path)
 
 
 def main() -> int:
@@ -37,7 +60,7 @@ def main() -> int:
     parser.add_argument(
         "--rows",
         nargs="+",
-        default=["forward", "requests", "call", "startup"],
+        default=[],
         metavar="PATTERN",
         help="rows whose names contain one of these shell patterns; '*' is all (default: all but the untuned)",
     )
@@ -50,7 +73,7 @@ def main() -> int:
 
     if unknown := [pattern for pattern in args.rows if not select([pattern])]:
         parser.error(f"no row matches {unknown}; --help lists them")
-    rows = select(args.rows)
+    rows = select(args.rows) or [row for row in ROWS if "untuned" not in row.name]
     describe = ["git", "describe", "--always", "--dirty", "--exclude=*"]
     commit = args.commit or subprocess.run(describe, cwd=HERE, stdout=subprocess.PIPE, text=True).stdout
     if not commit:
@@ -58,17 +81,18 @@ def main() -> int:
     args.output.parent.mkdir(parents=True, exist_ok=True)
 
     paths = {name: models.provide(name, args.models) for name in dict.fromkeys(row.model for row in rows)}
-    engines = ["cudaep_gpu", *(engine for peer, engine in PEERS.items() if peer in args.peers), "reference"]
-    machine, outcomes = run_jobs(jobs_for(rows, engines, paths), rows, args.timeout)
-    records = [judge(row, outcomes[row]) for row in rows]
-    results = {
+    results: Record = {
         "commit": commit.strip(),
         "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
-        "machine": dict(sorted(machine.items())),
-        "numpy_means": numpy_means(records),
-        "rows": records,
+        "machine": {},
     }
-    args.output.write_text(json.dumps(results, indent=1) + "\n")
+    records: list[Record] = []
+    for wave in waves(rows):
+        for row, outcomes, facts in run_jobs(jobs_for(wave, args.peers, paths), wave, args.timeout):
+            records.append(judge(row, outcomes))
+            machine = dict(sorted((results["machine"] | facts).items()))
+            results |= {"machine": machine, "numpy_means": numpy_means(records), "rows": records}
+            save(results, args.output)
 
     print("", *filter(None, report.tables(results).values()), sep="\n")
     for record in records:

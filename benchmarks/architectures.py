@@ -1,9 +1,20 @@
-"""BERT, ResNet and ViT in PyTorch with seeded weights, and their export to ONNX."""
+"""The models in PyTorch with seeded weights, and their export to ONNX."""
 
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
+import tokenizers
 import torch
 import transformers as hf
+
+DECODER_FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+DECODER_SIZES = {
+    "qwen2-05b": (hf.Qwen2Config, 151936, 896, 4864, 24, 14, 2),
+    "llama-1b": (hf.LlamaConfig, 128256, 2048, 8192, 16, 32, 8),
+    "llama-8b": (hf.LlamaConfig, 128256, 4096, 14336, 32, 32, 8),
+}
 
 
 class FirstOutput(torch.nn.Module):
@@ -51,3 +62,18 @@ def export(name: str, path: Path) -> None:
         external_data=True,
         verbose=False,
     )
+
+
+def export_decoder(name: str, path: Path) -> None:
+    """Through the onnxruntime-genai builder, from bf16 weights as published decoders have."""
+    torch.manual_seed(0)
+    architecture, _, precision = name.rpartition("-")
+    configure, *sizes = DECODER_SIZES[architecture]
+    config = configure(**dict(zip(DECODER_FIELDS.split(), sizes, strict=True)), max_position_embeddings=8192)
+    config.eos_token_id = 0
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        tokenizers.Tokenizer(tokenizers.models.BPE()).save(f"{folder}/tokenizer.json")  # the builder insists on one
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cuda", "-p", precision]
+        places = ["-i", folder, "-c", folder, "-o", str(path.parent)]
+        subprocess.run([*builder, *places, "--extra_options", "hf_token=false"], check=True)

@@ -15,7 +15,8 @@ from benchmarks.feeds import Array, Feed
 from benchmarks.rows import Row
 
 WARM_UP_SECONDS = 0.03
-SAMPLE_SECONDS = 0.3
+SAMPLE_SECONDS = 0.15
+FEWEST_WARM_UPS = 3
 FEWEST_SAMPLES = 10
 MEMORY_CHECKPOINTS = (100, 500, 1000, 2000)
 
@@ -41,10 +42,10 @@ class Runner:
     metrics: Callable[[], dict[str, Any]] = dict
 
 
-def _samples(run: Callable[[Any], Any], argument: Any, seconds: float) -> tuple[list[float], Any]:
+def _samples(run: Callable[[Any], Any], argument: Any, seconds: float, fewest: int) -> tuple[list[float], Any]:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(times) < FEWEST_SAMPLES:
+    while (start := time.perf_counter()) < deadline or len(times) < fewest:
         result = run(argument)
         times.append(time.perf_counter() - start)
     return times, result
@@ -52,8 +53,8 @@ def _samples(run: Callable[[Any], Any], argument: Any, seconds: float) -> tuple[
 
 def median_ms(run: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
     """The median wall time of a call, and what the last one returned."""
-    _samples(run, argument, WARM_UP_SECONDS)
-    times, result = _samples(run, argument, SAMPLE_SECONDS)
+    _samples(run, argument, WARM_UP_SECONDS, FEWEST_WARM_UPS)
+    times, result = _samples(run, argument, SAMPLE_SECONDS, FEWEST_SAMPLES)
     return statistics.median(times) * 1e3, result
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import onnx
 
+from benchmarks.rows import DECODERS
+
 BUILT = Path(__file__).with_name("models")
 ONE_NODE = """
 <ir_version: 10, opset_import: ["": 20]>
@@ -22,9 +24,9 @@ def _build(name: str, path: Path) -> None:
 
         shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
     else:
-        from benchmarks.architectures import export
+        from benchmarks.architectures import export, export_decoder
 
-        export(name, path)
+        (export_decoder if name in DECODERS else export)(name, path)
 
 
 def provide(name: str, ready: Path | None) -> Path:

@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.results import COUNTERS, DEVICE_PEERS, NUMPY_PEERS, Record
+from benchmarks.results import COUNTERS, DECODER_PEERS, DEVICE_PEERS, NUMPY_PEERS, Record
+from benchmarks.rows import DECODER_KINDS, KV_SLACK, KV_SLACK_BYTES
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
@@ -109,6 +110,47 @@ def _startup(row: Record) -> dict[str, str]:
     }
 
 
+def _decoder(row: Record) -> dict[str, str]:
+    def errors(way: str) -> str:
+        return ", ".join(f"{error:.1e}" for error in row["engines"].get(way, {}).get("errors", [])) or "-"
+
+    return {
+        "decoder, ms": f"{row['kind']}: {_label(row)}",
+        "cudaep": _time(row, "cudaep"),
+        "ORT, best": _time(row, row["best_peer"]),
+        "its set-up": row["best_peer"] or "-",
+        "speed-up": _ratio(row["ratio"]),
+        **({"target": _ratio(row["target"])} if row["target"] else {}),
+        "error in logits, cache": errors("cudaep"),
+        "ORT's error": errors(DECODER_PEERS[0]),
+        **{counter: _number(row[counter]) for counter in ("captures", "replays", "fallbacks")},
+    }
+
+
+def _generate(row: Record) -> dict[str, str]:
+    return {
+        "generate, ms a token": f"{row['kind']}: {_label(row)}",
+        "Generator": _time(row, "cudaep"),
+        "bare step": _number(row["engines"].get("cudaep", {}).get("bare_step", {}).get("ms"), ".3f"),
+        "share of its rate": _number(row["ratio"], ".1%"),
+        "target": _number(row["target"], ".0%"),
+    }
+
+
+def _cache(row: Record) -> list[dict[str, str]]:
+    return [
+        {
+            "KV cache, MiB": f"{row['kind']}: {_label(row)}",
+            "distinct tokens": str(point["tokens"]),
+            "used": f"{point['used_bytes'] / MIB:.1f}",
+            "committed": f"{point['committed_bytes'] / MIB:.1f}",
+            "target": f"{(point['used_bytes'] * (1 + KV_SLACK) + KV_SLACK_BYTES) / MIB:.1f}",
+            **{counter: str(point[counter]) for counter in ("captures", "invalidations")},
+        }
+        for point in row["engines"].get("cudaep", {}).get("cache", [])
+    ]
+
+
 def tables(results: Record) -> dict[str, str]:
     """Markdown by name. A table whose rows were not run is empty."""
 
@@ -126,6 +168,10 @@ def tables(results: Record) -> dict[str, str]:
         "memory": _table(line for row in rows("requests") for line in _memory(row)),
         "call": _table(map(_call, rows("call"))),
         "startup": _table(map(_startup, rows("startup"))),
+        "decoder": _table(_decoder(row) for row in rows(*DECODER_KINDS) if row["target"]),
+        "decoder-untuned": _table(_decoder(row) for row in rows(*DECODER_KINDS) if not row["target"]),
+        "generate": _table(map(_generate, rows("greedy", "sampled"))),
+        "kv-cache": _table(line for row in rows("growth", "prefix") for line in _cache(row)),
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.feeds import Array
 from benchmarks.measure import Measurement
-from benchmarks.rows import NUMPY_TARGET, Row
+from benchmarks.rows import DECODER_KINDS, GENERATOR_KINDS, NUMPY_TARGET, Row
 from benchmarks.workers import Outcomes
 
 Record = dict[str, Any]
@@ -17,9 +17,11 @@ Record = dict[str, Any]
 FULL_PRECISION_LIMIT = 1e-4
 SHARE_OF_ORT_ERROR = 1.5
 LOOSE_LIMIT = 1e-2  # for the peers, and for fp16 and TF32 when ONNX Runtime is not there to set the limit
+LOOSE_DECODER_LIMITS = {"int4": 3e-2, "fp16": 3e-2, "bf16": 1.5e-1}  # the same, for up to 32 layers of rounding
 
 DEVICE_PEERS = ("ort-graph", "ort-bound", "torch-compile")
 NUMPY_PEERS = ("ort-numpy", "ort-numpy-tuned")
+DECODER_PEERS = ("ort-bound", "ort-graph", "ort-bound-fpa", "ort-graph-fpa")
 COUNTERS = ("captures", "replays", "fallbacks", "plans")
 
 
@@ -51,10 +53,10 @@ def _limits(row: Row, way: str, engines: dict[str, Record]) -> list[float]:
     if way.startswith("cudaep"):
         if row.full_precision:
             return [FULL_PRECISION_LIMIT] * count
-        for peer in NUMPY_PEERS:
+        for peer in *NUMPY_PEERS, *DECODER_PEERS:
             if "errors" in engines.get(peer, {}):
                 return [SHARE_OF_ORT_ERROR * error for error in engines[peer]["errors"]]
-    return [LOOSE_LIMIT] * count
+    return [LOOSE_DECODER_LIMITS[row.model[-4:]] if row.kind in DECODER_KINDS else LOOSE_LIMIT] * count
 
 
 def _comparison(engines: dict[str, Record], ours: str, peers: Sequence[str]) -> Record:
@@ -65,7 +67,7 @@ def _comparison(engines: dict[str, Record], ours: str, peers: Sequence[str]) -> 
 
 def judge(row: Row, outcomes: Outcomes) -> Record:
     """A row of the results file."""
-    reference = outcomes["reference"]
+    reference = outcomes.get("reference", "its worker gave no answer")
     engines = {way: _with_errors(outcome, reference) for way, outcome in outcomes.items() if way != "reference"}
     for way, engine in engines.items():
         if "errors" in engine:
@@ -78,6 +80,11 @@ def judge(row: Row, outcomes: Outcomes) -> Record:
     if row.kind in ("forward", "untuned"):
         one_shot = _comparison(engines, "cudaep.run", NUMPY_PEERS)
         comparison = {**_comparison(engines, "cudaep", DEVICE_PEERS), "numpy": [comparison, one_shot]}
+    elif row.kind in DECODER_KINDS:
+        comparison = _comparison(engines, "cudaep", DECODER_PEERS)
+    elif row.kind in GENERATOR_KINDS:
+        ours = engines.get("cudaep", {})
+        comparison = _comparison({"cudaep": ours, "bare step": ours.get("bare_step", {})}, "cudaep", ["bare step"])
     metrics = engines.get(comparison["ours"], {}).get("metrics", {})
     return {
         "name": row.name,

@@ -3,29 +3,36 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from typing import Literal
+from typing import Literal, get_args
 
-Kind = Literal["forward", "untuned", "requests", "call", "startup"]
+DecoderKind = Literal["decode", "growing", "prompt"]
+GeneratorKind = Literal["greedy", "sampled", "growth", "prefix"]
+Kind = Literal["forward", "untuned", "requests", "call", "startup", DecoderKind, GeneratorKind]
+DECODER_KINDS, GENERATOR_KINDS = get_args(DecoderKind), get_args(GeneratorKind)
 
 
 @dataclass(frozen=True)
 class Row:
     kind: Kind
     model: str
-    shape: tuple[int, ...]  # the model's free dimensions; for requests, their largest values
+    shape: tuple[int, ...]  # the model's free dimensions; for requests, their largest values; else batch, tokens
     tf32: bool = False
-    target: float | None = None  # speed-up over the best peer
+    target: float | None = None  # speed-up over the best peer; for `Generator`, over the bare step
     target_us: float | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.kind}/{self.model}/{'x'.join(map(str, self.shape))}{'/tf32' if self.tf32 else ''}"
+        note = "/tf32" if self.tf32 else "/untuned" if self.kind in DECODER_KINDS and not self.target else ""
+        return f"{self.kind}/{self.model}/{'x'.join(map(str, self.shape))}{note}"
 
     @property
     def full_precision(self) -> bool:
         return self.model.endswith("fp32") and not self.tf32
 
 
+DECODERS = ("qwen2-05b-int4", "llama-1b-fp16", "llama-8b-int4", "llama-8b-bf16")
+LARGE_MODELS = DECODERS[2:]  # each is measured by itself: its sessions would not fit the card beside the others
+KV_SLACK, KV_SLACK_BYTES = 0.1, 64 << 20  # how far the committed cache may exceed what is used
 NUMPY_TARGET = 2.5  # geometric mean over the forward rows, NumPy in and out, default options on both sides
 ROWS = (
     Row("forward", "bert-base-fp16", (1, 128), target=1.5),
@@ -45,6 +52,22 @@ ROWS = (
     Row("startup", "resnet50-fp16", (1,)),
     Row("startup", "vit-base-fp16", (1,)),
     Row("startup", "minilm-fp32", (1, 128)),
+    Row("decode", "qwen2-05b-int4", (1, 512), target=2.2),
+    Row("decode", "llama-1b-fp16", (1, 512), target=1.35),
+    Row("decode", "llama-8b-int4", (1, 512), target=1.45),
+    Row("decode", "llama-8b-bf16", (1, 512), target=1.15),
+    Row("decode", "llama-8b-bf16", (8, 512), target=1.1),
+    Row("decode", "llama-8b-bf16", (1, 8000), target=1.1),
+    Row("growing", "qwen2-05b-int4", (1, 512), target=2.5),
+    Row("growing", "llama-1b-fp16", (1, 512), target=1.6),
+    Row("prompt", "llama-8b-bf16", (1, 64), target=1.05),
+    Row("prompt", "llama-8b-bf16", (1, 2048), target=1.15),
+    *(Row("prompt", model, (1, 2048), target=1.1) for model in DECODERS[:3]),
+    *(Row("decode", model, (batch, 512)) for model in DECODERS for batch in (16, 32)),
+    *(Row("prompt", model, (1, length)) for model in DECODERS for length in (9, 77, 300)),
+    *(Row(kind, model, (1, 512), target=0.97) for model in DECODERS[:2] for kind in ("greedy", "sampled")),
+    Row("growth", "qwen2-05b-int4", (1, 8000)),
+    Row("prefix", "qwen2-05b-int4", (8, 4000)),
     Row("untuned", "bert-base-fp16", (3, 77)),
     Row("untuned", "bert-base-fp32", (8, 128)),
     Row("untuned", "resnet50-fp16", (7,)),

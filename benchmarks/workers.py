@@ -4,7 +4,7 @@ import importlib
 import multiprocessing
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -44,7 +44,8 @@ def _serve(job: Job, pipe: Connection) -> None:
     if isinstance(engine, str):
         pipe.send(engine)
         return
-    ready = {row: {way: _attempt(prepare) for way, prepare in engine.ways(row, job.path).items()} for row in job.rows}
+    ways = {row: engine.ways(row, job.path) for row in job.rows}
+    ready = {row: {way: _attempt(prepare) for way, prepare in ways[row].items()} for row in job.rows}
     pipe.send(_attempt(engine.facts))
     while True:
         measures = ready[pipe.recv()]
@@ -53,7 +54,8 @@ def _serve(job: Job, pipe: Connection) -> None:
 
 class _Worker:
     def __init__(self, job: Job) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["onnx", "torch"])  # seconds to import, and neither touches the GPU yet
         self.job = job
         self.failure: str | None = None
         self.pipe, theirs = context.Pipe()
@@ -83,8 +85,10 @@ class _Worker:
         return {self.job.name: self.failure} if self.failure else outcomes
 
 
-def run_jobs(jobs: Sequence[Job], rows: Sequence[Row], timeout: float) -> tuple[dict[str, str], dict[Row, Outcomes]]:
-    """Return what the engines say of the machine, and every row's outcomes.
+def run_jobs(
+    jobs: Sequence[Job], rows: Sequence[Row], timeout: float
+) -> Iterator[tuple[Row, Outcomes, dict[str, str]]]:
+    """Yield each row as it is done, with its outcomes and what the engines say of the machine.
 
     `timeout` bounds the preparation as a whole, and then each measurement.
     """
@@ -94,10 +98,10 @@ def run_jobs(jobs: Sequence[Job], rows: Sequence[Row], timeout: float) -> tuple[
         print(f"[{time.monotonic() - began:5.1f} s] {text}", flush=True)
 
     facts: dict[str, str] = {}
-    outcomes: dict[Row, Outcomes] = {row: {} for row in rows}
     with ExitStack() as stack:
         # Workers stay until the end: one that left would free GPU memory under another's measurement.
-        workers = []
+        workers: list[_Worker] = []
+        stack.callback(lambda: [worker.process.join() for worker in workers])  # until the card is empty again
         for job in jobs:
             workers.append(_Worker(job))
             stack.callback(workers[-1].process.kill)
@@ -111,13 +115,14 @@ def run_jobs(jobs: Sequence[Job], rows: Sequence[Row], timeout: float) -> tuple[
                 say(f"{worker.job.name} {worker.job.rows[0].name}: {worker.failure or 'ready'}, {len(waiting)} to go")
 
         for row in rows:
+            outcomes: Outcomes = {}
             for worker in workers:
                 if row in worker.job.rows:
-                    outcomes[row] |= worker.measure(row, timeout)
+                    outcomes |= worker.measure(row, timeout)
             times = [
                 f"{way} FAILED" if isinstance(outcome, str) else f"{way} {outcome.figures['ms']:.4g}"
-                for way, outcome in outcomes[row].items()
+                for way, outcome in outcomes.items()
                 if isinstance(outcome, str) or outcome.figures
             ]
             say(f"{row.name} (ms): {', '.join(times)}")
-    return facts, outcomes
+            yield row, outcomes, facts

@@ -1,15 +1,17 @@
 """cudaep: with tensors on the GPU, with NumPy arrays, and through `cudaep.run`."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import cudaep
-from benchmarks import feeds, measure
+from benchmarks import decoding, feeds, measure
+from benchmarks.decoding import Case, Step, Tensors
 from benchmarks.engines import gpu
-from benchmarks.measure import Prepare, Runner
-from benchmarks.rows import Row
+from benchmarks.measure import Measure, Prepare, Runner
+from benchmarks.rows import DECODER_KINDS, Row
 
 facts = gpu.facts
+_decoder_session = cache(cudaep.Session)
 
 
 def _only(outputs: feeds.Feed) -> feeds.Array:
@@ -17,7 +19,19 @@ def _only(outputs: feeds.Feed) -> feeds.Array:
     return output
 
 
+def _decoder(row: Row, path: Path) -> Measure:
+    session = _decoder_session(path)
+
+    def bind(inputs: Tensors, outputs: Tensors) -> Step:
+        return lambda changed: session.run(inputs | changed, out=outputs)
+
+    return decoding.timed(Case.of(row, path), bind, lambda: session.metrics().as_dict())
+
+
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
+    if row.kind in DECODER_KINDS:
+        return {"cudaep": partial(_decoder, row, path)}
+
     def on_device() -> Runner:
         session = cudaep.Session(path, allow_tf32=row.tf32)
         return gpu.device_runner(

@@ -11,10 +11,10 @@ import pynvml
 import torch
 
 from benchmarks import feeds
+from benchmarks.decoding import Tensors
 from benchmarks.measure import Runner
 from benchmarks.rows import Row
 
-Tensors = dict[str, torch.Tensor]
 LIBRARIES = re.compile(r"cuda-bindings|numpy|nvidia-(cublas|cuda-nvrtc|cudnn).*|nvmath-python|triton")
 
 torch.zeros(1, device="cuda")  # the CUDA context is charged to no session

@@ -1,5 +1,6 @@
 """ONNX Runtime's CUDA provider: as most users call it, and in its fastest set-ups found so far."""
 
+import itertools
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
@@ -7,20 +8,24 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import torch  # loads the CUDA libraries, which ONNX Runtime does not find by itself
+import torch  # noqa: F401 - loads the CUDA libraries, which ONNX Runtime does not find by itself
 
 # isort: split
 import onnxruntime as ort
 
-from benchmarks import measure
+from benchmarks import decoding, measure
+from benchmarks.decoding import Case, Step, Tensors
 from benchmarks.engines import gpu
-from benchmarks.measure import Prepare, Runner
-from benchmarks.rows import Row
+from benchmarks.measure import Measure, Prepare, Runner
+from benchmarks.rows import DECODER_KINDS, Row
 
 PROVIDER = "CUDAExecutionProvider"
-ONNX_TYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10}
+ONNX_TYPES = {dtype: code for code, dtype in decoding.TYPES.items()}
 OPTIMIZER_TYPES = {"minilm-fp32": "bert", "vit-base-fp16": "vit"}
 PROVIDER_OPTIONS = {"resnet50-fp16": {"prefer_nhwc": 1}}
+NO_GRAPH = -1
+
+_graph_ids = itertools.count(1)
 
 
 @cache
@@ -33,13 +38,11 @@ def _optimized(path: Path, model_type: str) -> bytes:
         return saved.read_bytes()
 
 
-def _session(row: Row, path: Path, tuned: bool, graph: bool = False) -> ort.InferenceSession:
-    model = _optimized(path, OPTIMIZER_TYPES[row.model]) if tuned and row.model in OPTIMIZER_TYPES else path
-    provider = {"enable_cuda_graph": int(graph), "use_tf32": int(not row.full_precision)}
-    if tuned:
-        provider |= PROVIDER_OPTIONS.get(row.model, {})
+def _open(model: Path | bytes, provider: dict[str, Any], config: dict[str, str]) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 3
+    for key, value in config.items():
+        options.add_session_config_entry(key, value)
     session = ort.InferenceSession(model, options, providers=[(PROVIDER, provider)])
     if session.get_providers()[0] != PROVIDER:
         raise RuntimeError(f"the CUDA provider of onnxruntime {ort.__version__} did not load: install onnxruntime-gpu")
@@ -47,15 +50,63 @@ def _session(row: Row, path: Path, tuned: bool, graph: bool = False) -> ort.Infe
     return session
 
 
-def _bind(session: ort.InferenceSession, inputs: gpu.Tensors, outputs: gpu.Tensors) -> Callable[[Any], Any]:
+def _session(row: Row, path: Path, tuned: bool, graph: bool = False) -> ort.InferenceSession:
+    model = _optimized(path, OPTIMIZER_TYPES[row.model]) if tuned and row.model in OPTIMIZER_TYPES else path
+    provider = {"enable_cuda_graph": int(graph), "use_tf32": int(not row.full_precision)}
+    if tuned:
+        provider |= PROVIDER_OPTIONS.get(row.model, {})
+    return _open(model, provider, {})
+
+
+def _attach(bind: Callable[..., None], tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        bind(name, "cuda", 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+
+
+def _binding(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -> ort.IOBinding:
     binding = session.io_binding()
-    for bind, tensors in (binding.bind_input, inputs), (binding.bind_output, outputs):
-        for name, tensor in tensors.items():
-            bind(name, "cuda", 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+    _attach(binding.bind_input, inputs)
+    _attach(binding.bind_output, outputs)
+    return binding
+
+
+def _bind(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -> Callable[[Any], Any]:
+    binding = _binding(session, inputs, outputs)
     return lambda _: session.run_with_iobinding(binding)
 
 
+@cache
+def _decoder_session(path: Path, fpa_intb: bool) -> ort.InferenceSession:
+    """Each run chooses its own graph, or none, so one copy of the weights serves all rows."""
+    provider = {"enable_cuda_graph": 1, "arena_extend_strategy": "kSameAsRequested"}
+    return _open(path, provider, {"ep.cuda.fpa_intb_gemm": "1"} if fpa_intb else {})
+
+
+def _decoder(row: Row, path: Path, graph: bool, fpa_intb: bool) -> Measure:
+    session = _decoder_session(path, fpa_intb)
+
+    def bind(inputs: Tensors, outputs: Tensors) -> Step:
+        binding, options = _binding(session, inputs, outputs), ort.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(next(_graph_ids) if graph else NO_GRAPH))
+
+        def step(changed: Tensors) -> None:
+            inputs.update(changed)  # the binding holds only their addresses
+            _attach(binding.bind_input, changed)
+            session.run_with_iobinding(binding, options)
+
+        return step
+
+    return decoding.timed(Case.of(row, path), bind)
+
+
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
+    if row.kind in DECODER_KINDS:
+        return {
+            f"ort-{'graph' if graph else 'bound'}{'-fpa' if fpa else ''}": partial(_decoder, row, path, graph, fpa)
+            for fpa in ([False, True] if row.model.endswith("int4") else [False])
+            for graph in ([False] if row.kind == "growing" else [False, True])  # a graph fixes the mask's shape
+        }
+
     def on_device(graph: bool) -> Runner:
         return gpu.device_runner(row, path, partial(_bind, _session(row, path, tuned=True, graph=graph)))
 

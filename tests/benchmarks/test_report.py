@@ -39,3 +39,33 @@ def test_only_the_marked_tables_are_rewritten():
     assert report.rewrite(page, results) == page
     with pytest.raises(ValueError, match="typo"):
         report.rewrite("<!-- begin typo -->\n<!-- end typo -->", results)
+
+
+def tables(rows):
+    return report.tables({"commit": "abc", "date": "2030-01-01", "machine": {}, "rows": rows, "numpy_means": []})
+
+
+def decoded(ms, logits_error, cache_error):
+    return Measurement({"ms": ms}, [np.array([1 + logits_error]), np.array([1 + cache_error])])
+
+
+@pytest.mark.parametrize(("errors", "passed"), [((5e-3, 2e-3), True), ((7e-3, 2e-3), False), ((5e-3, 4e-3), False)])
+def test_a_decoders_logits_and_cache_are_each_held_to_onnx_runtimes_error(errors, passed):
+    outcomes = {"cudaep": decoded(0.4, *errors), "reference": decoded(0, 0, 0)}
+    outcomes |= {"ort-bound": decoded(2, 4e-3, 2e-3), "ort-graph-fpa": decoded(0.9, 9e-3, 9e-3)}
+    row = judge(Row("decode", "qwen2-05b-int4", (1, 512), target=2.2), outcomes)
+
+    assert row["passed"] is passed
+    assert "| 0.400 | 0.900 | ort-graph-fpa | 2.25x | 2.20x |" in tables([row])["decoder"]
+
+
+def test_the_generator_is_compared_with_the_bare_step_and_with_its_use_of_memory():
+    def generated(kind, **figures):
+        outcome = Measurement({"ms": 0.5, **figures}, [np.ones(1)], [np.ones(1)])
+        return judge(Row(kind, "qwen2-05b-int4", (1, 512), target=0.97), {"cudaep": outcome})
+
+    point = {"tokens": 8000, "used_bytes": 100 << 20, "committed_bytes": 102 << 20, "captures": 1, "invalidations": 0}
+    made = tables([generated("greedy", bare_step={"ms": 0.49}), generated("growth", cache=[point])])
+
+    assert "1x512 | 0.500 | 0.490 | 98.0% | 97% |" in made["generate"]
+    assert "| 8000 | 100.0 | 102.0 | 174.0 | 1 | 0 |" in made["kv-cache"]

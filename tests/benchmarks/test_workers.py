@@ -22,11 +22,11 @@ def test_a_bad_engine_fails_its_own_row_only(path):
         Job("stand_in_engine", path, (raises, wrong, right)),
         Job("benchmarks.engines.reference", path, tuple(rows)),
     ]
-    facts, outcomes = run_jobs(jobs, rows[::-1], timeout=120)
-    records = {row: judge(row, outcomes[row]) for row in rows}
+    done = list(run_jobs(jobs, rows[::-1], timeout=120))
+    records = {row: judge(row, outcomes) for row, outcomes, _ in done}
 
-    assert facts["card"] == "none"
-    assert [record["passed"] for record in records.values()] == [True, False, False, False]
+    assert done[0][2]["card"] == "none"
+    assert [records[row]["passed"] for row in rows] == [True, False, False, False]
     assert records[right]["engines"]["cudaep-numpy"]["ms"] > 0
     assert records[wrong]["engines"]["cudaep-numpy"]["errors"] == [pytest.approx(1e-3, rel=0.01)]
     assert "no kernel" in records[raises]["engines"]["cudaep-numpy"]["failure"]
@@ -35,5 +35,5 @@ def test_a_bad_engine_fails_its_own_row_only(path):
 
 def test_a_hung_engine_is_given_up(path):
     row = Row("call", "relu-fp32", (5,))
-    _, outcomes = run_jobs([Job("stand_in_engine", path, (row,))], [row], timeout=1)
-    assert outcomes == {row: {"stand_in_engine": "timed out"}}
+    ((_, outcomes, _),) = run_jobs([Job("stand_in_engine", path, (row,))], [row], timeout=1)
+    assert outcomes == {"stand_in_engine": "timed out"}
