@@ -1,0 +1,55 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError
+
+import cudaep
+
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+QUICKSTART = Path(__file__).parents[1] / "examples" / "quickstart.py"
+
+
+def fetch(name):
+    if isinstance(cached := try_to_load_from_cache(REPOSITORY, name), str):
+        return cached
+    try:
+        get_hf_file_metadata(hf_hub_url(REPOSITORY, name), timeout=60)  # one try, where a download makes several
+    except HfHubHTTPError:
+        raise
+    except Exception as error:  # its type is that of whichever HTTP library the hub's client uses
+        pytest.skip(f"{name} is not cached, and the hub cannot be reached: {error}")
+    return hf_hub_download(REPOSITORY, name)
+
+
+def test_minilm_agrees_with_onnx_runtime_on_padded_batches():
+    path = fetch("onnx/model.onnx")
+    reference = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    generator = np.random.default_rng(0)
+    with cudaep.Session(path) as session:
+        for lengths in ([9, 4, 1], [2, 9, 7], [3, 21], [5]):
+            mask = (np.arange(max(lengths)) < np.array(lengths)[:, None]).astype(np.int64)
+            ids = generator.integers(1000, 30000, mask.shape) * mask
+            inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+            [expected], [found] = reference.run(None, inputs), session.run(inputs).values()
+            assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected)
+        metrics = session.metrics()
+    assert (metrics.replays, metrics.fallbacks) == (1, 0)
+
+
+def test_the_quickstart_ranks_sentences(device):
+    for name in ("onnx/model.onnx", "tokenizer.json"):
+        fetch(name)
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "CUDAEP_DEVICE": ""}
+    if device == "emulator":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    printed = subprocess.check_output([sys.executable, QUICKSTART], env=environment, text=True)
+    assert ("Using the emulator" in printed) == (device == "emulator")
+    assert "A GPU speeds up" in re.findall(r"^ +-?\d\.\d{3} .*", printed, re.MULTILINE)[0]
+    assert re.search(r"replays +1\n", printed)
