@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from cudaep.dtypes import Array, DType
+from cudaep.errors import UnsupportedError
 
 
 class Source(Protocol):
@@ -49,6 +50,18 @@ class Stored:
         raw = np.empty(self.nbytes, np.uint8)
         self.source.read_into(raw.data, self.offset)
         return raw.view(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class PackedSource:
+    """Of a tensor of 4-bit integers, which lie two to a byte, the first in the low bits."""
+
+    packed: Stored
+
+    def read_into(self, target: memoryview, position: int) -> None:
+        raise UnsupportedError(
+            f"tensor {self.packed.name!r} holds 4-bit integers, which cudaep cannot read as numbers."
+        )
 
 
 @dataclass(frozen=True)

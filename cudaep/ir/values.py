@@ -56,6 +56,21 @@ class Known(Value):
 
 
 @dataclass(eq=False, repr=False)
+class Nibbles(Value):
+    """A constant of 4-bit integers, whose input is its bytes. Only operators that ask for it get one."""
+
+    signed: bool
+
+
+@dataclass(eq=False, repr=False)
+class Quantized(Value):
+    """A [depth, features] weight. Its inputs are constant rows, one a feature: codes, scales, perhaps zero points."""
+
+    bits: int
+    block: int
+
+
+@dataclass(eq=False, repr=False)
 class Iota(Value):
     """The int64 vector start, start + step, ..."""
 

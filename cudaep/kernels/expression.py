@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cudaep.dtypes import Array, DType
 from cudaep.ir.functions import Function
+from cudaep.plan.layout import reshape_groups, reshaped_strides
 from cudaep.plan.sizes import Dim, Shape
 from cudaep.plan.steps import Address, Buffer
 
@@ -114,3 +115,16 @@ def moved(root: Expression, move: Callable[[Affine], Affine], conditions: tuple[
         return done[part]
 
     return visit(root)
+
+
+def reshaped(expression: Expression, old: Shape, new: Shape) -> Expression | None:
+    """None where that needs a copy."""
+    groups = reshape_groups(old, new)
+    found = {
+        part.at: reshaped_strides(old, part.at.strides, new, groups)
+        for part in parts(expression)
+        if isinstance(part, Placed)
+    }
+    if any(strides is None for strides in found.values()):
+        return None
+    return moved(expression, lambda at: Affine(at.offset, found[at] or ()))

@@ -1,18 +1,19 @@
 """Writes one kernel for any expression: elementwise chains, gathers, pooling, and reductions with all around them.
 
 Each part becomes an array `v[u][l]` over a thread's vectors and their lanes, with size 1 along whichever of the two
-it does not depend on. Sizes that vary are parameters, and so are floats, so that layers share their kernels.
+it does not depend on.
 """
 
 from dataclasses import dataclass
 
 from cudaep import dtypes
-from cudaep.dtypes import Array, c_name
+from cudaep.dtypes import c_name
 from cudaep.ir import functions
 from cudaep.kernels.expression import Affine, Apply, Expression, Inside, Load, Number, Position, Total, parts
+from cudaep.kernels.spelling import Parameters, applied, literal, type_of
 from cudaep.kernels.tiling import tile
-from cudaep.plan.sizes import Dim, Shape, ceil_div, key, multiple_of, same
-from cudaep.plan.steps import FAULT, Kernel, Launch, Operand
+from cudaep.plan.sizes import Dim, Shape, ceil_div, multiple_of, same
+from cudaep.plan.steps import FAULT, Kernel, Launch
 from cudaep.plan.weights import Weight
 
 
@@ -25,32 +26,27 @@ class _Code:
     lanes: bool = False  # it changes within a vector
 
 
-def _type(part: Expression) -> str:
-    return c_name(dtypes.widened(part.dtype))
+@dataclass(frozen=True, eq=False)
+class Generated:
+    """What one kernel does: it writes `root`, over `shape`, to `out`."""
 
-
-def _literal(value: Array) -> str:
-    wide = value.astype(dtypes.widened(value.dtype))
-    bits = f"{int(wide.view(f'u{wide.itemsize}')):#x}{'ull' if wide.itemsize == 8 else 'u'}"
-    return f"bit_cast<{c_name(wide.dtype)}>({bits})" if wide.dtype.kind == "f" else f"{c_name(wide.dtype)}({bits})"
+    root: Expression
+    shape: Shape
+    out: Load
 
 
 class _Writer:
-    def __init__(self, root: Expression, shape: Shape, out: Load) -> None:
-        self.parts = parts(root)
-        self.tiling = tile(self.parts, shape, out)
-        self.parameters: dict[object, tuple[str, Operand]] = {}
+    """With `threads`, it writes a function in which a block of that many computes the first row."""
+
+    def __init__(self, job: Generated, parameters: Parameters, threads: int | None = None) -> None:
+        self.parts = parts(job.root)
+        self.tiling = tile(self.parts, job.shape, job.out, threads)
+        self.parameters, self.parameter, self.size = parameters, parameters.name, parameters.size
+        self.inline = threads is not None
         self.lines: list[str] = []
         self.walk_lines = self.lines  # where parts that walk go: a loop's body, unless the row is cached
         self.done: dict[Expression, _Code] = {}
         self.variables = 0
-
-    def parameter(self, identity: object, kind: str, operand: Operand) -> str:
-        declaration, _ = self.parameters.setdefault(identity, (f"{kind} a{len(self.parameters)}", operand))
-        return declaration.split()[-1]
-
-    def size(self, size: Dim, kind: str = "Index") -> str:
-        return f"{kind}({size if isinstance(size, int) else self.parameter(key(size), 'i64', size)})"
 
     def coordinates(self, flat: str, runs: list[tuple[Dim, int]], target: str) -> list[str]:
         lines = [f"Count rest = {flat};"]
@@ -81,8 +77,9 @@ class _Writer:
         rows = self.size(tiling.rows, "Count")
         self.lines += [
             "using Index = i64; using Count = u64;" if tiling.wide else "using Index = i32; using Count = u32;",
-            "start_next_kernel();",
-            f"const Count row = Count(blockIdx.x) * {tiling.teams} + {team}, member = {member};",
+            *([] if self.inline else ["start_next_kernel();"]),
+            f"const Count row = {'0' if self.inline else f'Count(blockIdx.x) * {tiling.teams} + {team}'};",
+            f"const Count member = {member};",
             f"const bool real = row < {rows};",
             # A team that has no row must still meet the others at shuffles and barriers: it repeats row 0.
             *(["if (!real) return;"] if tiling.team == 1 else []),
@@ -164,12 +161,8 @@ class _Writer:
 
     def compute(self, part: Expression) -> _Code:
         match part:
-            case Number() if part.dtype in dtypes.FLOATS:
-                wide = part.value.astype(dtypes.widened(part.dtype))
-                bits = self.parameter(part, "i64", int(wide.view(f"i{wide.itemsize}")))
-                return _Code(f"bit_cast<{_type(part)}>(i{8 * wide.itemsize}({bits}))")
             case Number():
-                return _Code(_literal(part.value))
+                return _Code(self.parameters.number(part))
             case Position():
                 place = self.place(part.at, "i64")
                 return self.define("i64", f"{self.size(part.at.offset, 'i64')} + {place.text}", place)
@@ -181,22 +174,10 @@ class _Writer:
             case Load():
                 return self.load(part)
             case Apply():
-                return self.apply(part)
+                codes = [self.code(operand) for operand in part.operands]
+                return self.define(type_of(part), applied(part, [code.text for code in codes]), *codes)
         assert isinstance(part, Total)
         return self.total(part)
-
-    def apply(self, part: Apply) -> _Code:
-        def rounded(text: str, of: Expression) -> str:
-            narrow = part.function.jumps and of.dtype in dtypes.NARROW_FLOATS
-            return f"convert<f32>(convert<{c_name(of.dtype)}>({text}))" if narrow else text
-
-        codes = [self.code(operand) for operand in part.operands]
-        texts = [
-            code.text if isinstance(operand, Load | Number) else rounded(code.text, operand)
-            for code, operand in zip(codes, part.operands, strict=True)
-        ]
-        text = rounded(texts[0], part) if part.function is functions.CAST else texts[0]
-        return self.define(_type(part), part.function.code.format(text, *texts[1:], T=_type(part)), *codes)
 
     def load(self, part: Load) -> _Code:
         element = c_name(part.dtype)
@@ -216,18 +197,18 @@ class _Writer:
             text = f"{conditions} ? {text} : {pack}{{}}"
         loaded = self.define(pack, text, place, *codes)
         return _Code(
-            f"convert<{_type(part)}>({loaded.text}.v[{'l' if whole else 0}])", loaded.walks, loaded.lanes or whole
+            f"convert<{type_of(part)}>({loaded.text}.v[{'l' if whole else 0}])", loaded.walks, loaded.lanes or whole
         )
 
     def total(self, part: Total) -> _Code:
-        tiling, kind = self.tiling, _type(part)
+        tiling, kind = self.tiling, type_of(part)
         name = f"v{self.variables}"
         self.variables += 1
         self.begin_pass()
         term = self.code(part.operands[0])
         lanes = tiling.interleaved and term.lanes
         slot = f"{name}[{'l' if lanes else 0}]"
-        neutral = _literal(functions.identity_of(part.function, dtypes.widened(part.dtype)))
+        neutral = literal(functions.identity_of(part.function, dtypes.widened(part.dtype)))
         width = tiling.vector if lanes else 1
         self.lines += [
             f"{kind} {name}[{width}]; EACH(l, {width}) {name}[l] = {neutral};",
@@ -252,16 +233,14 @@ class _Writer:
         if place.walks:
             self.begin_pass()
         result = self.code(root).text
-        target = f"{self.parameter(out, f'{element}*', out.address)} + ({place.text})"
+        target = f"{'target' if self.inline else self.parameter(out, f'{element}*', out.address)} + ({place.text})"
         if whole:
             pack = (
                 f"narrow<{element}>(y)"
                 if out.dtype in dtypes.NARROW_FLOATS
                 else f"bit_cast<Pack<{element}, {vector}>>(y)"
             )
-            write = (
-                f"{{ {_type(out)} y[{vector}]; EACH(l, {vector}) y[l] = {result}; store<{vector}>({target}, {pack}); }}"
-            )
+            write = f"{{ {type_of(out)} y[{vector}]; EACH(l, {vector}) y[l] = {result}; store<{vector}>({target}, {pack}); }}"
         else:
             write = f"*({target}) = convert<{element}>({result});"
         if place.walks:
@@ -283,17 +262,21 @@ class _Writer:
         self.store(root, out)
 
 
-def generate(root: Expression, shape: Shape, out: Load, label: str) -> Launch:
-    """The step that writes `root`, over `shape`, to `out`."""
-    writer = _Writer(root, shape, out)
-    writer.write(root, out)
+def row_function(job: Generated, name: str, threads: int, parameters: Parameters) -> str:
+    """A function that waits for the inputs and writes the first row to its first parameter."""
+    writer = _Writer(job, parameters, threads)
+    writer.write(job.root, job.out)
+    declarations = ", ".join([f"{c_name(job.out.dtype)}* target", *parameters.declarations])
+    return "\n".join(["", f"__device__ __forceinline__ void {name}({declarations}) {{", *writer.lines, "}"])
+
+
+def generate(job: Generated, label: str) -> Launch:
+    parameters = Parameters("a")
+    writer = _Writer(job, parameters)
+    writer.write(job.root, job.out)
     tiling = writer.tiling
     name, threads = "reduce" if tiling.reduced else "elementwise", tiling.team * tiling.teams
-    declarations, arguments = zip(*writer.parameters.values(), strict=True)
-    body = "\n".join(writer.lines)
-    source = (
-        f'#include "rows.cuh"\n'
-        f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(declarations)}) {{\n{body}\n}}\n'
-    )
+    head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(parameters.declarations)}) {{'
+    source = "\n".join(['#include "rows.cuh"', head, *writer.lines, "}"])
     blocks = ceil_div(tiling.rows, tiling.teams)
-    return Launch(Kernel(name, source), blocks, threads, arguments, label=label)
+    return Launch(Kernel(name, source), blocks, threads, tuple(parameters.operands), label=label)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cudaep.kernels.expression import Expression, Inside, Load, Placed, Position, Total, parts
 from cudaep.plan.layout import coalesce
-from cudaep.plan.sizes import Dim, Shape, bounds, multiple_of, product, round_up, same
+from cudaep.plan.sizes import Dim, Shape, bounds, concrete, multiple_of, product, round_up, same
 
 WORTH_A_GUARD = 1 << 16  # below this many points, vectors would not pay for the plans that their guards add
 NARROW_INDICES = 1 << 30  # leaves room for the positions that padding computes and never reads
@@ -101,8 +101,8 @@ def _crossing(placed: Sequence[Placed], kept: list[tuple[Dim, int]], sector: int
     return next((run for strides in strided for run in kept[:-1] if same(strides[run[1]], 1)), None)
 
 
-def tile(found: Sequence[Expression], shape: Shape, out: Load) -> Tiling:
-    """`found` is all parts of the expression, and `shape` that of its result."""
+def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | None = None) -> Tiling:
+    """`found` is all parts of the expression, and `shape` that of its result. `threads` sets a row's team."""
     total = next((part for part in found if isinstance(part, Total)), None)
     shape, axes = (total.shape, total.axes) if total else (shape, ())
     placed = [out, *(part for part in found if isinstance(part, Placed))]
@@ -121,6 +121,8 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load) -> Tiling:
     vector = _vector(size, points, moving or [out.dtype.itemsize])
     length = product(size for size, _ in reduced)
     team, unroll, cached = _along_rows(length // vector) if along else _across_rows(length)
+    if threads:
+        team, unroll, cached = threads, -(-concrete(length // vector) // threads), True
     # A team that spans warps has its block to itself, as combine_team requires.
     teams = (128 // team if team <= 32 else 1) if along else 256 if team == 1 else 16
     sector = max(SECTOR_BYTES // (vector * out.dtype.itemsize), 1)
@@ -130,4 +132,6 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load) -> Tiling:
         points = product(size for size, _ in kept[:-1]) * (size + sector * vector)
     extents = [points, *(part.extent for part in placed if isinstance(part, Load | Inside))]
     wide = any(extent >= NARROW_INDICES for extent in extents)
-    return Tiling(kept, reduced, axis, vector, team, teams, not along, unroll, cached, wide, sector if crossing else None)
+    return Tiling(
+        kept, reduced, axis, vector, team, teams, not along, unroll, cached, wide, sector if crossing else None
+    )

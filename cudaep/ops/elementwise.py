@@ -25,7 +25,9 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 ABS = Function("abs", "magnitude({0})", np.abs, NUMBERS, sized=lambda x: x if x >= 0 else -x)
 ERF = Function("erf", "erf({0})", _erf)
 OR = Function("or", "{0} || {1}", np.logical_or, _LOGICAL)
-POWER = Function("power", "power({0}, {1})", lambda x, y: np.where(y < 0, x ** (y % 2) * (abs(x) == 1), x ** y.clip(0)), SIGNED)
+POWER = Function(
+    "power", "power({0}, {1})", lambda x, y: np.where(y < 0, x ** (y % 2) * (abs(x) == 1), x ** y.clip(0)), SIGNED
+)
 SIGMOID = Function("sigmoid", "1 / (1 + exp(-{0}))", lambda x: 1 / (1 + np.exp(-x)))
 TANH = Function("tanh", "tanh({0})", np.tanh)
 GELU = Function("gelu", "gelu({0})", lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))))
@@ -162,15 +164,17 @@ def parametric_relu(x: Value, slope: Value) -> Value:
     return apply(fn.WHERE, apply(fn.LESS, x, 0), apply(fn.MULTIPLY, x, slope), x)
 
 
-def _activation(name: str) -> Callable[[Callable[..., Value]], None]:
+def _activation(name: str, domain: str = "") -> Callable[[Callable[..., Value]], Callable[..., Value]]:
     """Registers an operator that works on its widened input."""
 
-    def register(lower: Callable[..., Value]) -> None:
-        @operator(name)
+    def register(lower: Callable[..., Value]) -> Callable[..., Value]:
+        @operator(name, domain)
         @functools.wraps(lower)
         def widened(x: Value, **attributes: Any) -> Value:
             require(x, dtypes.FLOATS)
             return retype(lower(widen(x), **attributes), x.dtype)
+
+        return widened
 
     return register
 
@@ -204,3 +208,16 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     scale = 2 * math.sqrt(2 / math.pi)
     factor = apply(fn.ADD, apply(fn.MULTIPLY, apply(fn.MULTIPLY, x, x), 0.044715 * scale), scale)
     return apply(fn.MULTIPLY, x, apply(SIGMOID, apply(fn.MULTIPLY, x, factor)))
+
+
+def _biased_gelu(approximate: str, x: Value, bias: Value | None = None) -> Value:
+    return gelu(x if bias is None else apply(fn.ADD, x, bias), approximate=approximate)
+
+
+for _name, _form in ("Gelu", "none"), ("BiasGelu", "none"), ("FastGelu", "tanh"):
+    operator(_name, "com.microsoft")(functools.partial(_biased_gelu, _form))
+
+
+@_activation("QuickGelu", "com.microsoft")
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return apply(fn.MULTIPLY, x, apply(SIGMOID, apply(fn.MULTIPLY, x, alpha)))

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError, UnsupportedError
-from cudaep.graph.model import Model, Node
+from cudaep.graph.model import Model, Node, PackedSource
 from cudaep.ir import views
 from cudaep.ir.fold import NeedsHostValues
-from cudaep.ir.values import Value, credit
+from cudaep.ir.values import Nibbles, Value, credit
 from cudaep.ops import registry
 
 
@@ -40,14 +40,18 @@ class Lowering:
             raise self._misfit
         if self._host_inputs:
             raise NeedsHostValues(frozenset(self._host_inputs))
-        if missing := [info.name for info in self._model.outputs if info.name not in self._values]:
+        if missing := [info.name for info in self._model.outputs if not self._is_tensor(info.name)]:
             raise UnsupportedError(f"output {missing[0]!r} is a constant of a type that is not supported.")
         return [self._values[info.name] for info in self._model.outputs]
+
+    def _is_tensor(self, name: str) -> bool:
+        return name in self._values and not isinstance(self._values[name], Nibbles)
 
     def _lower(self, node: Node) -> None:
         operator = registry.find(node)
         for name in node.inputs:
-            if name not in self._values and (stored := self._model.constants.get(name)):
+            stored = self._model.constants.get(name)
+            if stored and stored.dtype not in dtypes.SUPPORTED and not (operator.nibbles and name in self._values):
                 raise UnsupportedError(f"it reads a constant of type {stored.dtype}, which is not supported")
         if any(name and name not in self._values for name in node.inputs):
             return  # it follows a node that failed
@@ -72,6 +76,11 @@ class Lowering:
 
 def lower_constants(model: Model) -> dict[str, Value]:
     """These hold no symbolic size, so every lowering of the model can share them."""
-    return {
-        name: views.constant(stored) for name, stored in model.constants.items() if stored.dtype in dtypes.SUPPORTED
-    }
+    values: dict[str, Value] = {}
+    for name, stored in model.constants.items():
+        if stored.dtype in dtypes.SUPPORTED:
+            values[name] = views.constant(stored)
+        elif isinstance(stored.source, PackedSource):
+            packed = views.constant(stored.source.packed)
+            values[name] = Nibbles(stored.dtype, stored.shape, (packed,), stored.dtype.name == "int4")
+    return values

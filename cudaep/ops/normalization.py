@@ -1,6 +1,6 @@
 """Norms and softmax, as the reductions that they are made of. The generator fuses each into one kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cudaep import dtypes
 from cudaep.errors import InputError, UnsupportedError
@@ -54,10 +54,18 @@ def layer_norm(
     return [retype(_affine(centred, factor, scale, bias), x.dtype), retype(average, stash), retype(factor, stash)]
 
 
+@operator("SimplifiedLayerNormalization")
+def simplified_layer_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Value]:
+    wide = widen(x)
+    factor = _inverse_rms(wide, _trailing(x, axis), epsilon)
+    return [retype(_affine(wide, factor, scale, None), scale.dtype), factor]
+
+
 @operator("RMSNormalization")
 def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    wide = widen(x)
-    return retype(_affine(wide, _inverse_rms(wide, _trailing(x, axis), epsilon), scale, None), scale.dtype)
+    return simplified_layer_norm(x, scale, axis=axis, epsilon=epsilon)[0]
 
 
 @operator("InstanceNormalization")
@@ -105,3 +113,34 @@ def log_softmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
     shifted = below_maximum(rows, along)
     total = apply(fn.LOG, reduce(fn.ADD, apply(fn.EXP, shifted), [along]))
     return views.reshape(retype(apply(fn.SUBTRACT, shifted, total), x.dtype), x.shape)
+
+
+def _skip_norm(normalize: Callable[[Value], list[Value]], x: Value, skip: Value, bias: Value | None) -> list[Value]:
+    """`normalize` gives the result, the mean and the inverse deviation. The sum is the fourth output."""
+    x = x if bias is None else apply(fn.ADD, x, views.broadcast(bias, x.shape))
+    total = apply(fn.ADD, x, views.broadcast(skip, x.shape))
+    return [*normalize(total), total]
+
+
+@operator("SkipLayerNormalization", "com.microsoft")
+def skip_layer_norm(
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    return _skip_norm(lambda total: layer_norm(total, scale, shift, epsilon=epsilon), x, skip, bias)
+
+
+@operator("SkipSimplifiedLayerNormalization", "com.microsoft")
+def skip_rms_norm(
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> list[Value]:
+    def normalize(total: Value) -> list[Value]:
+        result, factor = simplified_layer_norm(total, scale, epsilon=epsilon)
+        return [result, views.full(factor.shape, 0, factor.dtype), factor]
+
+    return _skip_norm(normalize, x, skip, bias)

@@ -27,6 +27,7 @@ class Operator:
     required_attributes: frozenset[str]
     least_inputs: int
     most_inputs: int | None
+    nibbles: bool  # it takes constants of 4-bit integers
 
     def __call__(self, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value]:
         context: dict[str, Any] = {"opset": node.opset, "outputs": len(node.outputs)}
@@ -37,7 +38,7 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(name: str, domain: str = "") -> Callable[[L], L]:
+def operator(name: str, domain: str = "", nibbles: bool = False) -> Callable[[L], L]:
     def register(lower: L) -> L:
         parameters = inspect.signature(lower).parameters.values()
         keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
@@ -48,6 +49,7 @@ def operator(name: str, domain: str = "") -> Callable[[L], L]:
             frozenset(p.name for p in keywords if p.default is p.empty) - {"opset", "outputs"},
             sum(p.default is p.empty for p in inputs),
             None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(inputs),
+            nibbles,
         )
         return lower
 

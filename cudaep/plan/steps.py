@@ -70,7 +70,10 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class Gemm:
-    """out[m, n] = alpha * a[m, k] @ b[k, n] + bias[n] + residual[m, n], for each of `batch`. No size is 0."""
+    """out[m, n] = alpha * a[m, k] @ b[k, n] + bias[n] + residual[m, n], for each of `batch`.
+
+    It is skipped when `batch` is 0. No other size is.
+    """
 
     dtype: DType
     batch: Dim

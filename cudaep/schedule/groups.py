@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from cudaep.ir.values import Attention, Conv, Map, Product, Reduce, Reshape, Take, Value, View
+from cudaep.ir.values import Attention, Concat, Conv, Map, Product, Quantized, Reduce, Reshape, Take, Value, View
 from cudaep.plan.layout import Order, channels_last, row_major
 from cudaep.plan.sizes import same_shape
 from cudaep.schedule.weights import is_weight
@@ -70,7 +70,7 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
 
     for value in reversed(values):
         mine = readers.pop(value, set())
-        if value.empty or not value.inputs or is_weight(value):
+        if value.empty or not value.inputs or isinstance(value, Quantized) or is_weight(value):
             continue
         if isinstance(value, Product | Attention):
             for operand in value.inputs:
@@ -96,5 +96,7 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
             want(operands[0], None)
             operands = operands[1:]
         for operand in operands:
+            if isinstance(value, Concat) and operands.count(operand) > 1:
+                want(operand, None)  # or the kernel would hold its code once for each place
             readers[operand] |= mine if _keeps_points(value) else {(group, value) for group, _ in mine}
     return groups

@@ -1,20 +1,30 @@
 """The steps for matrix products, convolutions and attention, with copies only where strides will not do."""
 
 import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
 
 from cudaep import dtypes
+from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.values import Attention, Conv, MatMul, Value
+from cudaep.ir.quantized import dequantized, format_of
+from cudaep.ir.values import Attention, Conv, MatMul, Quantized, Value
 from cudaep.kernels.attention import Strided, attention
-from cudaep.kernels.expression import Load
-from cudaep.plan.layout import channels_last, row_major
-from cudaep.plan.sizes import Dim, Shape, multiple_of, product, same
+from cudaep.kernels.epilogue import Accumulator
+from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, reshaped
+from cudaep.kernels.generator import Generated
+from cudaep.kernels.product import OwnProduct, Weights, tiles
+from cudaep.plan.layout import channels_last, dense_strides, row_major
+from cudaep.plan.sizes import Dim, Shape, at_least, hints, multiple_of, product, same
 from cudaep.plan.steps import Address, Convolution, Gemm, Matrix, Scratch
 from cudaep.plan.traits import Traits
-from cudaep.schedule.tensors import Tensors, describe, reshaped
+from cudaep.schedule.linear import Linear
+from cudaep.schedule.tensors import Tensors, dense_load, describe
 from cudaep.schedule.weights import is_weight
 
 WORKSPACE_BYTES = 4 << 20
+EXPANSION_BYTES = 256 << 20  # of a quantized weight, at one time
 
 
 def _as_matrix(load: Load, old: Shape, new: Shape, may_transpose: bool = True) -> Matrix | None:
@@ -42,26 +52,94 @@ def _bias(tensors: Tensors, value: MatMul | Conv) -> Address | None:
     return tensors.dense(bias, (0,)).address if bias else None
 
 
-def emit_matmul(tensors: Tensors, value: MatMul, tf32: bool) -> None:
+def _expansions(tensors: Tensors, weight: Quantized, needed: Dim) -> Iterator[tuple[int, int, Matrix]]:
+    """Queues the weight's features as plain numbers in scratch, some at a time: their first, count and place.
+
+    `needed` is 0 for the sizes that our own kernel serves, which then take no such scratch.
+    """
+    depth, features = hints(weight.shape)
+    turns = -(-depth * features * weight.dtype.itemsize // EXPANSION_BYTES)
+    each = -(-features // (256 * turns)) * 256
+    for first in range(0, features, each):
+        count = min(each, features - first)
+        plain = dequantized([views.narrow(plane, 0, first, count) for plane in weight.inputs], format_of(weight))
+        out = dense_load(
+            plain.dtype, plain.shape, row_major(plain.rank), Scratch(needed * plain.size * plain.dtype.itemsize)
+        )
+        tensors.generate(Generated(tensors.expression(plain), plain.shape, out), "expand quantized weights")
+        yield first, count, Matrix(out.address, product(plain.shape[1:]), transposed=True)
+
+
+def _weights(tensors: Tensors, weight: Value) -> Weights:
+    depth, features = hints(weight.shape)
+    if not isinstance(weight, Quantized):
+        return Weights(weight.dtype, features, depth, tensors.dense(weight, (1, 0)).address, 8 * weight.dtype.itemsize)
+    codes, scales, *zeros = (tensors.dense(plane, (0, 1)).address for plane in weight.inputs)
+    found = Weights(weight.dtype, features, depth, codes, weight.bits, weight.block, scales)
+    if not zeros:
+        return found
+    zero_bits = 8 * weight.dtype.itemsize if weight.inputs[2].dtype == weight.dtype else weight.bits
+    return dataclasses.replace(found, zeros=zeros[0], zero_bits=zero_bits)
+
+
+def _own_product(tensors: Tensors, value: MatMul, step: Gemm) -> OwnProduct | None:
+    """The same for our own kernel, which reads rows 16 bytes at a time."""
+    dtype, weight = value.dtype, value.inputs[1]
+    sizes = step.a.address.offset, step.a.leading * dtype.itemsize, step.k * dtype.itemsize
+    if step.a.transposed or not all(multiple_of(size, 16) for size in sizes):
+        return None
+
+    def matrix(address: Address, row_stride: Dim) -> Load:
+        strides = dense_strides((step.m, step.n), (0, 1))
+        at = Affine(address.offset // dtype.itemsize, (0 if same(step.m, 1) else row_stride, strides[1]))
+        return Load(dtype, (), at, address.buffer, step.m * step.n)
+
+    result: Expression = Accumulator(dtype, (), 0)
+    if step.alpha != 1:
+        result = Apply(dtype, (result, Number(dtypes.FLOAT32, (), np.array(step.alpha, np.float32))), fn.MULTIPLY)
+    if step.bias:
+        result = Apply(dtype, (result, matrix(step.bias, 0)), fn.ADD)
+    if step.residual:
+        result = Apply(dtype, (result, matrix(step.residual.address, step.residual.leading)), fn.ADD)
+    out = matrix(step.out.address, step.out.leading)
+    return OwnProduct(step.a.address, step.a.leading, step.m, _weights(tensors, weight), 1, result, out, step.tf32)
+
+
+def _columns(step: Gemm, first: int, count: int, b: Matrix) -> Gemm:
+    def moved(address: Address) -> Address:
+        return Address(address.buffer, address.offset + first * step.dtype.itemsize)
+
+    out, residual = (m and dataclasses.replace(m, address=moved(m.address)) for m in (step.out, step.residual))
+    assert out is not None
+    bias, workspace = step.bias and moved(step.bias), Address(Scratch(WORKSPACE_BYTES))
+    return dataclasses.replace(step, n=count, b=b, out=out, residual=residual, bias=bias, workspace=workspace)
+
+
+def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> Linear | None:
+    """For a product with a weight, also says what our own kernel could do in place of these steps."""
     a, b = value.inputs[:2]
     k, n = b.shape[-2:]
     batch = product(b.shape[:-2])
     m = product(value.shape[:-1]) if b.rank == 2 else value.shape[-2]
-    left, right = _matrix(tensors, a, (batch, m, k)), None
-    if b.rank == 2 and is_weight(b):
-        # With each output's weights in a row, tensor cores read both operands along k.
-        right = _as_matrix(tensors.dense(b, (1, 0)), b.shape, (1, k, n))
-    right = right or _matrix(tensors, b, (batch, k, n))
+    left = _matrix(tensors, a, (batch, m, k))
+    weighted = isinstance(b, Quantized) or (b.rank == 2 and is_weight(b))
+    # With each output's weights in a row, tensor cores read both operands along k.
+    right = Matrix(_weights(tensors, b).codes, k, transposed=True) if weighted else _matrix(tensors, b, (batch, k, n))
     bias = _bias(tensors, value)
     residual = _matrix(tensors, value.residual, (batch, m, n), may_transpose=False) if value.residual else None
     out = Matrix(tensors.allocate(value, row_major(value.rank)).address, n, m * n)
-    workspace = Address(Scratch(WORKSPACE_BYTES))
-    tensors.steps.append(
-        Gemm(
-            value.dtype, batch, m, n, k, left, right, out, workspace, WORKSPACE_BYTES,
-            value.alpha, bias, residual, tf32 and value.dtype == dtypes.FLOAT32, describe("cuBLASLt", value.origins),
-        )
+    step = Gemm(
+        value.dtype, batch, m, n, k, left, right, out, Address(Scratch(WORKSPACE_BYTES)), WORKSPACE_BYTES,
+        value.alpha, bias, residual, tf32 and value.dtype == dtypes.FLOAT32, describe("cuBLASLt", value.origins),
     )  # fmt: skip
+    own, start = _own_product(tensors, value, step) if weighted else None, len(tensors.steps)
+    if isinstance(b, Quantized):
+        most = max((most or 0 for most, _ in tiles(own.w, 1, traits, tf32)), default=0) if own else 0
+        for first, count, expansion in _expansions(tensors, b, at_least(m, most + 1)):
+            tensors.steps.append(_columns(step, first, count, expansion))
+    else:
+        tensors.steps.append(step)
+    return own and Linear(own, tensors.steps[start:], describe("own product", value.origins))
 
 
 def emit_conv(tensors: Tensors, value: Conv, tf32: bool) -> None:

@@ -11,6 +11,7 @@ from cudaep.plan.sizes import same, same_shape
 from cudaep.plan.steps import Given, Scratch, Step
 from cudaep.plan.traits import Traits
 from cudaep.schedule.groups import find_groups
+from cudaep.schedule.linear import Linear, add_variants
 from cudaep.schedule.products import emit_attention, emit_conv, emit_matmul
 from cudaep.schedule.tensors import Tensors, dense_load
 
@@ -22,11 +23,12 @@ def schedule(
     values = in_order(outputs)
     groups = find_groups(values, outputs)
     tensors = Tensors(faults, input_names)
+    linears: list[Linear] = []
     for value in values:
         if value in groups:
             tensors.run(groups[value])
         elif isinstance(value, MatMul):
-            emit_matmul(tensors, value, tf32)
+            linears += filter(None, [emit_matmul(tensors, value, traits, tf32)])
         elif isinstance(value, Conv):
             emit_conv(tensors, value, tf32)
         elif isinstance(value, Attention):
@@ -43,4 +45,4 @@ def schedule(
                 in_place[found.buffer] = output_buffer(index)
                 continue
         tensors.copy(value, out, "an output is dense and its own")
-    return tensors.steps, in_place
+    return add_variants(tensors.steps, linears, tensors.generated, in_place, traits), in_place

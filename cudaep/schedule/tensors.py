@@ -7,7 +7,8 @@ from cudaep.dtypes import DType
 from cudaep.graph.model import Node
 from cudaep.ir import functions as fn
 from cudaep.ir.fold import uniform
-from cudaep.ir.values import Concat, Input, Iota, Known, Map, Reduce, Reshape, Take, Value, View
+from cudaep.ir.quantized import expanded, format_of
+from cudaep.ir.values import Concat, Input, Iota, Known, Map, Quantized, Reduce, Reshape, Take, Value, View
 from cudaep.kernels.expression import (
     Affine,
     Apply,
@@ -16,16 +17,16 @@ from cudaep.kernels.expression import (
     Load,
     Lookup,
     Number,
-    Placed,
     Position,
     Total,
     moved,
     parts,
+    reshaped,
 )
-from cudaep.kernels.generator import generate
+from cudaep.kernels.generator import Generated, generate
 from cudaep.kernels.tiling import main_load, memory_order
 from cudaep.plan.faults import Faults
-from cudaep.plan.layout import Order, dense_strides, reshape_groups, reshaped_strides, row_major
+from cudaep.plan.layout import Order, dense_strides, row_major
 from cudaep.plan.plan import input_buffer
 from cudaep.plan.sizes import Dim, Shape, bounds, multiple_of, product, same, same_shape
 from cudaep.plan.steps import Buffer, Scratch, Step
@@ -44,19 +45,6 @@ def dense_load(dtype: DType, shape: Shape, order: Order, buffer: Buffer | None =
     return Load(dtype, (), Affine(0, dense_strides(shape, order)), buffer or Scratch(size * dtype.itemsize), size)
 
 
-def reshaped(expression: Expression, old: Shape, new: Shape) -> Expression | None:
-    """None where that needs a copy."""
-    groups = reshape_groups(old, new)
-    found = {
-        part.at: reshaped_strides(old, part.at.strides, new, groups)
-        for part in parts(expression)
-        if isinstance(part, Placed)
-    }
-    if any(strides is None for strides in found.values()):
-        return None
-    return moved(expression, lambda at: Affine(at.offset, found[at] or ()))
-
-
 def _advance(at: Affine, steps: Sequence[Dim]) -> Dim:
     return at.offset + sum(step * stride for step, stride in zip(steps, at.strides, strict=True))
 
@@ -66,6 +54,7 @@ class Tensors:
 
     def __init__(self, faults: Faults, input_names: Sequence[str]) -> None:
         self.steps: list[Step] = []
+        self.generated: dict[Step, Generated] = {}
         self._faults = faults
         self._input_names = input_names
         self._expressions: dict[Value, Expression] = {}
@@ -75,6 +64,10 @@ class Tensors:
         """Where the next step must write `value`."""
         out = self._expressions[value] = dense_load(value.dtype, value.shape, order)
         return out
+
+    def generate(self, job: Generated, label: str) -> None:
+        self.steps.append(generate(job, label))
+        self.generated[self.steps[-1]] = job
 
     def run(self, group: Group) -> None:
         value = group.root
@@ -88,11 +81,11 @@ class Tensors:
         natural = memory_order(leader.at.strides, range(value.rank)) if leader and follows else range(value.rank)
         out = self.allocate(value, group.order or tuple(natural))
         label = describe("generated", (node for member in reversed(group.members) for node in member.origins))
-        self.steps.append(generate(expression, value.shape, out, label))
+        self.generate(Generated(expression, value.shape, out), label)
 
     def copy(self, value: Value, out: Load, reason: str) -> Load:
         label = describe(f"copy, since {reason}", value.origins)
-        self.steps.append(generate(self.expression(value), value.shape, out, label))
+        self.generate(Generated(self.expression(value), value.shape, out), label)
         return out
 
     def in_memory(self, value: Value) -> Load:
@@ -138,6 +131,8 @@ class Tensors:
             case Reduce():
                 operand = value.inputs[0]
                 return Total(value.dtype, (self.expression(operand),), value.function, operand.shape, value.axes)
+            case Quantized():
+                return self.expression(expanded(value.inputs, format_of(value)))
             case View():
                 return self._view(value)
             case Reshape():

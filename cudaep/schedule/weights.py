@@ -2,12 +2,13 @@
 
 import dataclasses
 
+from cudaep.dtypes import UINT8
 from cudaep.graph.model import Stored
 from cudaep.ir.fold import FOLDED_ELEMENTS, uniform
 from cudaep.ir.values import Concat, Constant, Known, Value, View
 from cudaep.kernels import scatter
 from cudaep.plan.layout import Order, coalesce, dense_strides, row_major
-from cudaep.plan.sizes import Shape, hint, hints
+from cudaep.plan.sizes import Shape, hint, hints, same
 from cudaep.plan.weights import Piece, Weight
 
 
@@ -47,6 +48,9 @@ def _pieces(value: Value, strides: Shape, offset: int) -> list[Piece]:
     stored = value.stored if isinstance(value, Constant) else Stored.of(value.array)
     # In this one form, a table that a product also reads transposed is the same weight for both.
     runs = coalesce(value.shape, [strides], row_major(value.rank))
+    if len(runs) == 1 and same(strides[runs[0][1]], 1):  # plain bytes, whatever type they are read as
+        flat = dataclasses.replace(stored, dtype=UINT8, shape=(stored.nbytes,))
+        return [Piece(flat, flat.shape, (1,), offset * value.dtype.itemsize)]
     flat = dataclasses.replace(stored, shape=(hint(value.size),))
     return [Piece(flat, tuple(hint(size) for size, _ in runs), tuple(hints(strides[axis] for _, axis in runs)), offset)]
 

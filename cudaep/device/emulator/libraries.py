@@ -55,6 +55,8 @@ class _Call:
 def gemm(step: Gemm, value: Values, memory: Memory) -> None:
     call = _Call(step, value, memory)
     batch, m, n, k = map(value, (step.batch, step.m, step.n, step.k))
+    if batch == 0:
+        return
     wide = widened(step.dtype)
 
     def view(matrix: Matrix, rows: int, columns: int) -> Array:

@@ -1,0 +1,160 @@
+"""Gives each product with a weight its variants for few tokens, which take in the kernels on either side.
+
+All variants stand in one plan, and the number of tokens empties the grids of all but one. A guard would cost a
+new plan, and its compiles, in the middle of traffic.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from cudaep.ir import functions as fn
+from cudaep.kernels.epilogue import Accumulator, fits_epilogue
+from cudaep.kernels.expression import Apply, Expression, Load, Total, parts, reshaped
+from cudaep.kernels.generator import Generated
+from cudaep.kernels.product import RESIDENT_BYTES, OwnProduct, tiles
+from cudaep.kernels.tiling import tile
+from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
+from cudaep.plan.steps import Buffer, Gemm, Launch, Step, buffers_of
+from cudaep.plan.traits import Traits
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    product: OwnProduct  # on its own, with nothing fused
+    library: Sequence[Step]  # the same through cuBLASLt
+    label: str
+
+
+def _only_if(step: Step, chosen: Dim) -> list[Step]:
+    if same(chosen, 0):
+        return []
+    if isinstance(step, Gemm):
+        return [dataclasses.replace(step, batch=step.batch * chosen)]
+    assert isinstance(step, Launch)
+    return [dataclasses.replace(step, blocks=step.blocks * chosen)]  # type: ignore[operator]
+
+
+def _substituted(root: Expression, replacements: dict[Expression, Expression]) -> Expression:
+    for part in parts(root):
+        if part not in replacements:
+            replacements[part] = dataclasses.replace(part, operands=tuple(replacements[p] for p in part.operands))
+    return replacements[root]
+
+
+def _of_part(own: OwnProduct, part: int, features: int) -> Expression:
+    """The product's result for the features from `part * features` on."""
+    replacements: dict[Expression, Expression] = {}
+    for leaf in parts(own.result):
+        if isinstance(leaf, Accumulator):
+            replacements[leaf] = dataclasses.replace(leaf, part=part)
+        elif isinstance(leaf, Load):
+            at = dataclasses.replace(leaf.at, offset=leaf.at.offset + part * features * leaf.at.strides[1])
+            replacements[leaf] = dataclasses.replace(leaf, at=at)
+    return Apply(own.w.dtype, (_substituted(own.result, replacements),), fn.RETYPE)
+
+
+def _with_epilogue(own: OwnProduct, reader: Generated) -> OwnProduct | None:
+    """If the reader maps the result element by element, or its two halves onto each other."""
+    halves = [n for n in (1, 2) if same(product(reader.shape) * n, own.tokens * own.w.features)]
+    if not halves or own.w.features % halves[0] or not fits_epilogue(reader.root):
+        return None
+    features = own.w.features // halves[0]
+    root, out = (reshaped(part, reader.shape, (own.tokens, features)) for part in (reader.root, reader.out))
+    if root is None or not isinstance(out, Load):
+        return None
+    results = {part * features: _of_part(own, part, features) for part in range(halves[0])}
+    replacements: dict[Expression, Expression] = {}
+    for load in parts(root):
+        if isinstance(load, Load) and load.buffer is own.out.buffer:
+            offset = load.at.offset
+            if not (isinstance(offset, int) and offset in results and same_shape(load.at.strides, own.out.at.strides)):
+                return None
+            replacements[load] = results[offset]
+    return dataclasses.replace(own, parts=halves[0], result=_substituted(root, replacements), out=out)
+
+
+def _is_prologue(own: OwnProduct, writer: Generated) -> bool:
+    """Whether it is a norm, or the like, of exactly the product's tokens."""
+    found = parts(writer.root)
+    total = next((part for part in found if isinstance(part, Total)), None)
+    return (
+        total is not None
+        and same_shape(total.shape, writer.shape)
+        and total.axes == (len(writer.shape) - 1,)
+        and same(writer.shape[-1], own.w.depth)
+        and same(writer.out.at.strides[-1], 1)
+        and same(product(writer.shape[:-1]), own.tokens)
+        and same(own.x.offset, 0)
+        and own.w.depth * own.w.dtype.itemsize <= RESIDENT_BYTES
+        and not tile(found, writer.shape, writer.out).interleaved
+    )
+
+
+class _Variants:
+    def __init__(self, steps: Sequence[Step], generated: dict[Step, Generated], outputs: Container[Buffer]) -> None:
+        self.generated = dict(generated)  # those that no product has taken in yet
+        self.replaced: dict[Step, list[Step]] = {}
+        self._outputs = outputs
+        self._users: dict[Buffer, dict[Step, None]] = defaultdict(dict)
+        for step in steps:
+            for buffer in buffers_of(step):
+                self._users[buffer][step] = None
+
+    def neighbour(self, buffer: Buffer, linear: Linear) -> Step | None:
+        """The generated kernel that alone shares the buffer with the product."""
+        others = [step for step in self._users[buffer] if step not in linear.library]
+        return others[0] if len(others) == 1 and others[0] in self.generated and buffer not in self._outputs else None
+
+    def add(self, linear: Linear, traits: Traits) -> None:
+        own, label = linear.product, linear.label
+        library = list(linear.library)
+        after = self.neighbour(own.out.buffer, linear)
+        if after is not None and (fused := _with_epilogue(own, self.generated[after])):
+            own, label = fused, f"{label}; then {after.label}"
+            library.append(after)
+        choices = tiles(own.w, own.parts, traits, own.tf32)
+        if not choices:
+            return
+        if after is not None and after in library:
+            del self.generated[after]
+        variants: list[Step] = []
+        beyond: Dim = 1  # 1 where no variant so far serves the tokens
+        before = self.neighbour(own.x.buffer, linear)
+        alone = all(load.buffer is not own.x.buffer for load in parts(own.result) if isinstance(load, Load))
+        if before is not None and alone and self.generated[before].out.buffer is own.x.buffer:
+            beyond = at_least(own.tokens, 2)
+            if not same(beyond, 1) and _is_prologue(own, self.generated[before]):
+                first = f"for 1 token: {before.label}; then {label}"
+                variants += _only_if(
+                    own.launch(choices[0][1], 1, traits, first, self.generated.pop(before)), 1 - beyond
+                )
+                self.replaced[before] = _only_if(before, beyond)
+            else:
+                beyond = 1
+        for most, choice in choices:
+            rest = 0 if most is None else at_least(own.tokens, most + 1)  # it serves what `beyond` has and this lacks
+            if not same(beyond - rest, 0):
+                served = "any number of" if most is None else f"up to {most}"
+                variants += _only_if(
+                    own.launch(choice, most, traits, f"for {served} tokens: {label}", None), beyond - rest
+                )
+            beyond = rest
+        # They go where the last of the steps that they stand for was, since only there are all operands ready.
+        for step in library:
+            self.replaced[step] = _only_if(step, beyond)
+        self.replaced[library[-1]] += variants
+
+
+def add_variants(
+    steps: Sequence[Step],
+    linears: Sequence[Linear],
+    generated: dict[Step, Generated],
+    outputs: Container[Buffer],
+    traits: Traits,
+) -> list[Step]:
+    variants = _Variants(steps, generated, outputs)
+    for linear in linears:
+        variants.add(linear, traits)
+    return [new for step in steps for new in variants.replaced.get(step, [step])]
