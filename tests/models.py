@@ -1,5 +1,7 @@
 """Small ONNX models for tests, written in ONNX's textual syntax."""
 
+import re
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -39,3 +41,11 @@ def compute(body, inputs, opset=21, **initializers):
 def draw(*shape, dtype=np.float32, seed=0):
     """Normally distributed values, the same for the same shape and seed."""
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
+
+
+def explained(body, inputs, opset=21, **initializers):
+    """As `compute`, and also the steps that `explain()` lists for those inputs."""
+    with cudaep.Session(model_for(body, inputs, opset, **initializers)) as session:
+        result = session.run(inputs)["y"]
+        steps = re.findall(r"^ +\d+  (.*)$", session.explain(), re.MULTILINE)
+    return result, [step for step in steps if not step.endswith("(for other sizes)")]

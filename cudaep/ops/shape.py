@@ -11,7 +11,7 @@ from cudaep.graph.model import Stored
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, cast, require, retype, widen
-from cudaep.ir.fold import contents, dims, ints, known, uniform
+from cudaep.ir.fold import contents, dims, ints, known
 from cudaep.ir.values import Value
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import LARGEST, Dim, ceil_div, hints, product, same
@@ -196,6 +196,6 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 def dropout(
     x: Value, share: Value | None = None, training: Value | None = None, *, ratio: float = 0.5, seed: int = 0
 ) -> list[Value]:
-    if training is not None and (share is None or uniform(share) != 0) and contents(training, "mode").any():
+    if training is not None and contents(training, "mode").any() and (not share or contents(share, "ratio").any()):
         raise UnsupportedError("training mode is not supported. Export the model for inference")
     return [x, views.full(x.shape, True, dtypes.BOOL)]

@@ -1,0 +1,94 @@
+"""Attention as exporters spell it. Fused, it gives what its nodes would give."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import cudaep
+from cudaep.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tests.models import draw, explained, model
+
+TOLERANCE = {FLOAT32: 2e-5, FLOAT16: 4e-3, BFLOAT16: 3e-2}
+HEADS = " ".join(f"{x}r = Reshape({x}, split) {x}h = Transpose<perm=[0, 2, 1, 3]>({x}r)" for x in "qkv")
+SCORES = {
+    "scaled scores": "kt = Transpose<perm=[0, 2, 3, 1]>(kr) qk = MatMul(qh, kt) s = Div(qk, four)",
+    "scaled factors": """ks = Shape(kh) lead = Shape<end=2>(kh) length = Shape<start=2, end=3>(kh)
+        size = Shape<start=3>(kh) flat = Concat<axis=0>(any, length, size) k3 = Reshape(kh, flat)
+        k3t = Transpose<perm=[0, 2, 1]>(k3) back = Concat<axis=0>(lead, size, length) kt = Reshape(k3t, back)
+        qs = Mul(qh, half) kts = Mul(kt, half) s = MatMul(qs, kts)""",
+}
+PLAIN = "a = Add(s, mask) p = Softmax(a)"
+ZEROED = "a = Add(s, mask) raw = Softmax(a) bad = IsNaN(raw) p = Where(bad, zero, raw)"
+MERGE = "o = MatMul(p, vh) ot = Transpose<perm=[0, 2, 1, 3]>(o) y = Reshape(ot, merge)"
+
+
+def constants(dtype):
+    numbers = {name: np.array(number, dtype) for name, number in {"four": 4, "half": 0.5, "zero": 0}.items()}
+    return {"split": [0, 0, 2, 16], "merge": [0, 0, 32], "any": [-1], **numbers}
+
+
+def feeds(dtype, hidden, batch=3, length=7):
+    """The first sequence has its last key hidden, and the last has them all."""
+    mask = np.zeros((batch, 1, 1, length), dtype)
+    mask[0, ..., -1] = mask[-1] = hidden
+    return {"mask": mask, **{x: draw(batch, length, 32, dtype=dtype, seed=ord(x)) for x in "qkv"}}
+
+
+@np.errstate(all="ignore")
+def reference(inputs, zeroed=False, scale=0.25):
+    q, k, v = (inputs[x].astype(FLOAT32).reshape(*inputs[x].shape[:2], 2, 16).swapaxes(1, 2) for x in "qkv")
+    scores = q @ k.swapaxes(2, 3) * np.float32(scale) + inputs["mask"].astype(FLOAT32)
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    shares = powers / powers.sum(-1, keepdims=True)
+    return ((np.nan_to_num(shares) if zeroed else shares) @ v).swapaxes(1, 2).reshape(inputs["q"].shape)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("zeroed", [False, True], ids=["plain", "zeroed"])
+@pytest.mark.parametrize("hidden", ["small", "least", "infinite"])
+@pytest.mark.parametrize("spelling", SCORES)
+def test_attention_is_one_kernel(spelling, hidden, zeroed, dtype):
+    inputs = feeds(dtype, {"small": -8, "least": ml_dtypes.finfo(dtype).min, "infinite": -np.inf}[hidden])
+    y, steps = explained(
+        f"{HEADS} {SCORES[spelling]} {ZEROED if zeroed else PLAIN} {MERGE}", inputs, **constants(dtype)
+    )
+    assert [step.split(":")[0] for step in steps] == ["flash attention"]
+    assert_allclose(y.astype(FLOAT32), reference(inputs, zeroed), atol=TOLERANCE[dtype] * (1 + 2 * (hidden == "least")))
+
+
+@pytest.mark.parametrize(
+    ("weights", "scale", "fused"),
+    [
+        ("n = Mul(s, minus) a = Add(mask, n) p = Softmax(a)", -0.25, True),
+        ("n = Mul(s, zero) a = Add(mask, n) p = Softmax(a)", 0, False),
+        ("hide = Less(mask, zero) a = Where(hide, mask, s) p = Softmax(a)", 0.25, False),
+    ],
+)
+def test_other_scales_and_masks(weights, scale, fused):
+    inputs = feeds(FLOAT32, -1e30)
+    body = f"{HEADS} {SCORES['scaled scores']} {weights} {MERGE}"
+    y, steps = explained(body, inputs, minus=np.float32(-1), **constants(FLOAT32))
+    assert any("flash attention" in step for step in steps) == fused
+    assert_allclose(y, reference(inputs, scale=scale), atol=2e-5)
+
+
+@pytest.mark.parametrize(("dtype", "inner", "fused"), [(FLOAT16, 1, True), (FLOAT32, 10, False)])
+def test_only_a_wider_softmax_is_fused(dtype, inner, fused):
+    inputs = feeds(dtype, -np.inf if fused else -1e30)  # which the narrower type makes infinite
+    weights = f"a = Add(s, mask) c = Cast<to={inner}>(a) w = Softmax(c) p = CastLike(w, q)"
+    y, steps = explained(f"{HEADS} {SCORES['scaled scores']} {weights} {MERGE}", inputs, **constants(dtype))
+    assert any("flash attention" in step for step in steps) == fused
+    assert_allclose(y, reference(feeds(dtype, -np.inf)), atol=4e-3)
+
+
+@pytest.mark.parametrize("spelling", SCORES)
+def test_many_shapes_share_a_plan(spelling):
+    declared = "float[B, 1, 1, S] mask, float[B, S, 32] q, float[B, S, 32] k, float[B, S, 32] v"
+    text = f"({declared}) => (z) {{ {HEADS} {SCORES[spelling]} {ZEROED} {MERGE} z = Add(y, q) }}"
+    with cudaep.Session(model(text, **constants(FLOAT32))) as session:
+        for batch in 1, 2, 5:
+            for length in 1, 2, 7, 16, 33, 64:
+                inputs = feeds(FLOAT32, -8, batch, length)
+                assert_allclose(session.run(inputs)["z"], reference(inputs) + inputs["q"], atol=2e-5)
+        assert session.metrics().plans == 1

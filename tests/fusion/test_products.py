@@ -1,0 +1,81 @@
+"""What joins a matrix product or a convolution, and what must not."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from cudaep.device import open_device
+from cudaep.fusion.epilogue import RELU_KEEPS_NAN
+from tests.models import draw, explained
+from tests.random_graphs import convolve
+
+X, R, B = draw(16, 16), draw(16, 16, seed=1), draw(16)
+W, U, V = (draw(16, 16, seed=seed) for seed in (2, 3, 4))
+
+
+def products(steps):
+    return [step.split(": ")[1].split(",")[0] for step in steps if step.startswith(("cuBLASLt", "cuDNN"))]
+
+
+@pytest.mark.parametrize(
+    ("body", "expected", "fused"),
+    [
+        ("p = MatMul(x, w) y = Add(b, p)", X @ W + B, ["MatMul + Add"]),
+        ("p = MatMul(x, w) q = Add(p, b) y = Add(r, q)", X @ W + B + R, ["MatMul + Add + Add"]),
+        ("y = Gemm<alpha=0.5, beta=2.0, transB=1>(x, w, b)", X @ W.T / 2 + 2 * B, ["Gemm"]),
+        ("y = Gemm<transA=1>(x, w, r)", X.T @ W + R, ["Gemm"]),
+        ("p = MatMul(x, w) y = Add(p, x)", X @ W + X, ["MatMul + Add"]),
+        ("p = MatMul(x, w) y = Add(p, column)", X @ W + B[:, None], ["MatMul"]),
+        ("p = MatMul(x, w) y = Add(p, p)", X @ W * 2, ["MatMul"]),
+        ("p = MatMul(x, w) q = Add(p, b) y = Mul(p, q)", (X @ W) * (X @ W + B), ["MatMul"]),
+        ("p = MatMul(x, w) t = Transpose(p) y = Add(t, b)", (X @ W).T + B, ["MatMul"]),
+        ("p = MatMul(x, w) q = Relu(p) y = Add(q, b)", np.maximum(X @ W, 0) + B, ["MatMul"]),
+        ("p = MatMul(x, w) y = Sub(b, p)", B - X @ W, ["MatMul"]),
+    ],
+)
+def test_epilogues_of_a_matrix_product(body, expected, fused):
+    y, steps = explained(body, {"x": X, "r": R}, w=W, b=B, column=B[:, None])
+    assert products(steps) == fused
+    assert_allclose(y, expected, 1e-5, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected", "count"),
+    [
+        ("q = Gemm(x, w, b) k = MatMul(x, u) j = Gemm<transB=1>(x, v, b)", [X @ W + B, X @ U, X @ V.T + B], 1),
+        ("q = MatMul(x, w) k = Gemm<alpha=2.0>(x, u) j = MatMul(x, v)", [X @ W, X @ U * 2, X @ V], 2),
+        ("q = MatMul(x, w) k = MatMul(x, u) j = MatMul(r, u)", [X @ W, X @ U, R @ U], 3),
+    ],
+    ids=["merged", "another alpha", "a shared weight"],
+)
+def test_products_of_one_input_merge(body, expected, count):
+    y, steps = explained(f"{body} y = Concat<axis=0>(q, k, j)", {"x": X, "r": R}, w=W, u=U, v=V, b=B)
+    assert len(products(steps)) == count
+    assert_allclose(y, np.concatenate(expected), 1e-5, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rest", "reference", "fused"),
+    [
+        ("y = Relu(c)", lambda c, x: np.maximum(c, 0), "Conv + Relu"),
+        ("s = Add(c, x) y = Relu(s)", lambda c, x: np.maximum(c + x, 0), "Conv + Add + Relu"),
+        ("s = Relu(c) y = Add(s, x)", lambda c, x: np.maximum(c, 0) + x, "Conv + Relu"),
+        ("s = Relu(c) y = Add(s, c)", lambda c, x: np.maximum(c, 0) + c, "Conv"),
+        ("y = Add(c, b)", lambda c, x: c + B, "Conv"),
+    ],
+    ids=["relu", "residual", "residual after relu", "two readers", "a vector along the width"],
+)
+def test_epilogues_of_a_convolution(rest, reference, fused, device):
+    x, w = draw(2, 16, 4, 16), draw(16, 16, 3, 3)
+    y, steps = explained(f"c = Conv<pads=[1, 1, 1, 1]>(x, w, b) {rest}", {"x": x}, w=w, b=B)
+    keeps_nan = open_device(device).traits.arch in RELU_KEEPS_NAN
+    assert products(steps) == [fused if keeps_nan else fused.removesuffix(" + Relu")]
+    assert_allclose(y, reference(convolve(x, w, 1, [1, 1], [1, 1], [1] * 4) + B[:, None, None], x), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("size", [8, 9])
+def test_patches_are_a_matrix_product(size):
+    x, w = draw(2, 3, size, 12), draw(16, 3, 4, 4)
+    y, steps = explained("y = Conv<strides=[4, 4]>(x, w, b)", {"x": x}, w=w, b=B)
+    assert sum(step.startswith("cuBLASLt") for step in steps) == 1
+    assert_allclose(y, convolve(x, w, 1, [4, 4], [1, 1], [0] * 4) + B[:, None, None], 1e-4, 1e-4)

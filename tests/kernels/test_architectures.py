@@ -1,0 +1,53 @@
+"""Every family of kernel that a session generates compiles for each supported GPU. No driver is needed."""
+
+from contextlib import closing
+
+import pytest
+
+from cudaep.graph.read import open_model
+from cudaep.kernels.nvrtc import compile_kernels
+from cudaep.kernels.scatter import scatter
+from cudaep.kernels.transfer import restride, transfer
+from cudaep.ops.elementwise import UNARY
+from cudaep.plan.steps import Given
+from cudaep.plan.traits import Traits
+from cudaep.runtime.planner import Planner
+from tests.models import model
+
+EVERY_FUNCTION = " ".join(f"f{name} = {name}(x)" for name in UNARY if name not in ("IsNaN", "Not"))
+FLOATS = f"""{EVERY_FUNCTION} g = Gelu(x) p = Pow(x, x) m = Mod(x, g) r = Mod<fmod=1>(x, g)
+    y = Sum(p, m, r, {", ".join(f"f{name}" for name in UNARY if name not in ("IsNaN", "Not"))})"""
+INTEGERS = "a = Abs(x) s = Sign(x) d = Div(x, a) m = Mod(x, a) p = Pow(x, d) y = Max(s, m, p)"
+FAMILIES = {
+    "functions of float16": ("float16[N] x", FLOATS),
+    "functions of float64": ("double[N] x", FLOATS),
+    "functions of integers": ("int32[N] x", INTEGERS),
+    "casts": ("double[N, 8] x", "b = Cast<to=16>(x) i = Cast<to=3>(b) u = Cast<to=13>(x) t = Cast<to=9>(i)"
+              " h = Cast<to=10>(u) f = Cast<to=10>(t) y = Where(t, h, f)"),
+    "64-bit offsets": ("bfloat16[65536, 65536] x", "y = Relu(x)"),
+    "transpose": ("float16[M, N] x", "y = Transpose(x)"),
+    "concat": ("uint8[N, 8] x", "y = Concat<axis=0>(x, x)"),
+    "gather": ("bfloat16[100, 64] x, int32[N] i", "y = Gather(x, i)"),
+    "rows within a warp": ("float16[N, 64] x", "y = Softmax(x)"),
+    "rows across warps": ("bfloat16[N, 4096] x", "y = LayerNormalization(x, x)"),
+    "rows in a loop": ("double[N, 20000] x", "y = Softmax(x)"),
+    "rows in two stages": ("float[1, 100001] x", "y = ArgMax<axis=1>(x)"),
+    "rows of booleans": ("bool[N, 1000] x", "y = ReduceMax(x)"),
+    "windows": ("float16[N, 8, 32, 32] x", "y = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x)"),
+    "short columns": ("int64[100, N] x", "y = ArgMin(x)"),
+    "long columns": ("float[1000, 64] x", "y = Softmax<axis=0>(x)"),
+}  # fmt: skip
+
+
+def generated(inputs, body, arch):
+    with closing(open_model(model(f"({inputs}) => (y) {{ {body} }}"), None)) as source:
+        planner = Planner(source.model, Traits(arch, multiprocessors=64, shared_bytes=64 << 10), tf32=False)
+        return planner.plan(planner.nominal()).steps
+
+
+@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120])
+def test_every_family_compiles(arch):
+    launches = [launch for inputs, body in FAMILIES.values() for launch in generated(inputs, body, arch)]
+    launches += [transfer(Given("blocks"), [], ""), *(make(size) for make in (restride, scatter) for size in (1, 8))]
+    cubins, _ = compile_kernels([launch.kernel for launch in launches], arch)
+    assert len(cubins) > len(FAMILIES) and all(cubin.startswith(b"\x7fELF") for cubin in cubins)

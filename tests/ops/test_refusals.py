@@ -1,0 +1,77 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cudaep
+from cudaep.ops.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS
+from tests.models import compute, draw, model
+
+
+def test_one_error_at_load_lists_every_node_that_cannot_run():
+    text = """(float[N, 4] x) => (y, other) {
+        first = Det(x)
+        fine = Relu(first)
+        second = Hardmax(fine)
+        y = Softmax<colour=1>(second)
+        other = Pad<mode="reflect">(x, pads)
+    }"""
+    with pytest.raises(cudaep.UnsupportedError) as raised:
+        cudaep.Session(model(text, pads=[0, 1, 0, 1]))
+    message = str(raised.value)
+    assert set(re.findall(r"node '(\w+)'", message)) == {"first", "second", "y", "other"}
+    assert all(part in message for part in ("4 of the model's 5 nodes", "'colour'", "'reflect'", "docs/operators.md"))
+
+
+@pytest.mark.parametrize("opset", [OLDEST_OPSET - 1, NEWEST_OPSET + 1])
+def test_an_opset_out_of_range_is_refused(opset):
+    with pytest.raises(cudaep.UnsupportedError, match=f"opset {opset}.*version_converter"):
+        compute("y = Relu(x)", {"x": draw(2)}, opset)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y = Softmax<axis=1.5>(x)", "'axis' has a type"),
+        ("y = Transpose<perm=1>(x)", "'perm' has a type"),
+        ('y = LeakyRelu<alpha="big">(x)', "'alpha' has a type"),
+        ("y = Softmax<axis=3>(x)", "axis 3 does not exist"),
+        ("y = Transpose<perm=[0, 0, 1]>(x)", "twice"),
+        ("y = Concat(x, x)", "'axis' is missing"),
+        ("y = Add(x)", "input is missing"),
+        ("y = Relu(x, x)", "at most 1"),
+        ("y = Add(x, ints)", "one type"),
+        ("y = Exp(ints)", "it gets int64"),
+        ("y = Cast<to=99>(x)", "no ONNX type"),
+        ("y = Cast<to=8>(x)", "it gives object"),
+        ("y = LayerNormalization<stash_type=99>(x, x)", "no ONNX type"),
+        ("y = LayerNormalization<stash_type=8>(x, x)", "stash_type"),
+        ("y = MatMul(x, x)", "cannot multiply"),
+        ("y = Reshape(x, ints)", "cannot reshape"),
+        ("y = Reshape(x, floats)", "integers are accepted"),
+        ("y = Gather(x, floats)", "int32 or int64"),
+        ("y = Gather(floats, ints)", "index 5 is out of range"),
+        ("y = MaxPool<kernel_shape=[5]>(x)", "larger than the padded shape"),
+        ("y = MaxPool<kernel_shape=[2], strides=[0]>(x)", "must be positive"),
+        ("y = Conv<group=2>(x, x)", "2 groups"),
+        ("y = Conv<pads=[1]>(x, x)", "do not fit a window"),
+        ("y = Pad(x, ints)", "2 pads do not fit"),
+        ("y = Tile(x, ints)", "2 repeats do not fit"),
+        ("y, z = Split(x, ints)", "cannot split"),
+        ("y = Range(ints, ints, ints)", "cannot reshape"),
+        ("y = Gemm<alpha=0.5>(counts, counts)", "alpha and beta"),
+        ("i = Cast<to=7>(big) s = ReduceMax(i) y = ConstantOfShape(s)", "depends on data"),
+    ],
+)
+def test_a_faulty_node_is_named_with_its_cause(body, cause):
+    constants = {"ints": [5, 7], "floats": draw(2), "counts": np.ones((2, 2), np.uint32)}
+    with pytest.raises(cudaep.Error, match=rf"node 'y' \(\w+\).*{cause}"):
+        compute(body, {"x": draw(2, 3, 4), "big": draw(100)}, **constants)
+
+
+def test_the_docs_list_the_registered_operators():
+    text = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
+    table = text.split("## Operators")[1].split("\n## ")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(name for _, name in OPERATORS)
+    assert f"opsets {OLDEST_OPSET} to {NEWEST_OPSET}" in text

@@ -1,0 +1,14 @@
+import random
+
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from tests.random_graphs import SIZES, Graph
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(seed=st.integers(0, 2**32), length=st.sampled_from([6, 10, 14]), sizes=st.permutations(SIZES))
+def test_a_random_graph_agrees_with_numpy_at_every_shape(seed, length, sizes):
+    graph = Graph(random.Random(seed), length)
+    note(graph.text())
+    graph.check(sizes)

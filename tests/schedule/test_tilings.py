@@ -1,0 +1,90 @@
+"""Each way in which a generated kernel spreads its points over threads."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import cudaep
+from tests.models import compute, explained, model
+
+# On both sides of every length at which the size of a team changes.
+LENGTHS = [2, 3, 16, 17, 31, 33, 127, 129, 255, 257, 512, 516, 1024, 1025, 2052, 4095, 4097, 8200, 16384, 16388, 32776]
+CENTRE = "total = ReduceSum(x, axes) y = Sub(x, total)"
+
+
+def whole(*shape, dtype="f4"):
+    """Their sums are exact in any order."""
+    return np.random.default_rng(shape).integers(-2, 3, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_rows_of_a_fixed_length(length, dtype):
+    x = whole(5, length, dtype=dtype)
+    assert_array_equal(compute(CENTRE, {"x": x}, axes=[1]), x - x.sum(1, float, keepdims=True))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("dtype", "name"), [("f4", "float"), ("f2", "float16"), ("i8", "int64")])
+def test_rows_of_any_length_share_a_few_plans(axis, dtype, name):
+    with cudaep.Session(model(f"({name}[M, N] x) => (y) {{ {CENTRE} }}", axes=[axis])) as session:
+        for length in [1, *LENGTHS]:
+            for rows in 1, 8, 19:
+                x = whole(*((rows, length) if axis else (length, rows)), dtype=dtype)
+                assert_array_equal(session.run({"x": x})["y"], x - x.sum(axis, float, keepdims=True))
+        assert session.metrics().plans <= 10
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((65536,), (0,)),
+        ((2, 70001), (1,)),
+        ((70001, 3), (0,)),
+        ((300, 2, 301), (0, 2)),
+        ((9, 8193), (0, 1)),
+        ((5, 3, 2, 2999), (0, 1, 2, 3)),
+    ],
+)
+def test_a_few_long_rows_are_summed_in_two_stages(shape, axes):
+    x = whole(*shape)
+    y, steps = explained("y = ReduceSum(x, axes)", {"x": x}, axes=axes)
+    assert len(steps) == 2
+    assert_array_equal(y, x.sum(axes, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("op", "reference"),
+    [
+        ("ReduceMax", np.max),
+        ("ReduceMin", np.min),
+        ("ReduceProd", np.prod),
+        ("ArgMin<axis=1>", lambda x: x.argmin(1)),
+    ],
+)
+def test_long_rows_of_any_length_share_a_plan(op, reference):
+    with cudaep.Session(model(f"(float[1, N] x) => (y) {{ y = {op}(x) }}")) as session:
+        for length in 65536, 65537, 73727, 81920, 100_003:
+            x = np.full((1, length), 1 if op == "ReduceMin" else -1, np.float32)
+            x[0, -1] *= 3
+            assert session.run({"x": x})["y"].item() == reference(x)
+        assert session.metrics().plans <= 3  # the one made at load, and those with and without vectors
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "i8"])
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((40, 56), [1, 0]), ((67, 35), [1, 0]), ((2, 48, 5, 7), [0, 2, 3, 1]), ((2, 9, 8, 40), [0, 3, 1, 2])],
+)
+def test_transposes_of_a_fixed_shape(shape, order, dtype):
+    x = np.random.default_rng(0).integers(0, 256, shape).astype(dtype)
+    assert_array_equal(compute(f"y = Transpose<perm={order}>(x)", {"x": x}), x.transpose(order))
+
+
+def test_transposes_of_any_shape_share_a_few_plans():
+    text = "(float16[A, B, C] x, float16[C, B, A] r) => (y) { t = Transpose(x) y = Add(t, r) }"
+    with cudaep.Session(model(text)) as session:
+        for shape in (1, 1, 1), (17, 3, 5), (16, 1, 33), (1, 9, 64), (72, 16, 61), (65, 17, 64):
+            x, r = whole(*shape, dtype="f2"), whole(*shape[::-1], dtype="f2")
+            assert_array_equal(session.run({"x": x, "r": r})["y"], x.T + r)
+        assert session.metrics().plans <= 3
