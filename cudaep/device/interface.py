@@ -91,6 +91,15 @@ class Device(Protocol):
         """Back part of a reservation with new memory, which `unmap` of the same range gives back."""
 
     def unmap(self, address: int, nbytes: int) -> None: ...
+    def create_page(self) -> int:
+        """A handle to one granule of new memory, which can be mapped at several addresses at once."""
+
+    def map_page(self, address: int, page: int) -> None:
+        """`unmap` of that granule undoes this, and leaves the page's contents alone."""
+
+    def release_page(self, page: int) -> None:
+        """It must be mapped nowhere."""
+
     def pin(self, address: int, nbytes: int) -> int:
         """Page-lock host memory, and return the address at which kernels reach it."""
 

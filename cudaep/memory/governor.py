@@ -21,6 +21,7 @@ class Tier(Enum):
 class Role(Enum):
     WEIGHTS = "weights"
     ACTIVATIONS = "activations"
+    KV = "the KV cache"
     TRANSFERS = "transfers"
     RESULTS = "results"
 

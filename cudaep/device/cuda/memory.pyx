@@ -69,24 +69,50 @@ cdef class Memory:
                 previous = self.context.enter()
                 self.context.finish(previous, cydriver.cuMemAddressFree(address, nbytes), "give back addresses")
 
-    def map(self, uintptr_t address, size_t nbytes):
-        cdef cydriver.CUmemGenericAllocationHandle memory = 0
+    cdef cydriver.CUresult attach(
+        self, uintptr_t address, size_t nbytes, cydriver.CUmemGenericAllocationHandle memory
+    ) noexcept nogil:
         cdef cydriver.CUmemAccessDesc access
-        cdef bytes text = b"map %d bytes" % nbytes
-        cdef const char* action = text
         access.location = self.properties.location
         access.flags = cydriver.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        status = cydriver.cuMemMap(address, nbytes, 0, memory, 0)
+        if status == cydriver.CUDA_SUCCESS:
+            status = cydriver.cuMemSetAccess(address, nbytes, &access, 1)
+            if status != cydriver.CUDA_SUCCESS:
+                cydriver.cuMemUnmap(address, nbytes)
+        return status
+
+    def map(self, uintptr_t address, size_t nbytes):
+        cdef cydriver.CUmemGenericAllocationHandle memory = 0
+        cdef bytes text = b"map %d bytes" % nbytes
+        cdef const char* action = text
         with nogil:
             previous = self.context.enter()
             status = cydriver.cuMemCreate(&memory, nbytes, &self.properties, 0)
             if status == cydriver.CUDA_SUCCESS:
-                status = cydriver.cuMemMap(address, nbytes, 0, memory, 0)
-                if status == cydriver.CUDA_SUCCESS:
-                    status = cydriver.cuMemSetAccess(address, nbytes, &access, 1)
-                    if status != cydriver.CUDA_SUCCESS:
-                        cydriver.cuMemUnmap(address, nbytes)
+                status = self.attach(address, nbytes, memory)
                 cydriver.cuMemRelease(memory)  # the mapping holds a reference of its own
             self.context.finish(previous, status, action)
+
+    def create_page(self):
+        cdef cydriver.CUmemGenericAllocationHandle page = 0
+        cdef size_t nbytes = self.granule
+        with nogil:
+            previous = self.context.enter()
+            self.context.finish(previous, cydriver.cuMemCreate(&page, nbytes, &self.properties, 0), "create a page")
+        return page
+
+    def map_page(self, uintptr_t address, cydriver.CUmemGenericAllocationHandle page):
+        cdef size_t nbytes = self.granule
+        with nogil:
+            previous = self.context.enter()
+            self.context.finish(previous, self.attach(address, nbytes, page), "map a page")
+
+    def release_page(self, cydriver.CUmemGenericAllocationHandle page):
+        if self.context.alive():
+            with nogil:
+                previous = self.context.enter()
+                self.context.finish(previous, cydriver.cuMemRelease(page), "release a page")
 
     def unmap(self, uintptr_t address, size_t nbytes):
         if self.context.alive():

@@ -12,7 +12,8 @@ LOCK = threading.RLock()
 
 # Every call, and the error that it is most likely to meet on a GPU.
 _FAILURES: dict[str, type[Error]] = {
-    **dict.fromkeys(("allocate", "reserve", "map", "pin"), OutOfMemoryError),
+    **dict.fromkeys(("allocate", "reserve", "map", "create_page", "map_page", "pin"), OutOfMemoryError),
+    "release_page": DeviceError,
     **dict.fromkeys(("memory_info", "free", "unreserve", "unmap", "unpin", "wait", "load", "program"), DeviceError),
     **dict.fromkeys(("event", "event_passed", "event_wait", "event_close"), DeviceError),
     **dict.fromkeys(("stream", "borrow_stream", "stream_wait", "stream_close"), DeviceError),

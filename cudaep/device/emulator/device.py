@@ -79,6 +79,18 @@ class Emulator:
         with self._calls.enter("unmap"):
             self._memory.unmap(address, nbytes)
 
+    def create_page(self) -> int:
+        with self._calls.enter("create_page"):
+            return self._memory.create_page()
+
+    def map_page(self, address: int, page: int) -> None:
+        with self._calls.enter("map_page"):
+            self._memory.map_page(address, page)
+
+    def release_page(self, page: int) -> None:
+        with self._calls.enter("release_page"):
+            self._memory.release_page(page)
+
     def pin(self, address: int, nbytes: int) -> int:
         with self._calls.enter("pin"):
             return self._memory.pin(address, nbytes)

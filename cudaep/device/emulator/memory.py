@@ -2,8 +2,10 @@
 
 import bisect
 import ctypes
+import itertools
 import mmap
 import os
+import weakref
 from collections import deque
 
 from cudaep.errors import DeviceError, OutOfMemoryError
@@ -14,12 +16,15 @@ ALIGNMENT = 256  # what cuMemAlloc promises
 POISON = 0xFF  # NaN in every float type
 _QUARANTINED = 64  # so many freed ranges keep their addresses, so that a stale pointer does not find new memory
 _PROT_NONE = 0
+_MAP_FIXED = 0x10
+_PUNCH_HOLE = 0x03  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.mprotect.argtypes = _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 
 
 def _checked(result: int) -> int:
@@ -80,6 +85,12 @@ class Memory:
         self._mapped = Ranges()
         self._spans: dict[int, tuple[int, int]] = {}  # the pages around each allocation and reservation
         self._quarantine: deque[tuple[int, int]] = deque()
+        # A page is a granule of one file in memory, and its handle is its offset there.
+        self._file = ctypes.CDLL(None).memfd_create(b"cudaep pages", 1)  # some builds of Python lack the wrapper
+        weakref.finalize(self, os.close, self._file).atexit = False
+        self._offsets = itertools.count(GRANULE, GRANULE)
+        self._pages: set[int] = set()
+        self._page_at: dict[int, int] = {}
 
     def require(self, address: int, nbytes: int, what: str) -> None:
         """Raise unless the device can reach the whole range."""
@@ -121,9 +132,7 @@ class Memory:
         self._retire(address)
 
     def map(self, address: int, nbytes: int) -> None:
-        whole = nbytes > 0 and address % GRANULE == nbytes % GRANULE == 0
-        if not whole or not self._reserved.cover(address, nbytes) or self._mapped.overlap(address, nbytes):
-            raise DeviceError(f"cannot map {nbytes} bytes at {address:#x}: not whole granules, reserved and unmapped.")
+        self._require_vacant(address, nbytes)
         self._require_room(nbytes)
         _commit(address, nbytes)
         self._mapped.add(address, nbytes)
@@ -132,8 +141,36 @@ class Memory:
     def unmap(self, address: int, nbytes: int) -> None:
         if self._mapped.sizes.get(address) != nbytes:
             raise DeviceError(f"cannot unmap {nbytes} bytes at {address:#x}: not one whole mapping.")
-        self.used -= self._mapped.remove(address)
-        _decommit(address, nbytes)
+        self._mapped.remove(address)
+        if self._page_at.pop(address, None):
+            _checked(_libc.mmap(address, nbytes, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1, 0))
+        else:
+            self.used -= nbytes
+            _decommit(address, nbytes)
+
+    def create_page(self) -> int:
+        self._require_room(GRANULE)
+        page = next(self._offsets)
+        os.pwrite(self._file, bytes([POISON]) * GRANULE, page)
+        self._pages.add(page)
+        self.used += GRANULE
+        return page
+
+    def map_page(self, address: int, page: int) -> None:
+        self._require_vacant(address, GRANULE)
+        if page not in self._pages:
+            raise DeviceError(f"cannot map the page {page:#x}: there is none.")
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        _checked(_libc.mmap(address, GRANULE, access, mmap.MAP_SHARED | _MAP_FIXED, self._file, page))
+        self._mapped.add(address, GRANULE)
+        self._page_at[address] = page
+
+    def release_page(self, page: int) -> None:
+        if page not in self._pages or page in self._page_at.values():
+            raise DeviceError(f"cannot release the page {page:#x}: there is none, or it is still mapped.")
+        self._pages.remove(page)
+        self.used -= GRANULE
+        _checked(_libc.fallocate(self._file, _PUNCH_HOLE, page, GRANULE))
 
     def pin(self, address: int, nbytes: int) -> int:
         if address <= 0 or nbytes <= 0 or self.pinned.overlap(address, nbytes):
@@ -145,6 +182,11 @@ class Memory:
         if address not in self.pinned.sizes:
             raise DeviceError(f"cannot unpin {address:#x}: no pinned range starts there.")
         self.pinned.remove(address)
+
+    def _require_vacant(self, address: int, nbytes: int) -> None:
+        whole = nbytes > 0 and address % GRANULE == nbytes % GRANULE == 0
+        if not whole or not self._reserved.cover(address, nbytes) or self._mapped.overlap(address, nbytes):
+            raise DeviceError(f"cannot map {nbytes} bytes at {address:#x}: not whole granules, reserved and unmapped.")
 
     def _require_room(self, nbytes: int) -> None:
         if self.used + nbytes > self.capacity:

@@ -1,0 +1,105 @@
+"""Buffers that grow behind fixed addresses, and can hold their first bytes in common."""
+
+from dataclasses import dataclass, field
+
+from cudaep.device.interface import Device, Stream
+from cudaep.memory.arena import round_up
+from cudaep.memory.governor import Account, Lease, Role, Tier
+
+
+@dataclass(eq=False)
+class _Page:
+    handle: int
+    lease: Lease
+    owners: set[int] = field(default_factory=set)  # the buffers that map it, all at one offset
+
+
+class PagedBuffers:
+    """`count` buffers, `span` bytes apart from `address` on. A page is leased once, however many buffers map it.
+
+    Only `stream` may use them. Copies are queued there, and it is waited for before anything is unmapped.
+    """
+
+    def __init__(self, device: Device, account: Account, role: Role, stream: Stream, count: int, most: int) -> None:
+        assert device.granule is not None
+        self._device, self._account, self._role, self._stream = device, account, role, stream
+        self._page_bytes = device.granule
+        self._pages: list[dict[int, _Page]] = [{} for _ in range(count)]  # by offset
+        self.span = round_up(most, self._page_bytes)
+        self.address = device.reserve(count * self.span)
+
+    def make_writable(self, buffer: int, start: int, stop: int) -> int:
+        """Give the buffer pages of its own for these bytes, keeping those before. Returns where the last page ends."""
+        size = self._page_bytes
+        for offset in range(start - start % size, stop, size):
+            page = self._pages[buffer].get(offset)
+            if page is None or len(page.owners) > 1:
+                self._renew(buffer, offset)
+                if page is not None and offset < start:
+                    self._copy(buffer, min(page.owners), offset, start - offset)
+        return round_up(stop, size)
+
+    def share(self, target: int, source: int, nbytes: int) -> None:
+        """Make the first `nbytes` of `target` those of `source`: whole pages by mapping them, the rest by a copy."""
+        whole = nbytes - nbytes % self._page_bytes
+        differing = [
+            (offset, page)
+            for offset, page in self._pages[source].items()
+            if offset < whole and target not in page.owners
+        ]
+        self._drop(target, [offset for offset, _ in differing])
+        for offset, page in differing:
+            self._map(target, offset, page)
+        if whole < nbytes:
+            self.make_writable(target, whole, nbytes)
+            self._copy(target, source, whole, nbytes - whole)
+
+    def trim(self, buffer: int, nbytes: int) -> None:
+        """Let go of the pages that lie past `nbytes`."""
+        self._drop(buffer, [offset for offset in self._pages[buffer] if offset >= nbytes])
+
+    def shared_bytes(self) -> int:
+        """What it would cost more if no page were shared."""
+        mapped = [page for pages in self._pages for page in pages.values()]
+        return (len(mapped) - len(set(mapped))) * self._page_bytes
+
+    def close(self) -> None:
+        for buffer in range(len(self._pages)):
+            self.trim(buffer, 0)
+        if self.address:
+            self._device.unreserve(self.address, len(self._pages) * self.span)
+            self.address = 0
+
+    def _at(self, buffer: int, offset: int) -> int:
+        return self.address + buffer * self.span + offset
+
+    def _copy(self, target: int, source: int, offset: int, nbytes: int) -> None:
+        self._stream.copy(self._at(target, offset), self._at(source, offset), nbytes)
+
+    def _renew(self, buffer: int, offset: int) -> None:
+        page = _Page(*self._account.acquire(Tier.DEVICE, self._role, self._page_bytes, self._device.create_page))
+        try:
+            self._drop(buffer, [offset])
+            self._map(buffer, offset, page)
+        finally:
+            self._release_if_unused(page)
+
+    def _map(self, buffer: int, offset: int, page: _Page) -> None:
+        self._device.map_page(self._at(buffer, offset), page.handle)
+        self._pages[buffer][offset] = page
+        page.owners.add(buffer)
+
+    def _drop(self, buffer: int, offsets: list[int]) -> None:
+        pages = self._pages[buffer]
+        if mapped := [offset for offset in offsets if offset in pages]:
+            self._stream.wait()
+        for offset in mapped:
+            self._device.unmap(self._at(buffer, offset), self._page_bytes)
+            page = pages.pop(offset)
+            page.owners.remove(buffer)
+            self._release_if_unused(page)
+
+    def _release_if_unused(self, page: _Page) -> None:
+        if not page.owners:
+            page.lease.release()
+            self._device.release_page(page.handle)
