@@ -174,7 +174,8 @@ def _index(array: Array, indices: list[Array], shape: list[int]) -> Array:
 
 def _on_sizes(value: Map | Reduce, arrays: list[Array]) -> Array | None:
     if value.function in (functions.CAST, functions.RETYPE):
-        return arrays[0] if value.dtype in (dtypes.INT32, dtypes.INT64) else None
+        fits = value.dtype == dtypes.INT32 and all(-(2**31) <= size < 2**31 for size in arrays[0].flat)
+        return arrays[0] if fits or value.dtype == dtypes.INT64 else None
     if value.function.sized is None:
         return None
     each = np.frompyfunc(value.function.sized, 2 if isinstance(value, Reduce) else len(arrays), 1)

@@ -56,7 +56,7 @@ __device__ __forceinline__ void start_next_kernel() {
 }
 
 __device__ __forceinline__ u8* dynamic_shared() {
-    extern __shared__ __align__(16) u8 dynamic_shared_bytes[];
+    extern __shared__ __align__(128) u8 dynamic_shared_bytes[];
     return dynamic_shared_bytes;
 }
 
@@ -96,6 +96,15 @@ __device__ __forceinline__ u16 f16_bits(f32 x) {
 }  // namespace detail
 
 #endif
+
+__device__ __forceinline__ f32 max_or_nan(f32 a, f32 b) {
+#if __CUDA_ARCH__ >= 800 && !defined(CUDAEP_EMULATOR)
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+#else
+    return a > b || a != a ? a : b;
+#endif
+}
 
 namespace detail {
 __device__ __forceinline__ u16 bf16_bits(f32 x) {

@@ -8,6 +8,7 @@ template <class T> constexpr bool is_signed_integer = !is_real<T> && T(-1) < T(1
 // NaN wins, as in NumPy. fmax would drop it.
 template <class T> __device__ __forceinline__ T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> __device__ __forceinline__ T smaller(T a, T b) { return a < b || a != a ? a : b; }
+__device__ __forceinline__ f32 larger(f32 a, f32 b) { return max_or_nan(a, b); }
 
 // Where `a` is a product, the compiler would turn a - b into one multiply-add, which sees `a` unrounded.
 __device__ __forceinline__ f32 unfused_difference(f32 a, f32 b) { return __fsub_rn(a, b); }

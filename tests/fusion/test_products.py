@@ -1,5 +1,7 @@
 """What joins a matrix product or a convolution, and what must not."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -9,12 +11,14 @@ from cudaep.fusion.epilogue import RELU_KEEPS_NAN
 from tests.models import draw, explained
 from tests.random_graphs import convolve
 
-X, R, B = draw(16, 16), draw(16, 16, seed=1), draw(16)
-W, U, V = (draw(16, 16, seed=seed) for seed in (2, 3, 4))
+N = 272  # enough rows for cuBLASLt
+X, R, B, BIAS = draw(N, N), draw(N, N, seed=1), draw(N), draw(16)
+W, U, V = (draw(N, N, seed=seed) / 16 for seed in (2, 3, 4))
 
 
 def products(steps):
-    return [step.split(": ")[1].split(",")[0] for step in steps if step.startswith(("cuBLASLt", "cuDNN"))]
+    """The operators that each product stands for."""
+    return re.findall(r"(?:cuBLASLt|cuDNN|own product).*: (.*), ending", "\n".join(steps))
 
 
 @pytest.mark.parametrize(
@@ -61,21 +65,21 @@ def test_products_of_one_input_merge(body, expected, count):
         ("s = Add(c, x) y = Relu(s)", lambda c, x: np.maximum(c + x, 0), "Conv + Add + Relu"),
         ("s = Relu(c) y = Add(s, x)", lambda c, x: np.maximum(c, 0) + x, "Conv + Relu"),
         ("s = Relu(c) y = Add(s, c)", lambda c, x: np.maximum(c, 0) + c, "Conv"),
-        ("y = Add(c, b)", lambda c, x: c + B, "Conv"),
+        ("y = Add(c, b)", lambda c, x: c + BIAS, "Conv"),
     ],
     ids=["relu", "residual", "residual after relu", "two readers", "a vector along the width"],
 )
 def test_epilogues_of_a_convolution(rest, reference, fused, device):
     x, w = draw(2, 16, 4, 16), draw(16, 16, 3, 3)
-    y, steps = explained(f"c = Conv<pads=[1, 1, 1, 1]>(x, w, b) {rest}", {"x": x}, w=w, b=B)
+    y, steps = explained(f"c = Conv<pads=[1, 1, 1, 1]>(x, w, b) {rest}", {"x": x}, w=w, b=BIAS)
     keeps_nan = open_device(device).traits.arch in RELU_KEEPS_NAN
     assert products(steps) == [fused if keeps_nan else fused.removesuffix(" + Relu")]
-    assert_allclose(y, reference(convolve(x, w, 1, [1, 1], [1, 1], [1] * 4) + B[:, None, None], x), 1e-4, 1e-4)
+    assert_allclose(y, reference(convolve(x, w, 1, [1, 1], [1, 1], [1] * 4) + BIAS[:, None, None], x), 1e-4, 1e-4)
 
 
 @pytest.mark.parametrize("size", [8, 9])
 def test_patches_are_a_matrix_product(size):
     x, w = draw(2, 3, size, 12), draw(16, 3, 4, 4)
-    y, steps = explained("y = Conv<strides=[4, 4]>(x, w, b)", {"x": x}, w=w, b=B)
-    assert sum(step.startswith("cuBLASLt") for step in steps) == 1
-    assert_allclose(y, convolve(x, w, 1, [4, 4], [1, 1], [0] * 4) + B[:, None, None], 1e-4, 1e-4)
+    y, steps = explained("y = Conv<strides=[4, 4]>(x, w, b)", {"x": x}, w=w, b=BIAS)
+    assert len(products(steps)) == 1 and not any("cuDNN" in step for step in steps)
+    assert_allclose(y, convolve(x, w, 1, [4, 4], [1, 1], [0] * 4) + BIAS[:, None, None], 1e-4, 1e-4)

@@ -69,10 +69,11 @@ def test_softmax_of_huge_products_stays_finite():
 
 
 @each_float
-def test_nan_passes_relu_behind_gemm(dtype):
-    x, w = np.array([[nan], [-1], [2]], dtype).repeat(64, 1), np.eye(64, dtype=dtype)
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_nan_passes_relu_behind_gemm(repeats, dtype):
+    x, w = np.array([[nan], [-1], [2]] * repeats, dtype).repeat(64, 1), np.eye(64, dtype=dtype)
     y = compute("g = Gemm(x, w, b) y = Relu(g)", {"x": x}, w=w, b=np.zeros(64, dtype))
-    equal(y, [[nan] * 64, [0] * 64, [2] * 64])
+    equal(y, [[nan] * 64, [0] * 64, [2] * 64] * repeats)
 
 
 @each_float
