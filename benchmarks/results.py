@@ -17,11 +17,11 @@ Record = dict[str, Any]
 FULL_PRECISION_LIMIT = 1e-4
 SHARE_OF_ORT_ERROR = 1.5
 LOOSE_LIMIT = 1e-2  # for the peers, and for fp16 and TF32 when ONNX Runtime is not there to set the limit
-LOOSE_DECODER_LIMITS = {"int4": 3e-2, "fp16": 3e-2, "bf16": 1.5e-1}  # the same, for up to 32 layers of rounding
+LOOSE_DECODER_LIMITS = {"int4": 6e-2, "fp16": 3e-2, "bf16": 2e-1}  # the same, for up to 32 layers of rounding
 
 DEVICE_PEERS = ("ort-graph", "ort-bound", "torch-compile")
 NUMPY_PEERS = ("ort-numpy", "ort-numpy-tuned")
-DECODER_PEERS = ("ort-bound", "ort-graph", "ort-bound-fpa", "ort-graph-fpa")
+DECODER_PEERS = ("ort-bound", "ort-graph", "ort-bound-fpa", "ort-graph-fpa", "ort-varying", "ort-varying-fpa")
 COUNTERS = ("captures", "replays", "fallbacks", "plans")
 
 

@@ -38,8 +38,11 @@ def _optimized(path: Path, model_type: str) -> bytes:
         return saved.read_bytes()
 
 
-def _open(model: Path | bytes, provider: dict[str, Any], config: dict[str, str]) -> ort.InferenceSession:
+def _open(
+    model: Path | bytes, provider: dict[str, Any], config: dict[str, str], varying: bool = False
+) -> ort.InferenceSession:
     options = ort.SessionOptions()
+    options.enable_mem_pattern = not varying  # a pattern is made for each shape, and pays only if it comes again
     options.log_severity_level = 3
     for key, value in config.items():
         options.add_session_config_entry(key, value)
@@ -76,18 +79,18 @@ def _bind(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -> C
 
 
 @cache
-def _decoder_session(path: Path, fpa_intb: bool) -> ort.InferenceSession:
+def _decoder_session(path: Path, fpa_intb: bool, varying: bool) -> ort.InferenceSession:
     """Each run chooses its own graph, or none, so one copy of the weights serves all rows."""
-    provider = {"enable_cuda_graph": 1, "arena_extend_strategy": "kSameAsRequested"}
-    return _open(path, provider, {"ep.cuda.fpa_intb_gemm": "1"} if fpa_intb else {})
+    provider = {"enable_cuda_graph": int(not varying), "arena_extend_strategy": "kSameAsRequested"}
+    return _open(path, provider, {"ep.cuda.fpa_intb_gemm": "1"} if fpa_intb else {}, varying)
 
 
-def _decoder(row: Row, path: Path, graph: bool, fpa_intb: bool) -> Measure:
-    session = _decoder_session(path, fpa_intb)
+def _decoder(row: Row, path: Path, mode: str, fpa_intb: bool) -> Measure:
+    session = _decoder_session(path, fpa_intb, mode == "varying")
 
     def bind(inputs: Tensors, outputs: Tensors) -> Step:
         binding, options = _binding(session, inputs, outputs), ort.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", str(next(_graph_ids) if graph else NO_GRAPH))
+        options.add_run_config_entry("gpu_graph_id", str(next(_graph_ids) if mode == "graph" else NO_GRAPH))
 
         def step(changed: Tensors) -> None:
             inputs.update(changed)  # the binding holds only their addresses
@@ -102,9 +105,9 @@ def _decoder(row: Row, path: Path, graph: bool, fpa_intb: bool) -> Measure:
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
     if row.kind in DECODER_KINDS:
         return {
-            f"ort-{'graph' if graph else 'bound'}{'-fpa' if fpa else ''}": partial(_decoder, row, path, graph, fpa)
+            f"ort-{mode}{'-fpa' if fpa else ''}": partial(_decoder, row, path, mode, fpa)
             for fpa in ([False, True] if row.model.endswith("int4") else [False])
-            for graph in ([False] if row.kind == "growing" else [False, True])  # a graph fixes the mask's shape
+            for mode in ("bound", "varying" if row.kind == "growing" else "graph")  # a graph fixes the mask's shape
         }
 
     def on_device(graph: bool) -> Runner:
