@@ -1,6 +1,6 @@
 """From a model and example shapes to a plan. It needs no device, only its traits."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from cudaep import dtypes
 from cudaep.dtypes import Array
 from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.fusion import fuse
-from cudaep.graph.model import Model
+from cudaep.graph.model import Model, TensorInfo
 from cudaep.ir import views
 from cudaep.ir.fold import NeedsHostValues, known
 from cudaep.ir.values import Input, Value
@@ -34,14 +34,18 @@ class Example:
     updated_by: int | None = None  # the output that the caller has bound to its memory
 
 
+def _symbol(info: TensorInfo, axis: int) -> str:
+    return shared_name(info.shape[axis] if info.shape else None) or f"{info.name}.shape[{axis}]"
+
+
 class Planner:
     def __init__(self, model: Model, traits: Traits, tf32: bool) -> None:
         self.faults = Faults()
         self._model, self._traits, self._tf32 = model, traits, tf32
         self._constants = lower_constants(model)
 
-    def nominal(self) -> list[Example]:
-        """Shapes to try the model with before any call."""
+    def nominal(self, expected: Mapping[str, int]) -> list[Example]:
+        """Shapes to try the model with before any call. `expected` has the sizes of some symbols."""
         examples = []
         for info in self._model.inputs:
             if info.dtype not in dtypes.SUPPORTED:
@@ -51,20 +55,28 @@ class Planner:
                 )
             declared = (None, None) if info.shape is None else info.shape
             usual = (2, *[64 if len(declared) < 4 else 224] * len(declared))
-            examples.append(Example(tuple(n if isinstance(n, int) else usual[i] for i, n in enumerate(declared))))
+            shape = (
+                n if isinstance(n, int) else expected.get(_symbol(info, i), usual[i]) for i, n in enumerate(declared)
+            )
+            examples.append(Example(tuple(shape)))
         return examples
 
     def try_out(self) -> tuple[Hashable, Plan] | None:
         """Refuses a model that cannot run. Gives a plan too, unless the nominal shapes do not suit it."""
-        examples = self.nominal()
-        try:
-            return self.pattern(examples)[0], self.plan(examples)
-        except NeedsHostValues:
-            return None
-        except InputError as error:
-            if all(example.shape == info.shape for example, info in zip(examples, self._model.inputs, strict=True)):
-                raise ModelError(str(error)) from None
-            return None
+        trace = Trace()
+        while True:
+            expected = trace.expected
+            examples, trace = self.nominal(expected), Trace(expected=dict(expected))
+            try:
+                return self.pattern(examples)[0], self.plan(examples, trace)
+            except NeedsHostValues:
+                return None
+            except InputError as error:
+                if len(trace.expected) > len(expected):
+                    continue
+                if all(example.shape == info.shape for example, info in zip(examples, self._model.inputs, strict=True)):
+                    raise ModelError(str(error)) from None
+                return None
 
     def pattern(self, examples: Sequence[Example]) -> tuple[Hashable, list[int]]:
         """What a plan fixes of the examples, and the values that its symbols would have."""
@@ -90,15 +102,15 @@ class Planner:
             else:
                 for axis, declared in enumerate(info.shape or [None] * len(shape)):
                     if shape[axis] and not isinstance(declared, int):
-                        name = shared_name(declared) or f"{info.name}.shape[{axis}]"
+                        name = _symbol(info, axis)
                         if name not in named:
                             named[name] = symbol(name, shape[axis])
                         shape[axis] = named[name]
             inputs.append((tuple(shape), cells))
         return inputs
 
-    def plan(self, examples: Sequence[Example]) -> Plan:
-        trace = Trace()
+    def plan(self, examples: Sequence[Example], trace: Trace | None = None) -> Plan:
+        trace = trace or Trace()
         symbols: list[Size] = []
 
         def symbol(name: str, value: int) -> Size:
@@ -115,10 +127,16 @@ class Planner:
             elif cells is not None:
                 value = known(np.array(cells, object).reshape(shape), info.dtype)
             inputs[info.name] = value
-        outputs = fuse(Lowering(self._model, self._constants, inputs).outputs(), self._traits)
-        steps, in_place = schedule(outputs, list(inputs), self._traits, self._tf32, self.faults)
+        return self.finish(self.lower(inputs), list(inputs), trace, symbols)
+
+    def lower(self, inputs: Mapping[str, Value]) -> list[Value]:
+        return Lowering(self._model, self._constants, inputs).outputs()
+
+    def finish(self, outputs: list[Value], input_names: Sequence[str], trace: Trace, symbols: Sequence[Size]) -> Plan:
+        outputs = fuse(outputs, self._traits)
+        steps, in_place, updated = schedule(outputs, input_names, self._traits, self._tf32, self.faults)
         offsets, scratch_bytes = place(steps, in_place)
         homes = {buffer: Address(SCRATCH, offset) for buffer, offset in offsets.items()}
         homes |= {buffer: Address(output) for buffer, output in in_place.items()}
         shapes = tuple((value.dtype, value.shape) for value in outputs)
-        return Plan(tuple(symbols), tuple(trace.guards.values()), tuple(steps), shapes, homes, scratch_bytes)
+        return Plan(tuple(symbols), tuple(trace.guards.values()), tuple(steps), shapes, homes, scratch_bytes, updated)
