@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import models, report
 from benchmarks.results import Record, judge, numpy_means
-from benchmarks.rows import DECODER_KINDS, GENERATOR_KINDS, LARGE_MODELS, ROWS, Row, select
+from benchmarks.rows import DECODER_KINDS, GENERATOR_KINDS, LATER_WAVES, ROWS, Row, select
 from benchmarks.workers import Job, run_jobs
 
 HERE = Path(__file__).parent
@@ -41,9 +41,9 @@ def jobs_for(rows: Sequence[Row], peers: Sequence[str], paths: dict[str, Path]) 
 
 def waves(rows: Sequence[Row]) -> list[list[Row]]:
     """The rows whose workers are on the card together."""
-    groups = [[row for row in rows if row.model not in LARGE_MODELS]]
-    groups += [[row for row in rows if row.model == model] for model in LARGE_MODELS]
-    return [group for group in groups if group]
+    later = [[row for row in rows if row.model in names] for names in LATER_WAVES]
+    first = [row for row in rows if not any(row in wave for wave in later)]
+    return [wave for wave in (first, *later) if wave]
 
 
 def save(results: Record, path: Path) -> None:

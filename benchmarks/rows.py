@@ -31,7 +31,7 @@ class Row:
 
 
 DECODERS = ("qwen2-05b-int4", "llama-1b-fp16", "llama-8b-int4", "llama-8b-bf16")
-LARGE_MODELS = DECODERS[2:]  # each is measured by itself: its sessions would not fit the card beside the others
+LATER_WAVES = (DECODERS[1:3], DECODERS[3:])  # 80 GB do not hold their sessions beside those of the other models
 KV_SLACK, KV_SLACK_BYTES = 0.1, 64 << 20  # how far the committed cache may exceed what is used
 NUMPY_TARGET = 2.5  # geometric mean over the forward rows, NumPy in and out, default options on both sides
 ROWS = (

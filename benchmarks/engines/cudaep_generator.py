@@ -27,6 +27,7 @@ OWN_TOKENS = 8  # of each sequence after a shared prefix: so many in its prompt,
 
 facts = gpu.facts
 _session = cache(cudaep.Session)
+_generator = cache(cudaep.Generator)
 
 
 def _prompt(length: int, seed: int = 0) -> list[int]:
@@ -111,11 +112,10 @@ def _prefix(row: Row, path: Path, generator: cudaep.Generator) -> Measurement:
 
 
 def _prepare(row: Row, path: Path) -> Measure:
-    """Each row has a generator of its own, whose cache and counters start from nothing."""
     measure = {"growth": _growth, "prefix": _prefix}.get(row.kind, _rate)
-    with cudaep.Generator(path) as rehearsal:  # fills the kernel cache
-        measure(replace(row, shape=(row.shape[0], min(row.shape[1], REHEARSED_TOKENS))), path, rehearsal)
-    return partial(measure, row, path, cudaep.Generator(path))
+    measure(replace(row, shape=(row.shape[0], min(row.shape[1], REHEARSED_TOKENS))), path, _generator(path))
+    # The cache is followed in a new generator, whose memory and counters start from nothing.
+    return partial(measure, row, path, _generator(path) if measure is _rate else cudaep.Generator(path))
 
 
 def ways(row: Row, path: Path) -> dict[str, Prepare]:

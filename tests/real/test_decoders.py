@@ -14,7 +14,7 @@ import cudaep
 pytestmark = pytest.mark.real
 
 PROMPTS = ("The capital of France is", "def add(a, b):\n    return", "Once upon a time, in a small village by the sea,")
-NEW_TOKENS = 6
+NEW_TOKENS = 4  # the emulator takes over ten seconds for each
 NEAR_TIE = 5e-3  # in logits
 
 
