@@ -49,8 +49,10 @@ def windows(
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
         raise ModelError(f"its strides, dilations and pads do not fit a window of {rank} axes")
-    if any(size < 1 for size in (*kernel, *strides, *dilations)) or min(pads, default=0) < 0:
-        raise ModelError("its kernel, strides and dilations must be positive, and its pads not negative")
+    if min((*strides, *dilations), default=1) < 1 or min(pads, default=0) < 0:
+        raise ModelError("its strides and dilations must be positive, and its pads not negative")
+    if any(size < 1 for size in kernel):
+        raise InputError(f"a window of {hints(kernel)} is empty")
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ModelError(f"auto_pad={auto_pad!r} is not accepted")
     befores, afters, counts = [], [], []

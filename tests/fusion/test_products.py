@@ -11,14 +11,14 @@ from cudaep.fusion.epilogue import RELU_KEEPS_NAN
 from tests.models import draw, explained
 from tests.random_graphs import convolve
 
-N = 272  # enough rows for cuBLASLt
+N = 272
 X, R, B, BIAS = draw(N, N), draw(N, N, seed=1), draw(N), draw(16)
 W, U, V = (draw(N, N, seed=seed) / 16 for seed in (2, 3, 4))
 
 
 def products(steps):
     """The operators that each product stands for."""
-    return re.findall(r"(?:cuBLASLt|cuDNN|own product).*: (.*), ending", "\n".join(steps))
+    return re.findall(r"(?:cuBLASLt|cuDNN|own product)[^:]*: (.*?), ending", "\n".join(steps))
 
 
 @pytest.mark.parametrize(
@@ -37,8 +37,9 @@ def products(steps):
         ("p = MatMul(x, w) y = Sub(b, p)", B - X @ W, ["MatMul"]),
     ],
 )
-def test_epilogues_of_a_matrix_product(body, expected, fused):
-    y, steps = explained(body, {"x": X, "r": R}, w=W, b=B, column=B[:, None])
+@pytest.mark.parametrize(("fed", "weights"), [({"w": W}, {}), ({}, {"w": W})], ids=["input", "weight"])
+def test_epilogues_of_a_matrix_product(body, expected, fused, fed, weights):
+    y, steps = explained(body, {"x": X, "r": R, **fed}, b=B, column=B[:, None], **weights)
     assert products(steps) == fused
     assert_allclose(y, expected, 1e-5, 1e-4)
 

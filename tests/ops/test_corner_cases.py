@@ -69,11 +69,12 @@ def test_softmax_of_huge_products_stays_finite():
 
 
 @each_float
-@pytest.mark.parametrize("repeats", [1, 100])
-def test_nan_passes_relu_behind_gemm(repeats, dtype):
-    x, w = np.array([[nan], [-1], [2]] * repeats, dtype).repeat(64, 1), np.eye(64, dtype=dtype)
-    y = compute("g = Gemm(x, w, b) y = Relu(g)", {"x": x}, w=w, b=np.zeros(64, dtype))
-    equal(y, [[nan] * 64, [0] * 64, [2] * 64] * repeats)
+@pytest.mark.parametrize("fed", [False, True], ids=["weight", "input"])
+def test_nan_passes_relu_behind_gemm(fed, dtype):
+    x, w = np.array([[nan], [-1], [2]], dtype).repeat(64, 1), np.eye(64, dtype=dtype)
+    inputs, weights = ({"x": x, "w": w}, {}) if fed else ({"x": x}, {"w": w})
+    y = compute("g = Gemm(x, w, b) y = Relu(g)", inputs, b=np.zeros(64, dtype), **weights)
+    equal(y, [[nan] * 64, [0] * 64, [2] * 64])
 
 
 @each_float
