@@ -1,8 +1,12 @@
 """Every error that cudaep raises on purpose."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of all cudaep errors."""
+
+    produced: Any = None  # where it cut a generator's output short: the output so far
 
 
 class OptionError(Error, ValueError):

@@ -15,11 +15,6 @@ from cudaep.runtime import process
 from cudaep.runtime.engine import Engine
 
 
-def _release(resources: ExitStack) -> None:
-    if not process.forked:
-        resources.close()
-
-
 class Session:
     """Any thread may call it; calls take turns. docs/api.md lists the options."""
 
@@ -34,7 +29,7 @@ class Session:
             undo.callback(self._source.close)
             self._engine = Engine(self._source.model, checked)
             undo.callback(self._engine.close)
-            self._finalizer = weakref.finalize(self, _release, undo.pop_all())
+            self._finalizer = weakref.finalize(self, process.release, undo.pop_all())
         self._finalizer.atexit = False  # other threads and exit handlers may still be running it
         self._closed = False
         self.inputs, self.outputs = self._source.model.inputs, self._source.model.outputs

@@ -15,7 +15,7 @@ def _step(step: Step) -> str:
     return step.label + (" (for other sizes)" if isinstance(step, Launch) and hint(step.blocks) == 0 else "")  # type: ignore[arg-type]
 
 
-def _plan(plan: Plan) -> list[str]:
+def explain_plan(plan: Plan) -> list[str]:
     sizes = ", ".join(f"{spell(symbol)} = {hint(symbol)}" for symbol in plan.symbols)
     return [
         f"Plan made for {sizes or 'fixed shapes'}, with {spelled(hint(plan.scratch_bytes))} of scratch there.",
@@ -45,4 +45,4 @@ def explain(
         *(f"The host reads input {name!r} on each call, since shapes depend on its values." for name in host_inputs),
         f"Plans: {len(plans)} kept of {metrics.plans} made.",
     ]
-    return "\n".join(lines + (_plan(plans[-1]) if plans else ["The first call makes one, from its inputs."]))
+    return "\n".join(lines + (explain_plan(plans[-1]) if plans else ["The first call makes one, from its inputs."]))

@@ -31,6 +31,10 @@ class Tape:
             self._registers[operand.terms] = functools.reduce(functools.partial(self._combine, "add"), terms)
         return self._registers[operand.terms]
 
+    def find(self, given: Given) -> int | None:
+        """Its register, if anything reads it."""
+        return self._registers.get(given)
+
     def finish(self) -> "Arithmetic":
         return Arithmetic(np.array(self._initial, np.int64), np.array(self._code, np.int32).reshape(-1, 4))
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,6 +95,13 @@ class Linked:
         kernels = [step.kernel for step in self._steps if isinstance(step, Launch)]
         self._metrics.kernels_compiled += self._device.load(kernels)
         return self._device.program(self._steps, self._tape.register)
+
+    def supply(self, registers: Registers, givens: Mapping[Given, int]) -> None:
+        """For a caller that places the plan's arrays by itself, and so has no ports."""
+        for given, value in givens.items():
+            if (register := self._tape.find(given)) is not None:
+                registers[register] = value
+        self.arithmetic.run(registers)
 
     def shaped(self, symbols: list[int], inputs: list[tuple[tuple[int, ...], DType]]) -> Shaped | None:
         """None if a guard fails."""

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import ExitStack
 
 from cudaep.errors import DeviceError
 
@@ -22,6 +23,12 @@ def claim() -> None:
     """This process is about to use a device."""
     refuse_if_forked()
     _watch()
+
+
+def release(resources: ExitStack) -> None:
+    """A forked child leaves them to its parent."""
+    if not forked:
+        resources.close()
 
 
 def refuse_if_forked() -> None:
