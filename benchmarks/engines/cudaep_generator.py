@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import cudaep
-from benchmarks.decoding import Case, Step, Tensors, bound
+from benchmarks.decoding import DEVICE, Case, Step, Tensors, bound
 from benchmarks.engines import gpu
 from benchmarks.measure import Measure, Measurement, Prepare
 from benchmarks.rows import Row
@@ -41,7 +41,7 @@ def _checked(
     chosen, allowed = [], []
     for prompt, tokens in sequences:
         inputs, outputs = Case(path, 1, 0, len(prompt + tokens) - 1).tensors()
-        inputs["input_ids"] = torch.tensor([prompt + tokens[:-1]], device="cuda")
+        inputs["input_ids"] = torch.tensor([prompt + tokens[:-1]], device=DEVICE)
         torch.cuda.synchronize()
         _session(path).run(inputs, out=outputs)
         logits = outputs["logits"][0, -len(tokens) :]
