@@ -3,6 +3,7 @@
 from cudaep.fusion.attention import fuse_attention
 from cudaep.fusion.epilogue import fuse_epilogues
 from cudaep.fusion.merge import merge_products
+from cudaep.fusion.plain_attention import expand_attention
 from cudaep.fusion.repeats import share_repeats
 from cudaep.fusion.softmax import expand_softmax
 from cudaep.fusion.split import split_reductions
@@ -11,5 +12,5 @@ from cudaep.plan.traits import Traits
 
 
 def fuse(outputs: list[Value], traits: Traits) -> list[Value]:
-    outputs = fuse_attention(share_repeats(outputs), traits)
+    outputs = expand_attention(fuse_attention(share_repeats(outputs), traits), traits)
     return merge_products(fuse_epilogues(split_reductions(expand_softmax(outputs)), traits))

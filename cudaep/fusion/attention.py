@@ -13,7 +13,7 @@ from cudaep.fusion.rewrite import either_way, is_map, rewrite
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.fold import uniform
-from cudaep.ir.values import Attention, MatMul, Softmax, Value, View
+from cudaep.ir.values import Attention, AttentionRules, MatMul, Softmax, Value, View
 from cudaep.kernels.attention import supports
 from cudaep.plan.traits import Traits
 
@@ -95,7 +95,8 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     added_axes = range(4 - value.rank)
     inputs = tuple(views.unsqueeze(x, added_axes) for x in operands)
     origins = tuple(node for part in reversed(match.taken) for node in part.origins)
-    fused = Attention(value.dtype, (*inputs[0].shape[:3], value_size), inputs, scale, zero_nan_rows, origins=origins)
+    rules, roles = AttentionRules(scale, zero_nan_rows=zero_nan_rows), ("mask",)[: len(inputs) - 3]
+    fused = Attention(value.dtype, (*inputs[0].shape[:3], value_size), inputs, rules, roles, origins=origins)
     return views.squeeze(fused, added_axes)
 
 

@@ -63,6 +63,7 @@ IS_NAN = Function("is_nan", "{0} != {0}", np.isnan, result=dtypes.BOOL)
 RELU = Function("relu", "larger({0}, {T}(0))", lambda x: np.maximum(x, 0), dtypes.NUMBERS)
 EXP = Function("exp", "exp({0})", np.exp)
 LOG = Function("log", "log({0})", np.log)
+TANH = Function("tanh", "tanh({0})", np.tanh)
 SQRT = Function("sqrt", "sqrt({0})", np.sqrt)
 RECIPROCAL = Function("reciprocal", "1 / {0}", np.reciprocal)
 

@@ -180,12 +180,54 @@ class Conv(Product):
     relu: bool = False
 
 
+@dataclass(frozen=True)
+class AttentionRules:
+    scale: float
+    softcap: float = 0.0  # unless 0, scaled scores become softcap * tanh(score / softcap)
+    left: int = -1  # a query at position p sees the keys from p - left to p + right; -1 is no limit
+    right: int = -1
+    zero_nan_rows: bool = False  # a softmax row of NaN counts as zeros
+    zero_empty_rows: bool = False  # a mask of -inf hides its key, and a query that sees none gives zeros
+    interleaved: bool = False  # neighbouring features turn together, and not those half a row apart
+    q_epsilon: float = 0.0
+    k_epsilon: float = 0.0
+
+
 @dataclass(eq=False, repr=False)
 class Attention(Value):
-    """softmax(scale * q @ k.T + mask) @ v, over [batch, heads, positions, features]. The mask may be absent."""
+    """softmax(scale * q @ k.T + mask) @ v, over [batch, heads, positions, features]. Heads may share k and v.
 
-    scale: float
-    zero_nan_rows: bool
+    The inputs are q, k and v, and then one for each of `roles`:
+
+    - mask: [batch, heads, queries, keys].
+    - sinks: for each head, one more score whose value is zero.
+    - last_keys: the index of each sequence's last key, int32. The last query stands there, whatever `offset` says.
+
+    With a `capacity`, k and v are the new rows of a cache that long, and end at last_keys. These may then follow:
+
+    - past_k, past_v: the cache before. `Present` gives it after.
+    - counts: how many of each sequence's queries are no padding, int32.
+    - q_gains, k_gains: those of an RMS norm over each head of q and k.
+    - cos, sin: tables that then rotate q and k, by their position or by `positions`, int64 [batch, queries].
+    """
+
+    rules: AttentionRules
+    roles: tuple[str, ...] = ()
+    offset: Dim = 0  # the first query's position among the keys
+    capacity: Dim | None = None
+
+    def operand(self, role: str) -> Value | None:
+        return self.inputs[3 + self.roles.index(role)] if role in self.roles else None
+
+    def past(self, part: int) -> Value | None:
+        return self.operand(("past_k", "past_v")[part])
+
+
+@dataclass(eq=False, repr=False)
+class Present(Value):
+    """The cache that the input, an `Attention`, leaves behind: part 0 is the keys, and part 1 the values."""
+
+    part: int
 
 
 def in_order(outputs: Iterable[Value]) -> list[Value]:

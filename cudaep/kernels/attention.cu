@@ -2,36 +2,18 @@
 //
 // A block takes a tile of one head's queries, and streams that head's keys and values through shared
 // memory. Its warps form a grid of QUERY_WARPS by KEY_WARPS: each has ROW_TILES times 16 queries, and
-// KEY_GROUPS times 16 keys of every tile. attention.py defines T and the constants not defined here.
+// KEY_GROUPS times 16 keys of every tile. attention.py defines the tile's constants.
 //
 // In every fragment of sums, element i of a lane lies in row lane / 4 + 8 * (i / 2) and in column
 // 2 * (lane % 4) + i % 2. So a lane has two rows of each 16, which it shares with three others.
+
+#include "attention.cuh"
 
 constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS;
 constexpr int WARP_QUERIES = 16 * ROW_TILES, TILE_QUERIES = WARP_QUERIES * QUERY_WARPS;
 constexpr int WARP_KEYS = 16 * KEY_GROUPS, TILE_KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int VALUE_TILES = VALUE_SIZE / 8;
-constexpr bool NARROW = sizeof(T) == 2;
-
-// Rows are counted in chunks of 16 bytes, and padded with zeros to the two chunks that one mma takes.
-// One more chunk makes the pitch odd, which spreads any eight rows over all the banks.
-constexpr int CHUNK = 16 / sizeof(T);
-constexpr int HEAD_CHUNKS = HEAD_SIZE / CHUNK, VALUE_CHUNKS = VALUE_SIZE / CHUNK;
-template <int CHUNKS> constexpr int PADDED = CHUNKS + CHUNKS % 2;
-constexpr int DEPTH_STEPS = PADDED<HEAD_CHUNKS> / 2;
-constexpr int K_PITCH = (PADDED<HEAD_CHUNKS> + 1) * CHUNK, V_PITCH = (PADDED<VALUE_CHUNKS> + 1) * CHUNK;
-constexpr int Q_PITCH = K_PITCH > V_PITCH ? K_PITCH : V_PITCH;
-
-constexpr f32 LOG2E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
-
-// Only differences from the maximum are multiplied by RATE: log2(e) times a mask of LOWEST overflows.
-// A scale that neither reorders the scores nor makes one overflow can wait until then too.
-constexpr bool SCALE_LATE = !KEY_MASK && !FULL_MASK && SCALE > 1e-9f && SCALE <= 1;
-constexpr f32 RATE = SCALE_LATE ? SCALE * LOG2E : LOG2E;
-
-using Left = LeftOperand<T, SPLIT>;
-using Right = RightOperand<T, SPLIT>;
-using Sum = ProductSum<T, SPLIT>;
+constexpr int V_PITCH = (PADDED<VALUE_CHUNKS> + 1) * CHUNK, Q_PITCH = K_PITCH > V_PITCH ? K_PITCH : V_PITCH;
 
 // One warp's softmax over the keys that it has seen so far.
 struct alignas(16) Partial {
@@ -55,34 +37,13 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "attention.py counts shared memory differently");
 
-// One head's part of a tensor.
-struct Rows {
-    T* first;
-    i64 stride;
-    __device__ T* operator[](i64 row) const { return first + row * stride; }
-};
-
-// Starts copying `count` rows, and fills the rest of the tile with zeros.
-template <int CHUNKS, int ROWS, int PITCH>
-__device__ __forceinline__ void fetch(T (&tile)[ROWS][PITCH], Rows rows, int first, int count) {
-    constexpr int WIDTH = PADDED<CHUNKS>, AT_ONCE = THREADS / WIDTH;
-    static_assert(AT_ONCE > 0, "a row needs a thread for each chunk");
-    const int row = threadIdx.x / WIDTH, chunk = threadIdx.x % WIDTH;
-    if (THREADS % WIDTH && row >= AT_ONCE) return;
-    if (WIDTH != CHUNKS && chunk == CHUNKS) count = 0;
-    const T* source = rows[first + row] + chunk * CHUNK;
-#pragma unroll
-    for (int base = 0; base < ROWS; base += AT_ONCE, source += AT_ONCE * rows.stride)
-        if (base + AT_ONCE <= ROWS || base + row < ROWS)
-            copy_async(&tile[base + row][chunk * CHUNK], source, base + row < count);
-}
-
 // What one warp reads, apart from the stages.
 struct Inputs {
     const T (*q)[Q_PITCH];
     const T* mask_rows[ROW_TILES][2];
     i64 mask_key_stride;
-    int keys;
+    Sequence sequence;
+    int first_query;  // of this lane's
 };
 
 // q k^T for the keys from `at` in the stage.
@@ -196,7 +157,7 @@ __device__ __forceinline__ void gather(const f32 (&weights)[ROW_TILES][2 * GROUP
 }
 
 // Takes in GROUPS times 16 keys: those from `at` in the tile that begins with key `first`. Only a
-// single group may reach past the last key.
+// single group may hold keys that some of the warp's queries do not see.
 template <int GROUPS>
 __device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const Stage& stage, const f32* key_mask,
                                        int first, int at) {
@@ -210,12 +171,12 @@ __device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const
 #pragma unroll
         for (int i = 0; i < 4 * ROW_TILES; ++i) {
             const int key = first + column + i % 2;
-            const bool live = GROUPS > 1 || key < in.keys;
+            const int query = in.first_query + i / 2 * 8;
+            const bool live = GROUPS > 1 || (key < in.sequence.until(query) &&
+                                             (LEFT < 0 || key >= in.sequence.from(query)));
             f32 bias = biases.v[i % 2];
             if (FULL_MASK && live) bias = convert<f32>(in.mask_rows[i / 4][i / 2 % 2][key * in.mask_key_stride]);
-            f32& x = scores[i / 4][n][i % 4];
-            if (!SCALE_LATE) x = fma(x, SCALE, bias);
-            if (!live) x = bit_cast<f32>(0xff800000u);  // -inf
+            scores[i / 4][n][i % 4] = score_of(scores[i / 4][n][i % 4], bias, live);
         }
     }
     weigh(scores, partial);
@@ -240,18 +201,6 @@ __device__ __forceinline__ void merge(Partial& partial, const Partial& other) {
     }
 }
 
-// A lane's columns of zero weights times v: zero, or NaN where a value is not finite.
-__device__ __forceinline__ void multiply_by_zeros(T* row, Rows v, int keys) {
-#pragma unroll 1
-    for (int i = 0; i < 2 * VALUE_TILES; ++i) {
-        const int column = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-        f32 sum = 0;
-#pragma unroll 1
-        for (int key = 0; key < keys; ++key) sum += 0 * convert<f32>(v[key][column]);
-        row[column] = convert<T>(sum);
-    }
-}
-
 // Divides by the totals, and writes `count` rows by way of the warp's `tile`, 16 bytes a lane.
 __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH], Rows out, int count, Rows v,
                                        int keys) {
@@ -263,7 +212,7 @@ __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH
         total += shuffle_xor(total, 1);
         total += shuffle_xor(total, 2);
         spoilt |= u32(total != total) << row;
-        const f32 factor = ZERO_NAN_ROWS && total == 0 ? 0 : fast_reciprocal(total);
+        const f32 factor = share_of(total);
 #pragma unroll
         for (int n = 0; n < VALUE_TILES; ++n) {
             const f32* pair = &partial.values[row / 2][n][row % 2 * 2];
@@ -274,7 +223,11 @@ __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH
     if (ZERO_NAN_ROWS) {
 #pragma unroll 1
         for (int row = lane / 4; spoilt && row < count; row += 8, spoilt >>= 1)
-            if (spoilt & 1) multiply_by_zeros(tile[row], v, keys);
+#pragma unroll 1
+            for (int i = 0; spoilt & 1 && i < 2 * VALUE_TILES; ++i) {
+                const int column = i / 2 * 8 + lane % 4 * 2 + i % 2;
+                tile[row][column] = convert<T>(zeros_times(v, keys, column));
+            }
         __syncwarp();
     }
     constexpr int WIDTH = VALUE_CHUNKS < 32 ? VALUE_CHUNKS : 32, AT_ONCE = 32 / WIDTH;
@@ -289,70 +242,77 @@ __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH
                 ((uint4*)target)[skip] = ((const uint4*)tile[base + row])[chunk + skip];
 }
 
-// Strides are in elements: between batch entries, heads and rows, and for the mask between keys.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention(
-    i64 heads, i64 query_count, i64 key_count,
-    T* q_base, i64 q_batch, i64 q_head, i64 q_row,
-    T* k_base, i64 k_batch, i64 k_head, i64 k_row,
-    T* v_base, i64 v_batch, i64 v_head, i64 v_row,
-    T* out_base, i64 out_batch, i64 out_head, i64 out_row,
-    T* mask_base, i64 mask_batch, i64 mask_head, i64 mask_row, i64 mask_key) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention(PARAMETERS) {
     start_next_kernel();
+    const Problem p = {ARGUMENTS};
     Shared& shared = *(Shared*)dynamic_shared();
-    const int queries = query_count, keys = key_count;
+    const int queries = p.queries;
 
-    // Blocks of one head are neighbours, so that they find its keys and values in the L2 cache.
-    const u32 query_tiles = u32(queries + TILE_QUERIES - 1) / TILE_QUERIES, pair = blockIdx.x / query_tiles;
-    const i64 batch = pair / u32(heads), head = pair % u32(heads);
-    const Rows q = {q_base + batch * q_batch + head * q_head, q_row};
-    const Rows k = {k_base + batch * k_batch + head * k_head, k_row};
-    const Rows v = {v_base + batch * v_batch + head * v_head, v_row};
-    const Rows out = {out_base + batch * out_batch + head * out_head, out_row};
-    const Rows mask = {mask_base + batch * mask_batch + head * mask_head, mask_row};
+    // Blocks of one head are neighbours, so that they find its keys and values in the L2 cache. But where later
+    // queries see more keys, they go first, and the short blocks fill the gaps in the end.
+    constexpr bool GROWS = RIGHT >= 0;
+    const u32 heads = p.key_heads * GROUP, pairs = p.batch * heads;
+    const u32 query_tiles = u32(queries + TILE_QUERIES - 1) / TILE_QUERIES;
+    const u32 pair = GROWS ? blockIdx.x % pairs : blockIdx.x / query_tiles;
+    const int tile_query = (GROWS ? query_tiles - 1 - blockIdx.x / pairs : blockIdx.x % query_tiles) * TILE_QUERIES;
+    const u32 batch = pair / heads, head = pair % heads;
+    const Rows q = p.q.rows(batch, head), k = p.k.rows(batch, head / GROUP), v = p.v.rows(batch, head / GROUP);
+    const Rows out = p.out.rows(batch, head), mask = p.mask.rows(batch, head);
 
     const int query_warp = threadIdx.x / 32 % QUERY_WARPS;
     const int key_warp = KEY_WARPS > 1 ? threadIdx.x / 32 / QUERY_WARPS : 0;
-    const int tile_query = blockIdx.x % query_tiles * TILE_QUERIES, warp_query = tile_query + query_warp * WARP_QUERIES;
+    const int warp_query = tile_query + query_warp * WARP_QUERIES;
     const bool has_queries = warp_query < queries;
     T(*const warp_tile)[Q_PITCH] = shared.q + query_warp * WARP_QUERIES;
 
-    Inputs in = {warp_tile, {}, DENSE_MASK ? 1 : mask_key, keys};
+    Inputs in = {warp_tile, {}, DENSE_MASK ? 1 : p.mask_key_stride, {p, {}}, warp_query + int(threadIdx.x % 32 / 4)};
     Partial partial = {};
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
-        const int query = warp_query + 8 * row + threadIdx.x % 32 / 4;
+        const int query = in.first_query + 8 * row;
         in.mask_rows[row / 2][row % 2] = mask[query < queries ? query : 0];
         partial.peak[row / 2][row % 2] = LOWEST;
     }
 
+    // Never true. It keeps the assembler from putting the arithmetic above after the wait.
+    if ((u64(q.first) | u64(k.first) | u64(v.first)) == 0) return;
+    wait_for_inputs();
+    if (LAST_KEYS) in.sequence = Sequence(p, read_lengths(p, batch));
+    const Sequence& sequence = in.sequence;
+    const int begin = sequence.from(tile_query) / 16 * 16;
+    const int end = sequence.until(min(tile_query + TILE_QUERIES, queries) - 1);
+
     const auto fetch_keys = [&](Stage& stage, int first) {
-        if (first < keys) {
-            fetch<HEAD_CHUNKS>(stage.k, k, first, keys - first);
-            fetch<VALUE_CHUNKS>(stage.v, v, first, keys - first);
+        if (first < end) {
+            fetch<HEAD_CHUNKS, THREADS>(stage.k, k, first, end - first);
+            fetch<VALUE_CHUNKS, THREADS>(stage.v, v, first, end - first);
         }
         commit_copies();
     };
     // A key mask is not aligned for copy_async, so it waits in a register, one tile ahead.
-    static_assert(TILE_KEYS <= THREADS, "each key's mask needs a thread");
+    static_assert(!KEY_MASK || TILE_KEYS <= THREADS, "each key's mask needs a thread");
     const bool holds_mask = KEY_MASK && threadIdx.x < TILE_KEYS;
     T next_mask = {};
     const auto fetch_mask = [&](int first) {
         const int key = first + threadIdx.x;
-        if (holds_mask && key < keys) next_mask = mask.first[key * in.mask_key_stride];
+        if (holds_mask && key < end) next_mask = mask.first[key * in.mask_key_stride];
     };
 
-    // Never true. It keeps the assembler from putting the arithmetic above after the wait.
-    if ((u64(q.first) | u64(k.first) | u64(v.first)) == 0) return;
-    wait_for_inputs();
-    fetch_mask(0);
-    fetch<HEAD_CHUNKS>(shared.q, q, tile_query, queries - tile_query);
+    fetch_mask(begin);
+    if (begin < end) fetch<HEAD_CHUNKS, THREADS>(shared.q, q, tile_query, queries - tile_query);
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES; ++stage) fetch_keys(shared.stages[stage], stage * TILE_KEYS);
+    for (int stage = 0; stage < STAGES; ++stage) fetch_keys(shared.stages[stage], begin + stage * TILE_KEYS);
+    if (SINKS && key_warp == 0)
+        EACH(i, 2 * ROW_TILES) start_with_sink(p, head, partial.peak[i / 2][i % 2], partial.total[i / 2][i % 2]);
     wait_for_copies<STAGES - 1>();
 
+    // Some of the warp's queries see the keys in the outer range, and all see those in the inner one.
+    const int last_query = min(warp_query + WARP_QUERIES, queries) - 1;
+    const int outer_from = sequence.from(warp_query), outer_until = sequence.until(last_query);
+    const int inner_from = sequence.from(last_query), inner_until = sequence.until(warp_query);
 #pragma unroll 1
-    for (u32 tile = 0; tile * TILE_KEYS < u32(keys); ++tile) {
-        const int first = tile * TILE_KEYS;
+    for (u32 tile = 0; begin + int(tile * TILE_KEYS) < end; ++tile) {
+        const int first = begin + tile * TILE_KEYS;
         f32* key_mask = shared.key_mask[tile % 2];
         if (holds_mask) key_mask[threadIdx.x] = convert<f32>(next_mask);
         if (tile) wait_for_copies<STAGES - 2>();
@@ -363,12 +323,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
 
         const Stage& stage = shared.stages[tile % STAGES];
         const int start = key_warp * WARP_KEYS;
-        if (KEY_GROUPS > 1 && first + start + WARP_KEYS <= keys) {
+        if (KEY_GROUPS > 1 && first + start + WARP_KEYS <= inner_until && (LEFT < 0 || first + start >= inner_from)) {
             attend<KEY_GROUPS>(partial, in, stage, key_mask, first, start);
         } else {
 #pragma unroll 1
-            for (int at = start; at < start + WARP_KEYS && first + at < keys; at += 16)
-                attend<1>(partial, in, stage, key_mask, first, at);
+            for (int at = start; at < start + WARP_KEYS && first + at < outer_until; at += 16)
+                if (LEFT < 0 || first + at + 16 > outer_from) attend<1>(partial, in, stage, key_mask, first, at);
         }
     }
 
@@ -382,5 +342,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
             merge(partial, shared.partials[threadIdx.x + other * 32 * QUERY_WARPS]);
     }
     if (!has_queries) return;
-    finish(partial, warp_tile, {out[warp_query], out_row}, min(queries - warp_query, WARP_QUERIES), v, keys);
+    finish(partial, warp_tile, {out[warp_query], out.stride}, last_query + 1 - warp_query, v, sequence.keys);
 }

@@ -1,22 +1,17 @@
-"""Launches of attention.cu: which tiles it works in, and how it is told where its tensors lie."""
+"""Which kernels compute an attention, and the tiles that attention.cu works in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from cudaep.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, c_name
-from cudaep.kernels import sources
+from cudaep.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from cudaep.kernels.attention_decode import decode
+from cudaep.kernels.attention_problem import Problem, Strided, padded_row_bytes
 from cudaep.plan.sizes import Dim, at_least, ceil_div, same
-from cudaep.plan.steps import Address, Kernel, Launch, Operand
+from cudaep.plan.steps import Address, Launch, Scratch
 from cudaep.plan.traits import Traits
 
 LARGEST_HEAD = 256
-
-
-@dataclass(frozen=True, eq=False)
-class Strided:
-    address: Address
-    strides: tuple[Dim, ...]  # in elements
+FEW_QUERIES = 8  # attention_decode.cu takes up to this many
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Tile:
     def shared_bytes(self, dtype: DType, head_size: int, value_size: int) -> int:
         """The size of `Shared` in attention.cu."""
         keys = 16 * self.key_groups * self.key_warps
-        k_row, v_row = (-(-size * dtype.itemsize // 32) * 32 + 16 for size in (head_size, value_size))
+        k_row, v_row = padded_row_bytes(dtype, head_size), padded_row_bytes(dtype, value_size)
         partials = (self.threads - 32 * self.query_warps) * self.row_tiles * (2 * value_size + 16)
         return self.queries * max(k_row, v_row) + 8 * keys + max(self.stages * keys * (k_row + v_row), partials)
 
@@ -55,15 +50,16 @@ LARGE_FROM = 4
 
 def _tiles(dtype: DType, value_size: int) -> tuple[Tile, Tile]:
     """The tiles for small and for large problems, given enough shared memory."""
-    small = Tile(query_warps=1, row_tiles=1, key_warps=4, key_groups=2)
+    small = Tile(query_warps=2, row_tiles=1, key_warps=4, key_groups=2)
     if dtype == FLOAT32 and value_size <= 32:
         return small, Tile(query_warps=4, row_tiles=2, key_warps=1, key_groups=2, resident_blocks=3)
     if dtype == FLOAT32:
         groups = 2 if value_size <= 64 else 1  # more would run out of registers, and take seconds to compile
         return replace(small, key_groups=groups), Tile(query_warps=4, row_tiles=1, key_warps=1, key_groups=groups)
+    small = Tile(query_warps=2, row_tiles=1, key_warps=2, key_groups=4 if value_size <= 128 else 2)
     if value_size <= 64:
         return small, Tile(query_warps=4, row_tiles=2, key_warps=1, key_groups=2, stages=3, resident_blocks=3)
-    return small, Tile(query_warps=4, row_tiles=1, key_warps=1, key_groups=4 if value_size <= 128 else 2)
+    return small, Tile(query_warps=4, row_tiles=2 if value_size <= 128 else 1, key_warps=1, key_groups=2)
 
 
 def _shrunk(tile: Tile, dtype: DType, head_size: int, value_size: int, traits: Traits) -> Tile:
@@ -86,70 +82,49 @@ def supports(dtype: DType, head_size: int, value_size: int, traits: Traits) -> b
     )
 
 
-def attention(
-    traits: Traits,
-    dtype: DType,
-    *,
-    batch: Dim,
-    heads: Dim,
-    queries: Dim,
-    keys: Dim,
-    head_size: int,
-    value_size: int,
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    out: Strided,
-    mask: Strided | None,
-    scale: float,
-    zero_nan_rows: bool,
-    tf32: bool,
-) -> list[Launch]:
-    """out = softmax(scale * q k^T + mask) v, for a finite scale. Of the launches, exactly one has blocks.
+def attention(problem: Problem, traits: Traits, arrivals: Callable[[], Address]) -> list[Launch]:
+    """All variants, of which the sizes leave blocks to one. `arrivals` gives what `decode` needs, if that is one."""
+    launches = []
+    many: Dim = 1
+    if problem.fresh or not same(problem.queries, problem.keys):  # few queries over as few keys need no splitting
+        many = at_least(problem.queries, FEW_QUERIES + 1)
+    if not same(many, 1):
+        launches.append(decode(problem, traits, 1 - many, arrivals()))
+    if same(many, 0):
+        return launches
+    if problem.fresh:
+        append, q = _append(problem, many)
+        launches.append(append)
+        problem = replace(problem, q=q)
+    return launches + _flash(problem, traits, many)
 
-    q, k, v and out have strides for batch, head and position, and dense rows that start at multiples
-    of 16 bytes. The mask has strides for batch, head, query and key, and needs no alignment.
-    With `zero_nan_rows`, a softmax row of NaN counts as zeros. `tf32` lets float32 products round.
-    """
-    key_mask = mask is not None and same(mask.strides[2], 0)
-    constants = {
-        "HEAD_SIZE": head_size,
-        "VALUE_SIZE": value_size,
-        "SPLIT": dtype == FLOAT32 and not tf32,
-        "ZERO_NAN_ROWS": zero_nan_rows,
-        "KEY_MASK": key_mask,
-        "FULL_MASK": mask is not None and not key_mask,
-        "DENSE_MASK": mask is not None and same(mask.strides[3], 1),
-    }
-    arguments: list[Operand] = [heads, queries, keys]
-    for tensor in (q, k, v, out):
-        arguments += [tensor.address, *tensor.strides]
-    arguments += [0] * 5 if mask is None else [mask.address, *mask.strides]
 
-    small, large = (_shrunk(tile, dtype, head_size, value_size, traits) for tile in _tiles(dtype, value_size))
-    is_large = at_least(batch * heads * ceil_div(queries, 16), LARGE_FROM * traits.multiprocessors)
+def _append(problem: Problem, chosen: Dim) -> tuple[Launch, Strided]:
+    """Also gives where the queries then lie."""
+    q, rows, size, threads = problem.q, 2, problem.head_size, 256
+    if problem.fresh and (problem.fresh.gains or problem.fresh.rotary):
+        rows += problem.group
+        token = problem.key_heads * problem.group * size
+        room = Scratch(problem.batch * problem.queries * token * problem.dtype.itemsize)
+        q = Strided(Address(room), (problem.queries * token, size, token))
+    blocks = ceil_div(problem.batch * problem.queries * problem.key_heads * rows, threads // problem.row_team)
+    label = "rotate and append to the cache"
+    return replace(problem, out=q).launch("attention_append", {"THREADS": threads}, chosen * blocks, threads, label), q
+
+
+def _flash(problem: Problem, traits: Traits, chosen: Dim) -> list[Launch]:
+    sizes = problem.dtype, problem.head_size, problem.value_size
+    pairs = problem.batch * problem.key_heads * problem.group
+    small, large = (_shrunk(tile, *sizes, traits) for tile in _tiles(problem.dtype, problem.value_size))
+    is_large = at_least(pairs * ceil_div(problem.queries, 16), LARGE_FROM * traits.multiprocessors)
     return [
-        Launch(
-            _kernel(tile, dtype, scale, constants),
-            blocks=chosen * batch * heads * ceil_div(queries, tile.queries),
-            threads=tile.threads,
-            arguments=tuple(arguments),
-            shared_bytes=tile.shared_bytes(dtype, head_size, value_size),
-            label=f"attention, {tile.queries} queries a block",
+        problem.launch(
+            "attention",
+            {name.upper(): value for name, value in vars(tile).items()} | {"SHARED_BYTES": tile.shared_bytes(*sizes)},
+            chosen * fits * pairs * ceil_div(problem.queries, tile.queries),
+            tile.threads,
+            "flash attention",
         )
-        for tile, chosen in ((small, 1 - is_large), (large, is_large))
-        if not same(chosen, 0)
+        for tile, fits in ((small, 1 - is_large), (large, is_large))
+        if not same(fits, 0)
     ]
-
-
-def _kernel(tile: Tile, dtype: DType, scale: float, constants: dict[str, int]) -> Kernel:
-    shared_bytes = tile.shared_bytes(dtype, constants["HEAD_SIZE"], constants["VALUE_SIZE"])
-    integers = constants | {name.upper(): value for name, value in vars(tile).items()} | {"SHARED_BYTES": shared_bytes}
-    parts = [
-        '#include "mma.cuh"',
-        f"using T = {c_name(dtype)};",
-        f"constexpr f32 SCALE = {float(np.float32(scale))!r}f;",
-        *(f"constexpr int {name} = {value:d};" for name, value in integers.items()),
-        sources.read("attention.cu"),
-    ]
-    return Kernel("attention", "\n".join(parts))

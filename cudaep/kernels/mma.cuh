@@ -20,6 +20,11 @@ __device__ __forceinline__ void copy_async(void* target, const void* source, boo
 #endif
 }
 
+// Asks for a line to be brought into the L2 cache. An address that is not mapped is no fault.
+__device__ __forceinline__ void prefetch_line(const void* source) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
 // Closes a group of this thread's copies, which may be empty.
 __device__ __forceinline__ void commit_copies() {
 #if __CUDA_ARCH__ >= 800
@@ -124,6 +129,8 @@ inline void copy_async(void* target, const void* source, bool wanted) {
     *(detail::Copy*)target = {wanted ? source : nullptr, copies.open_group, copies.latest};
     copies.latest = (u8*)target - dynamic_shared() + 1;
 }
+
+inline void prefetch_line(const void*) {}
 
 inline void commit_copies() { ++detail::thread_copies().open_group; }
 

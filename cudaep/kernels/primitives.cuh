@@ -70,6 +70,14 @@ __device__ __forceinline__ f32 fast_reciprocal(f32 x) {
     return x;
 }
 
+// Whether this is the last of `count` arrivals, which puts the counter back to 0 and sees what the others wrote
+// before theirs. With a barrier on either side, one thread arrives for its whole block.
+__device__ __forceinline__ bool arrives_last(u32* counter, u32 count) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+    return before == count - 1;
+}
+
 // The value of lane `this lane ^ lane_mask`. All 32 lanes must take part.
 template <class T> __device__ __forceinline__ T shuffle_xor(T value, int lane_mask) {
     static_assert(sizeof(T) <= 8, "shuffle_xor moves at most 8 bytes");

@@ -1,15 +1,31 @@
 """ONNX operators, one family a file. Importing a family registers it."""
 
-from cudaep.ops import convolution, elementwise, indexing, linear, normalization, pooling, quantized, reduction, shape
+from cudaep.ops import (
+    attention,
+    convolution,
+    elementwise,
+    grouped_attention,
+    indexing,
+    linear,
+    normalization,
+    pooling,
+    quantized,
+    reduction,
+    rotary,
+    shape,
+)
 
 __all__ = [
+    "attention",
     "convolution",
     "elementwise",
+    "grouped_attention",
     "indexing",
     "linear",
     "normalization",
     "pooling",
     "quantized",
     "reduction",
+    "rotary",
     "shape",
 ]

@@ -29,7 +29,6 @@ POWER = Function(
     "power", "power({0}, {1})", lambda x, y: np.where(y < 0, x ** (y % 2) * (abs(x) == 1), x ** y.clip(0)), SIGNED
 )
 SIGMOID = Function("sigmoid", "1 / (1 + exp(-{0}))", lambda x: 1 / (1 + np.exp(-x)))
-TANH = Function("tanh", "tanh({0})", np.tanh)
 GELU = Function("gelu", "gelu({0})", lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))))
 FLOAT_POWER = Function("power", "pow({0}, {1})", np.power)
 REMAINDER = Function("remainder", "truncated_remainder({0}, {1})", np.fmod, NUMBERS, jumps=True)
@@ -64,7 +63,7 @@ UNARY = {
     "Softsign": Function("softsign", "{0} / (1 + fabs({0}))", lambda x: x / (1 + abs(x))),
     "Sqrt": fn.SQRT,
     "Tan": Function("tan", "tan({0})", np.tan),
-    "Tanh": TANH,
+    "Tanh": fn.TANH,
 }
 BINARY = {
     "Add": fn.ADD,

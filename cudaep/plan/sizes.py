@@ -47,6 +47,7 @@ class Trace:
 
     atoms: list[Atom] = field(default_factory=list)
     guards: dict[object, Guard] = field(default_factory=dict)
+    expected: dict[str, int] = field(default_factory=dict)  # the only value that a symbol may have
     _derived: dict[object, "Size"] = field(default_factory=dict)
 
     def symbol(self, name: str, hint: int) -> "Size":
@@ -243,6 +244,13 @@ def concrete(size: Dim) -> int:
     value = hint(size)
     _decide(size - value, "==")
     return value
+
+
+def expect(size: Dim, value: Dim) -> bool:
+    """`size == value`. Where that asks a number of a symbol, the trace notes it, so that a guess can be mended."""
+    if isinstance(size, Size) and isinstance(value, int):
+        size.trace.expected[spell(size)] = value
+    return size == value
 
 
 def key(size: Dim) -> int | Terms:

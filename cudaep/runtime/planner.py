@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class Planner:
         self._model, self._traits, self._tf32 = model, traits, tf32
         self._constants = lower_constants(model)
 
-    def nominal(self, expected: Mapping[str, int]) -> list[Example]:
+    def nominal(self, expected: Mapping[str, int] = MappingProxyType({})) -> list[Example]:
         """Shapes to try the model with before any call. `expected` has the sizes of some symbols."""
         examples = []
         for info in self._model.inputs:

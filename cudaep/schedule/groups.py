@@ -3,7 +3,20 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from cudaep.ir.values import Attention, Concat, Conv, Map, Product, Quantized, Reduce, Reshape, Take, Value, View
+from cudaep.ir.values import (
+    Attention,
+    Concat,
+    Conv,
+    Map,
+    Present,
+    Product,
+    Quantized,
+    Reduce,
+    Reshape,
+    Take,
+    Value,
+    View,
+)
 from cudaep.plan.layout import Order, channels_last, row_major
 from cudaep.plan.sizes import same_shape
 from cudaep.schedule.weights import is_weight
@@ -70,7 +83,7 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
 
     for value in reversed(values):
         mine = readers.pop(value, set())
-        if value.empty or not value.inputs or isinstance(value, Quantized) or is_weight(value):
+        if value.empty or not value.inputs or isinstance(value, Quantized | Present) or is_weight(value):
             continue
         if isinstance(value, Product | Attention):
             for operand in value.inputs:

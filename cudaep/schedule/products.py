@@ -1,4 +1,4 @@
-"""The steps for matrix products, convolutions and attention, with copies only where strides will not do."""
+"""The steps for matrix products and convolutions, with copies only where strides will not do."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,8 +9,7 @@ from cudaep import dtypes
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.quantized import dequantized, format_of
-from cudaep.ir.values import Attention, Conv, MatMul, Quantized, Value
-from cudaep.kernels.attention import Strided, attention
+from cudaep.ir.values import Conv, MatMul, Quantized, Value
 from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, reshaped
 from cudaep.kernels.generator import Generated
@@ -174,28 +173,3 @@ def _convolution_workspace(value: Conv) -> tuple[Address, Dim]:
                 product(size + 7 * (axis == 1) for axis, size in enumerate(tensor.shape)) * 2 * tensor.dtype.itemsize
             )
     return Address(Scratch(nbytes)), nbytes
-
-
-def _rows(tensors: Tensors, value: Value) -> Strided:
-    load = tensors.in_memory(value)
-    aligned = all(multiple_of(size * value.dtype.itemsize, 16) for size in (load.at.offset, *load.at.strides[:3]))
-    if not aligned or not same(load.at.strides[3], 1):
-        load = tensors.dense(value, row_major(4))
-    return Strided(load.address, load.at.strides[:3])
-
-
-def emit_attention(tensors: Tensors, value: Attention, traits: Traits, tf32: bool) -> None:
-    q, k, v = (_rows(tensors, operand) for operand in value.inputs[:3])
-    mask = tensors.in_memory(value.inputs[3]) if len(value.inputs) > 3 else None
-    out = tensors.allocate(value, (0, 2, 1, 3))  # heads side by side, as the next product reads them
-    batch, heads, queries, value_size = value.shape
-    keys, head_size = value.inputs[1].shape[2:]
-    assert isinstance(head_size, int) and isinstance(value_size, int)
-    launches = attention(
-        traits, value.dtype, batch=batch, heads=heads, queries=queries, keys=keys,
-        head_size=head_size, value_size=value_size, q=q, k=k, v=v, out=Strided(out.address, out.at.strides[:3]),
-        mask=Strided(mask.address, mask.at.strides) if mask else None,
-        scale=value.scale, zero_nan_rows=value.zero_nan_rows, tf32=tf32 and value.dtype == dtypes.FLOAT32,
-    )  # fmt: skip
-    label = describe("flash attention", value.origins)
-    tensors.steps += [dataclasses.replace(launch, label=label) for launch in launches]

@@ -65,6 +65,18 @@ class Tensors:
         out = self._expressions[value] = dense_load(value.dtype, value.shape, order)
         return out
 
+    def bind(self, value: Value, load: Load) -> None:
+        """Says where a step has written `value`."""
+        self._expressions[value] = load
+
+    def in_place_of(self, old: Input, shape: Shape) -> Load:
+        """The input's memory, as a tensor that may be longer if the input has strides."""
+        buffer = input_buffer(self._input_names.index(old.name))
+        if old.strides is None:
+            return dense_load(old.dtype, shape, row_major(old.rank), buffer)
+        at = Affine(0, tuple(0 if same(size, 1) else stride for size, stride in zip(shape, old.strides, strict=True)))
+        return Load(old.dtype, (), at, buffer, _advance(at, [size - 1 for size in shape]) + 1)
+
     def generate(self, job: Generated, label: str) -> None:
         self.steps.append(generate(job, label))
         self.generated[self.steps[-1]] = job
@@ -120,8 +132,7 @@ class Tensors:
             return self.dense(value, row_major(value.rank))
         match value:
             case Input():
-                buffer = input_buffer(self._input_names.index(value.name))
-                return dense_load(value.dtype, value.shape, row_major(value.rank), buffer)
+                return self.in_place_of(value, value.shape)
             case Iota():
                 return Position(value.dtype, (), Affine(value.start, (0 if same(value.shape[0], 1) else value.step,)))
             case Known():

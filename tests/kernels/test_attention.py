@@ -7,22 +7,24 @@ import pytest
 from cudaep.device import open_device
 from cudaep.device.emulator.device import Emulator
 from cudaep.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
-from cudaep.kernels.attention import Strided, attention, supports
+from cudaep.ir.values import AttentionRules
+from cudaep.kernels.attention import attention, supports
+from cudaep.kernels.attention_problem import Problem, Strided
 from cudaep.kernels.nvrtc import compile_kernels
 from cudaep.plan.sizes import Trace, hint
-from cudaep.plan.steps import Address, Given
+from cudaep.plan.steps import Address, Given, Scratch, buffers_of
 from cudaep.plan.traits import Traits
 
 H100 = Traits(90, 132, 232448)
 T4 = Traits(75, 40, 65536)
 TOLERANCE = {FLOAT16: 2e-3, BFLOAT16: 1.5e-2, FLOAT32: 3e-6}
+VARIANTS = ["small", "large", "split"]
 LOWEST = np.finfo(np.float32).min
 
 
 @dataclasses.dataclass
 class Runner:
     device: object
-    large: bool
 
     def __call__(self, q, k, v, mask=None, *, scale=0.2, zero_nan_rows=False, tf32=False):
         """Each tensor is stored position-major with NaN around its rows, and the mask one element off alignment."""
@@ -55,28 +57,27 @@ class Runner:
                 whole[1:-1] = mask.ravel()
                 placed_mask = place(whole, whole[1:-1].reshape(mask.shape), (batch, heads, queries, keys))[1]
             out, base, whole, result = rows(np.full((batch, heads, queries, value_size), 77, dtype))
-            launches = attention(
-                dataclasses.replace(device.traits, multiprocessors=0 if self.large else 10**6),
-                dtype,
-                batch=batch,
-                heads=heads,
-                queries=queries,
-                keys=keys,
-                head_size=head_size,
-                value_size=value_size,
-                q=rows(q)[0],
-                k=rows(k)[0],
-                v=rows(v)[0],
-                out=out,
-                mask=placed_mask,
-                scale=scale,
-                zero_nan_rows=zero_nan_rows,
-                tf32=tf32,
+            rules = AttentionRules(scale, zero_nan_rows=zero_nan_rows)
+            tensors = rows(q)[0], rows(k)[0], rows(v)[0], out
+            problem = Problem(
+                dtype, rules, batch, heads, 1, queries, keys, head_size, value_size, *tensors, 0, placed_mask
             )
+            arrivals = np.zeros(device.traits.multiprocessors, np.int32)
+            launches = attention(
+                dataclasses.replace(problem, tf32=tf32),
+                device.traits,
+                lambda: place(arrivals, arrivals, arrivals.shape)[1].address,
+            )
+            scratch = {buffer for launch in launches for buffer in buffers_of(launch) if isinstance(buffer, Scratch)}
+            homes = {
+                buffer: place(room := np.full(buffer.nbytes, 255, np.uint8), room, room.shape)[0] for buffer in scratch
+            }
             values = []
 
             def register(operand):
-                values.append(operand.offset if isinstance(operand, Address) else operand)
+                values.append(
+                    homes.get(operand.buffer, 0) + operand.offset if isinstance(operand, Address) else operand
+                )
                 return len(values) - 1
 
             program = stack.enter_context(contextlib.closing(device.program(launches, register)))
@@ -92,9 +93,15 @@ class Runner:
         np.testing.assert_allclose(result, reference(q, *others, **options), rtol=tolerance, atol=tolerance)
 
 
-@pytest.fixture(params=["small", "large"])
-def run(request, device):
-    return Runner(open_device(device), request.param == "large")
+def choose(monkeypatch, variant):
+    monkeypatch.setattr("cudaep.kernels.attention.FEW_QUERIES", 10**6 if variant == "split" else 0)
+    monkeypatch.setattr("cudaep.kernels.attention.LARGE_FROM", 0 if variant == "large" else 10**6)
+
+
+@pytest.fixture(params=VARIANTS)
+def run(request, device, monkeypatch):
+    choose(monkeypatch, request.param)
+    return Runner(open_device(device))
 
 
 def reference(q, k, v, mask=None, *, scale=0.2, zero_nan_rows=False):
@@ -198,10 +205,11 @@ def test_split_products_keep_infinities(run):
     run.check(q, k, v)
 
 
-@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("size", [64, 256])
-def test_the_largest_heads_fit_turing(size, large):
-    Runner(Emulator(traits=T4), large).check(*inputs(FLOAT16, 35, 150, size, size), draw(FLOAT16, 150), scale=0.1)
+def test_the_largest_heads_fit_turing(size, variant, monkeypatch):
+    choose(monkeypatch, variant)
+    Runner(Emulator(traits=T4)).check(*inputs(FLOAT16, 35, 150, size, size), draw(FLOAT16, 150), scale=0.1)
 
 
 def test_what_is_supported():
@@ -214,24 +222,10 @@ def symbolic_launches(traits, dtype, batch, length):
     trace = Trace()
     batch, length = trace.symbol("batch", batch), trace.symbol("length", length)
     rows = Strided(Address(Given("x")), (length * 768, 64, 768))
-    return trace, attention(
-        traits,
-        dtype,
-        batch=batch,
-        heads=12,
-        queries=length,
-        keys=length,
-        head_size=64,
-        value_size=64,
-        q=rows,
-        k=rows,
-        v=rows,
-        out=rows,
-        mask=Strided(rows.address, (length, 0, 0, 1)),
-        scale=0.125,
-        zero_nan_rows=True,
-        tf32=False,
-    )
+    mask = Strided(rows.address, (length, 0, 0, 1))
+    rules = AttentionRules(0.125, zero_nan_rows=True)
+    problem = Problem(dtype, rules, batch, 12, 1, length, length, 64, 64, rows, rows, rows, rows, 0, mask)
+    return trace, attention(problem, traits, lambda: rows.address)
 
 
 @pytest.mark.parametrize(("batch", "chosen"), [(1, [True, False]), (32, [False, True])])

@@ -45,6 +45,11 @@ template <class T> inline T shuffle_xor(T value, int lane_mask) {
     return warp_exchange(value)[(threadIdx.x ^ lane_mask) % 32];
 }
 
+// A fiber runs until it meets a barrier or a shuffle, so nothing can come between the read and the write.
+inline unsigned atomicAdd(unsigned* target, unsigned amount) { return (*target += amount) - amount; }
+
+inline bool arrives_last(unsigned* counter, unsigned count) { return !(*counter = (*counter + 1) % count); }
+
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

@@ -1,0 +1,144 @@
+// What the attention kernels share. attention_problem.py defines T and the constants not defined here.
+#pragma once
+
+#include "mma.cuh"
+#include "rows.cuh"
+
+constexpr bool NARROW = sizeof(T) == 2;
+
+// Rows are counted in chunks of 16 bytes, and padded with zeros to the two chunks that one mma takes.
+// One more chunk makes the pitch odd, which spreads any eight rows over all the banks.
+constexpr int CHUNK = 16 / sizeof(T);
+constexpr int HEAD_CHUNKS = HEAD_SIZE / CHUNK, VALUE_CHUNKS = VALUE_SIZE / CHUNK;
+template <int CHUNKS> constexpr int PADDED = CHUNKS + CHUNKS % 2;
+constexpr int DEPTH_STEPS = PADDED<HEAD_CHUNKS> / 2;
+constexpr int K_PITCH = (PADDED<HEAD_CHUNKS> + 1) * CHUNK;
+
+constexpr f32 LOG2E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
+
+// Only differences from the maximum are multiplied by RATE: log2(e) times a mask of LOWEST overflows.
+// A scale that neither reorders the scores nor makes one overflow can wait until then too.
+constexpr bool MASKED = KEY_MASK || FULL_MASK;
+constexpr bool SCALE_LATE = !MASKED && SOFTCAP == 0 && SCALE > 1e-9f && SCALE <= 1;
+constexpr f32 RATE = SCALE_LATE ? SCALE * LOG2E : LOG2E;
+
+using Left = LeftOperand<T, SPLIT>;
+using Right = RightOperand<T, SPLIT>;
+using Sum = ProductSum<T, SPLIT>;
+
+// One head's part of a tensor.
+struct Rows {
+    T* first;
+    i64 stride;
+    __device__ T* operator[](i64 row) const { return first + row * stride; }
+};
+
+// Strides are in elements.
+struct Tensor {
+    T* base;
+    i64 batch_stride, head_stride, row_stride;
+    __device__ Rows rows(i64 batch, i64 head) const {
+        return {base + batch * batch_stride + head * head_stride, row_stride};
+    }
+};
+
+// Every kernel's arguments, as attention_problem.py lists and explains them.
+struct Problem {
+    i64 batch, key_heads, queries, keys, offset;
+    Tensor q, k, v, out, mask;
+    i64 mask_key_stride;
+    i32 *last_keys, *counts;
+    T* sinks;
+    Tensor new_k, new_v;
+    T *q_gains, *k_gains, *cos, *sin;
+    i64* positions;
+    i64 table_rows;
+    i64* fault;
+    i64 cache_fault, table_fault;
+};
+
+// What the device knows of one sequence's length.
+struct Lengths {
+    i32 last_key, count;
+    __device__ bool operator!=(Lengths other) const { return last_key != other.last_key || count != other.count; }
+};
+
+// Volatile, since a kernel may look once before wait_for_inputs(), to guess, and once after.
+__device__ __forceinline__ Lengths read_lengths(const Problem& p, i64 batch) {
+    return {LAST_KEYS ? ((volatile i32*)p.last_keys)[batch] : 0, COUNTS ? ((volatile i32*)p.counts)[batch] : 0};
+}
+
+__device__ __forceinline__ void report(const Problem& p, i64 index, i64 code) { checked_index(index, 0, p.fault, code); }
+
+struct Sequence {
+    int keys;
+    int offset;  // the position of the first query. With a cache, that many keys are old
+    int count;   // of the queries that are no padding
+
+    // A cache's length that does not fit counts as 0, so that nothing is read or overwritten.
+    __device__ __forceinline__ Sequence(const Problem& p, Lengths lengths, bool reports = false) {
+        keys = p.keys, offset = p.offset, count = p.queries;
+        if (CACHED) {
+            const u32 total = u32(lengths.last_key) + 1;
+            const bool fits_cache = total <= u32(keys), fits_table = !ROTARY || POSITIONS || total <= u32(p.table_rows);
+            if (reports && !(fits_cache && fits_table))
+                report(p, lengths.last_key, fits_cache ? p.table_fault : p.cache_fault);
+            keys = fits_cache && fits_table ? total : 0;
+            count = min(COUNTS ? min(max(lengths.count, 0), count) : count, keys);
+            offset = keys - count;
+        } else if (LAST_KEYS) {
+            const int total = min(max(lengths.last_key, -1), 1 << 30) + 1;
+            keys = min(keys, total), offset = total - count;
+        }
+    }
+
+    // A query sees the keys in [from, until).
+    __device__ int from(int query) const { return LEFT < 0 ? 0 : max(offset + query - LEFT, 0); }
+    __device__ int until(int query) const { return RIGHT < 0 ? keys : min(offset + query + RIGHT + 1, keys); }
+};
+
+// From a product of q and k to what the softmax takes, but for a late scale.
+__device__ __forceinline__ f32 score_of(f32 product, f32 bias, bool visible) {
+    const f32 hidden = bit_cast<f32>(0xff800000u);  // -inf
+    if (!visible || (MASKED && ZERO_EMPTY_ROWS && bias == hidden)) return hidden;
+    if constexpr (SOFTCAP != 0) return fma(tanh(product * (SCALE / SOFTCAP)), SOFTCAP, bias);
+    return SCALE_LATE ? product : fma(product, SCALE, bias);
+}
+
+// A sink is one more score, whose value is zero. A softmax that has seen only that has this peak and total.
+__device__ __forceinline__ void start_with_sink(const Problem& p, i64 head, f32& peak, f32& total) {
+    const f32 sink = convert<f32>(p.sinks[head]) * (LOG2E / RATE);
+    peak = fmax(sink, LOWEST);
+    total = threadIdx.x % 4 ? 0 : fast_exp2((sink - peak) * RATE);
+}
+
+// What a row's weighted values are multiplied by in the end.
+__device__ __forceinline__ f32 share_of(f32 total) {
+    return (ZERO_NAN_ROWS || ZERO_EMPTY_ROWS) && total == 0 ? 0 : fast_reciprocal(total);
+}
+
+// Zero weights times a column of v: zero, or NaN where a value is not finite.
+__device__ __forceinline__ f32 zeros_times(Rows v, int keys, int column) {
+    f32 sum = 0;
+#pragma unroll 1
+    for (int key = 0; key < keys; ++key) sum += 0 * convert<f32>(v[key][column]);
+    return sum;
+}
+
+// TEAM neighbouring threads start copying `count` rows, and fill the rest of the tile with zeros.
+template <int CHUNKS, int TEAM, int ROWS, int PITCH>
+__device__ __forceinline__ void fetch(T (&tile)[ROWS][PITCH], Rows rows, int first, int count) {
+    constexpr int WIDTH = PADDED<CHUNKS> < TEAM ? PADDED<CHUNKS> : TEAM, AT_ONCE = TEAM / WIDTH;
+    const int row = threadIdx.x % TEAM / WIDTH, start = threadIdx.x % TEAM % WIDTH;
+    if (TEAM % WIDTH && row >= AT_ONCE) return;
+#pragma unroll
+    for (int skip = 0; skip < PADDED<CHUNKS>; skip += WIDTH) {
+        const int chunk = start + skip, wanted = CHUNKS % 2 && chunk == CHUNKS ? 0 : count;
+        if (skip + WIDTH > PADDED<CHUNKS> && chunk >= PADDED<CHUNKS>) return;
+        const T* source = rows[first + row] + chunk * CHUNK;
+#pragma unroll
+        for (int base = 0; base < ROWS; base += AT_ONCE, source += AT_ONCE * rows.stride)
+            if (base + AT_ONCE <= ROWS || base + row < ROWS)
+                copy_async(&tile[base + row][chunk * CHUNK], source, base + row < wanted);
+    }
+}

@@ -1,0 +1,332 @@
+// Attention for a few queries over many keys, with the new tokens' norm, rotation and append inside.
+//
+// A block takes eight rows of queries that share a key head, and one split of that head's keys. Each warp
+// streams its own tiles of keys through its own shared memory, so the loop has no barrier. Where there are
+// several splits, the block that finishes last combines them in a fixed order.
+//
+// The scores are q k^T with the upper eight rows unused: a lane has row lane / 4. They then lie as the right
+// operand of v^T weights^T needs them, which wastes nothing: there a lane has rows 2 * (lane % 4) and the next.
+
+#include "attention_rotary.cuh"
+
+constexpr int ROWS = 8, THREADS = 32 * WARPS, TILE_KEYS = 16 * KEY_GROUPS, TEAMS = THREADS / ROW_TEAM;
+constexpr int VALUE_TILES = (VALUE_SIZE + 15) / 16, V_PITCH = 16 * VALUE_TILES + CHUNK;
+
+// One row's softmax over some keys. Its size spreads a warp's stores over all the banks.
+struct alignas(16) Part {
+    f32 values[16 * VALUE_TILES];  // weighted, and not yet divided by the total
+    f32 peak, total;               // the peak is never under LOWEST, so that -inf less the peak is no NaN
+};
+
+template <int KEYS>
+struct Stage {
+    T k[KEYS][K_PITCH];
+    T v[KEYS][V_PITCH];
+};
+
+union WarpShare {
+    Stage<TILE_KEYS> stages[STAGES];
+    Part parts[ROWS];
+};
+
+struct Shared {
+    WarpShare warps[WARPS];
+    T q[ROWS][K_PITCH];
+    Stage<16> fresh;  // the new tokens, which no block reads from the cache
+    alignas(16) bool is_last;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "attention_decode.py counts shared memory differently");
+
+// The keys that a block reads from memory. They follow from the sequence's length, and never from the capacity.
+struct Split {
+    int first, end, count;
+
+    __device__ __forceinline__ Split(const Problem& p, const Sequence& sequence, u32 index, u32 most) {
+        const int low = sequence.from(0), high = CACHED ? sequence.offset : sequence.until(p.queries - 1);
+        const u32 keys = max(high - low, 0);
+        const u32 wanted = keys <= UNSPLIT_KEYS ? 1 : min(most, (keys + SPLIT_KEYS - 1) / SPLIT_KEYS);
+        const u32 share = max((keys + wanted * TILE_KEYS - 1) / (wanted * TILE_KEYS), 1u) * TILE_KEYS;
+        count = max((keys + share - 1) / share, 1u);
+        first = low + min(index * share, keys), end = low + min((index + 1) * share, keys);
+    }
+};
+
+// One warp's softmax over the keys that it has seen so far.
+struct Softmax {
+    u32 q[DEPTH_STEPS][2];
+    const T* mask;
+    i64 mask_stride;
+    int from, until;
+    f32 peak, total;  // the total is of this lane's keys alone
+    f32 values[VALUE_TILES][4];
+
+    // The row and chunk that this lane names to load_matrices, in 16 keys by two chunks.
+    __device__ static int matrix_key() { return threadIdx.x % 32 / 16 * 8 + threadIdx.x % 8; }
+    __device__ static int matrix_chunk() { return threadIdx.x / 8 % 2; }
+
+    template <int KEYS>
+    __device__ __forceinline__ void read_biases(f32 (&biases)[KEYS / 4], int first, int end) const {
+        EACH(i, KEYS / 4) {
+            const int key = first + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+            biases[i] = MASKED && key < end ? convert<f32>(mask[key * mask_stride]) : 0;
+        }
+    }
+
+    // Turns the biases into the keys' weights, and brings what was summed before to the new peak.
+    template <int KEYS>
+    __device__ __forceinline__ void weigh(f32 (&weights)[KEYS / 4], const T (&k)[KEYS][K_PITCH], int first, int end) {
+        Sum sums[KEYS / 8];
+        EACH(step, DEPTH_STEPS) {
+            u32 words[4] = {q[step][0], 0, q[step][1], 0};
+            const Left left(words);
+            EACH(group, KEYS / 16) {
+                load_matrices(words, &k[16 * group + matrix_key()][(2 * step + matrix_chunk()) * CHUNK]);
+                EACH(i, 2) sums[2 * group + i].add(left, Right(words + 2 * i));
+            }
+        }
+        const int lane = threadIdx.x % 32, limit = min(until, end);
+        f32 highest = peak;
+        EACH(n, KEYS / 8) {
+            f32 products[4];
+            sums[n].read(products);
+            EACH(i, 2) {
+                const int key = first + 8 * n + lane % 4 * 2 + i;
+                f32& score = weights[2 * n + i];
+                score = score_of(products[i], score, key < limit && (LEFT < 0 || key >= from));
+                highest = fmax(highest, score);
+            }
+        }
+        highest = fmax(highest, shuffle_xor(highest, 1));
+        highest = fmax(highest, shuffle_xor(highest, 2));
+        const f32 fade = fast_exp2((peak - highest) * RATE);
+        peak = highest, total *= fade;
+        EACH(i, KEYS / 4) total += weights[i] = fast_exp2((weights[i] - peak) * RATE);
+        EACH(i, 2) {
+            const f32 row_fade = shuffle_xor(fade, lane ^ (lane % 4 * 2 + i) * 4);
+            EACH(n, 2 * VALUE_TILES) values[n / 2][n % 2 * 2 + i] *= row_fade;
+        }
+    }
+
+    // TF32 takes a lane's two keys as depths t and t + 4: v's rows are read to match.
+    template <int KEYS>
+    __device__ __forceinline__ void gather(const f32 (&weights)[KEYS / 4], const T (&v)[KEYS][V_PITCH]) {
+        constexpr int STEPS = NARROW ? KEYS / 16 : KEYS / 8;
+        u32 words[4];
+        Right right[STEPS];
+        EACH(step, STEPS) {
+            EACH(i, 2) {
+                if constexpr (NARROW)
+                    words[i] = bit_cast<u32>(narrow<T>({weights[4 * step + 2 * i], weights[4 * step + 2 * i + 1]}));
+                else
+                    words[i] = bit_cast<u32>(weights[2 * step + i]);
+            }
+            right[step] = Right(words);
+        }
+        EACH(n, VALUE_TILES) {
+            Sum sum(values[n]);
+            EACH(step, STEPS) {
+                if constexpr (NARROW) {
+                    load_matrices_transposed(words, &v[16 * step + matrix_key()][16 * n + 8 * matrix_chunk()]);
+                } else {
+                    const int key = 8 * step + threadIdx.x % 4 * 2, column = 16 * n + threadIdx.x % 32 / 4;
+                    EACH(i, 4) words[i] = bit_cast<u32>(v[key + i / 2][column + i % 2 * 8]);
+                }
+                sum.add(Left(words), right[step]);
+            }
+            sum.read(values[n]);
+        }
+    }
+
+    __device__ __forceinline__ void write(Part (&parts)[ROWS]) {
+        const int lane = threadIdx.x % 32;
+        total += shuffle_xor(total, 1);
+        total += shuffle_xor(total, 2);
+        if (lane % 4 == 0) store(&parts[lane / 4].peak, Pack<f32, 2>{peak, total});
+        EACH(n, VALUE_TILES) EACH(i, 4) parts[lane % 4 * 2 + i % 2].values[16 * n + i / 2 * 8 + lane / 4] = values[n][i];
+    }
+};
+
+// Four columns of one row, combined from parts.
+struct Combined {
+    Pack<f32, 4> values = {};
+    f32 peak = LOWEST, total = 0;
+
+    // Takes in up to BATCH parts, whose loads are all in flight together.
+    template <int BATCH, class Parts>
+    __device__ __forceinline__ void add(Parts part, int count, int column) {
+        Pack<f32, 4> theirs[BATCH];
+        Pack<f32, 2> sums[BATCH];
+        EACH(n, BATCH) {
+            theirs[n] = n < count ? load<4>(part(n).values + column) : Pack<f32, 4>{};
+            sums[n] = n < count ? load<2>(&part(n).peak) : Pack<f32, 2>{LOWEST, 0};
+        }
+        f32 highest = peak;
+        EACH(n, BATCH) highest = fmax(highest, sums[n].v[0]);
+        const f32 fade = fast_exp2((peak - highest) * RATE);
+        peak = highest, total *= fade;
+        EACH(i, 4) values.v[i] *= fade;
+        EACH(n, BATCH) {
+            const f32 weight = fast_exp2((sums[n].v[0] - peak) * RATE);
+            total = fma(sums[n].v[1], weight, total);
+            EACH(i, 4) values.v[i] = fma(theirs[n].v[i], weight, values.v[i]);
+        }
+    }
+};
+
+// Asks for the first keys or values of a split, which may be unmapped if the length was guessed wrong.
+template <int SIZE>
+__device__ __forceinline__ void warm(Rows rows, Split split) {
+    constexpr int LINE = PREFETCH_LINE / sizeof(T), LINES = (SIZE + LINE - 1) / LINE;
+    const u32 lines = min(split.end - split.first, PREFETCHED_KEYS) * LINES;
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < lines; i += THREADS) prefetch_line(rows[split.first + i / LINES] + i % LINES * LINE);
+}
+
+// `parts` has room for each block's rows. `arrivals` has a zero for each block of one split, and is left so.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_decode(PARAMETERS, i64 most_splits, Part* parts,
+                                                                          u32* arrivals) {
+    start_next_kernel();
+    const Problem p = {ARGUMENTS};
+    Shared& shared = *(Shared*)dynamic_shared();
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, queries = p.queries;
+
+    // The first splits of all heads come first, since the others may have nothing to do.
+    const u32 row_tiles = (queries * GROUP + ROWS - 1) / ROWS, units = u32(p.batch) * u32(p.key_heads) * row_tiles;
+    const u32 unit = blockIdx.x % units, index = blockIdx.x / units, first_row = unit % row_tiles * ROWS;
+    const i64 batch = unit / row_tiles / u32(p.key_heads), key_head = unit / row_tiles % u32(p.key_heads);
+    const int rows = min(queries * GROUP - int(first_row), ROWS);
+    const auto token_of = [&](int row) { return int((first_row + row) / GROUP); };
+    const auto head_of = [&](int row) { return key_head * GROUP + (first_row + row) % GROUP; };
+    const Rows k = p.k.rows(batch, key_head), v = p.v.rows(batch, key_head);
+
+    // Until the wait, the length is only a guess: good enough to prefetch by, and to do the arithmetic early.
+    Lengths lengths = read_lengths(p, batch);
+    Sequence sequence(p, lengths);
+    Split split(p, sequence, index, most_splits);
+    warm<HEAD_SIZE>(k, split), warm<VALUE_SIZE>(v, split);
+    if (ROTARY && !POSITIONS && warp == 0) {
+        const i64 angle = i64(sequence.offset) * (ROTARY / 2) + lane / 2 * (32 / sizeof(T));
+        prefetch_line((lane % 2 ? p.sin : p.cos) + angle);
+    }
+    constexpr int ZEROED = (sizeof(shared.q) + (CACHED ? sizeof(shared.fresh) : 0)) / 16;
+    for (int i = threadIdx.x; i < ZEROED; i += THREADS) ((uint4*)((u8*)&shared + sizeof(shared.warps)))[i] = uint4{};
+    __syncthreads();
+
+    // The rows to finish are the block's queries, and in the last split each new token's key and value.
+    const auto slice_for = [&](int job) {
+        const int token = (job - ROWS) / 2;
+        if (job < ROWS)
+            return Slice(p, sequence, job < rows ? Kind::QUERY : Kind::NONE, batch, head_of(job), token_of(job));
+        const bool is_new = CACHED && index + 1 == split.count && token < sequence.count;
+        return Slice(p, sequence, !is_new ? Kind::NONE : job % 2 ? Kind::VALUE : Kind::KEY, batch, key_head, token);
+    };
+
+    wait_for_inputs();
+    const Lengths actual = read_lengths(p, batch);
+    int job = threadIdx.x / ROW_TEAM;
+    Slice slice = slice_for(job);
+    if (actual != lengths || (CACHED && sequence.keys == 0)) {
+        sequence = Sequence(p, actual, threadIdx.x == 0);
+        split = Split(p, sequence, index, most_splits);
+        slice = slice_for(job);
+    }
+    if (index >= split.count) return;
+
+    constexpr int STRIDE = WARPS * TILE_KEYS;
+    WarpShare& mine = shared.warps[warp];
+    const int start = split.first + warp * TILE_KEYS;
+    const auto fetch_k = [&](Stage<TILE_KEYS>& stage, int first) {
+        if (first < split.end) fetch<HEAD_CHUNKS, 32>(stage.k, k, first, split.end - first);
+        commit_copies();
+    };
+    const auto fetch_v = [&](Stage<TILE_KEYS>& stage, int first) {
+        if (first < split.end) fetch<VALUE_CHUNKS, 32>(stage.v, v, first, split.end - first);
+        commit_copies();
+    };
+#pragma unroll 1
+    for (int i = 0; i < STAGES; ++i) fetch_k(mine.stages[i], start + i * STRIDE), fetch_v(mine.stages[i], start + i * STRIDE);
+
+    const int row = lane / 4 < rows ? lane / 4 : 0;
+    Softmax softmax = {{}, p.mask.rows(batch, head_of(row))[token_of(row)], DENSE_MASK ? 1 : p.mask_key_stride,
+                       sequence.from(token_of(row)), sequence.until(token_of(row)), LOWEST, 0, {}};
+    if (SINKS && index == 0 && warp == 0) start_with_sink(p, head_of(row), softmax.peak, softmax.total);
+
+    const bool has_fresh = CACHED && index + 1 == split.count;
+#pragma unroll 1
+    for (int left = ROWS + (has_fresh ? 2 * sequence.count : 0);; slice = slice_for(job += TEAMS)) {
+        const Pack<T, 8> result = slice.finished(p);
+        const int token = (job - ROWS) / 2;
+        if (slice.exists()) {
+            store((job < ROWS ? shared.q[job] : job % 2 ? shared.fresh.v[token] : shared.fresh.k[token]) + slice.column, result);
+            if (CACHED && job >= ROWS && first_row == 0) store((job % 2 ? v : k)[sequence.offset + token] + slice.column, result);
+        }
+        if ((left -= TEAMS) <= 0) break;
+    }
+    __syncthreads();
+    EACH(i, 2 * DEPTH_STEPS) softmax.q[i / 2][i % 2] = ((const u32*)shared.q[lane / 4])[4 * i + lane % 4];
+
+    // The new keys are here before the old ones, and the last warp has the fewest of those.
+    if (has_fresh && warp == WARPS - 1) {
+        f32 weights[4];
+        softmax.read_biases<16>(weights, sequence.offset, sequence.keys);
+        softmax.weigh(weights, shared.fresh.k, sequence.offset, sequence.keys);
+        softmax.gather(weights, shared.fresh.v);
+    }
+#pragma unroll 1
+    for (int first = start, turn = 0; first < split.end; first += STRIDE, turn = turn + 1 < STAGES ? turn + 1 : 0) {
+        Stage<TILE_KEYS>& stage = mine.stages[turn];
+        f32 weights[TILE_KEYS / 4];
+        softmax.read_biases<TILE_KEYS>(weights, first, split.end);
+        wait_for_copies<2 * STAGES - 1>();
+        __syncwarp();
+        softmax.weigh(weights, stage.k, first, split.end);
+        __syncwarp();
+        fetch_k(stage, first + STAGES * STRIDE);
+        wait_for_copies<2 * STAGES - 1>();
+        __syncwarp();
+        softmax.gather(weights, stage.v);
+        __syncwarp();
+        fetch_v(stage, first + STAGES * STRIDE);
+    }
+    softmax.write(mine.parts);
+    __syncthreads();
+
+    constexpr int QUARTETS = VALUE_SIZE / 4;
+    const auto finish = [&](const Combined& combined, int row, int column) {
+        const f32 share = share_of(combined.total);
+        f32 result[4];
+        EACH(i, 4) result[i] = combined.values.v[i] * share;
+        if (ZERO_NAN_ROWS && share != share) EACH(i, 4) result[i] = zeros_times(v, sequence.keys, column + i);
+        store(p.out.rows(batch, head_of(row))[token_of(row)] + column, narrow<T>(result));
+    };
+#pragma unroll 1
+    for (int item = threadIdx.x; item < rows * QUARTETS; item += THREADS) {
+        const int row = u32(item) / QUARTETS, column = u32(item) % QUARTETS * 4;
+        Combined combined;
+        combined.add<WARPS>([&](int n) -> const Part& { return shared.warps[n].parts[row]; }, WARPS, column);
+        if (split.count == 1) {
+            finish(combined, row, column);
+        } else {
+            Part& part = parts[blockIdx.x * ROWS + row];
+            store(part.values + column, combined.values);
+            if (column == 0) store(&part.peak, Pack<f32, 2>{combined.peak, combined.total});
+        }
+    }
+    if (split.count == 1) return;
+
+    __syncthreads();
+    if (threadIdx.x == 0) shared.is_last = arrives_last(arrivals + unit, split.count);
+    __syncthreads();
+    if (!shared.is_last) return;
+#pragma unroll 1
+    for (int item = threadIdx.x; item < rows * QUARTETS; item += THREADS) {
+        const int row = u32(item) / QUARTETS, column = u32(item) % QUARTETS * 4;
+        Combined combined;
+#pragma unroll 1
+        for (int done = 0; done < split.count; done += 8) {
+            const auto part = [&](int n) -> const Part& { return parts[((done + n) * units + unit) * ROWS + row]; };
+            combined.add<8>(part, split.count - done, column);
+        }
+        finish(combined, row, column);
+    }
+}

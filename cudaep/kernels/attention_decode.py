@@ -1,0 +1,68 @@
+"""Launches of attention_decode.cu: how its warps and its blocks divide the keys."""
+
+from dataclasses import dataclass, replace
+
+from cudaep.dtypes import DType
+from cudaep.kernels.attention_problem import Problem, padded_row_bytes
+from cudaep.plan.sizes import Dim, ceil_div, maximum, minimum
+from cudaep.plan.steps import Address, Launch, Scratch
+from cudaep.plan.traits import Traits
+
+ROWS = 8  # of queries, in a block
+MOST_SHARED_BYTES = 108 << 10  # a neighbouring product's block must fit beside it, to prefetch its weights
+
+
+@dataclass(frozen=True)
+class Streams:
+    warps: int
+    key_groups: int  # each warp takes this many times 16 keys at once
+    stages: int
+    unsplit_keys: int  # up to here, one block is faster than several and their combining
+    split_keys: int  # beyond that, a block takes this many, or more where multiprocessors run out
+    prefetched_keys: int
+    prefetch_line: int = 128
+    most_splits: int = 32
+
+    def shared_bytes(self, dtype: DType, head_size: int, value_size: int) -> int:
+        """The size of `Shared` in attention_decode.cu."""
+        k_row, v_row = padded_row_bytes(dtype, head_size), padded_row_bytes(dtype, -(-value_size // 16) * 16)
+        keys = 16 * (self.warps * self.key_groups * self.stages + 1)
+        return keys * (k_row + v_row) + ROWS * k_row + 16
+
+
+def _streams(dtype: DType, head_size: int, value_size: int) -> Streams:
+    key_bytes = (head_size + value_size) * dtype.itemsize
+    return Streams(
+        8, 1, 2, unsplit_keys=(64 << 10) // key_bytes, split_keys=128, prefetched_keys=(128 << 10) // key_bytes
+    )
+
+
+def _fitted(problem: Problem, traits: Traits) -> Streams:
+    sizes = problem.dtype, problem.head_size, problem.value_size
+    streams = _streams(*sizes)
+    while streams.shared_bytes(*sizes) > min(traits.shared_bytes, MOST_SHARED_BYTES):
+        if streams.key_groups * streams.stages > 1:
+            streams = replace(streams, key_groups=1, stages=1)
+        else:
+            streams = replace(streams, warps=streams.warps // 2)
+    return streams
+
+
+def units(problem: Problem) -> Dim:
+    """The blocks of one split."""
+    return problem.batch * problem.key_heads * ceil_div(problem.queries * problem.group, ROWS)
+
+
+def decode(problem: Problem, traits: Traits, chosen: Dim, arrivals: Address) -> Launch:
+    """`arrivals` holds a 32-bit zero for each multiprocessor, and the kernel leaves it so."""
+    streams = _fitted(problem, traits)
+    splits = maximum(minimum(traits.multiprocessors // units(problem), streams.most_splits), 1)
+    # Keys are split only while that leaves a multiprocessor for each block.
+    part_bytes = 4 * (-(-problem.value_size // 16) * 16 + 4)
+    parts = Address(Scratch(traits.multiprocessors * ROWS * part_bytes))
+    constants = {name.upper(): value for name, value in vars(streams).items()}
+    constants["SHARED_BYTES"] = streams.shared_bytes(problem.dtype, problem.head_size, problem.value_size)
+    blocks = chosen * units(problem) * splits
+    return problem.launch(
+        "attention_decode", constants, blocks, 32 * streams.warps, "split-KV attention", splits, parts, arrivals
+    )

@@ -1,0 +1,71 @@
+"""RotaryEmbedding, ONNX's and com.microsoft's."""
+
+from cudaep import dtypes
+from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.ir import functions as fn
+from cudaep.ir import views
+from cudaep.ir.attention import join_heads, split_heads
+from cudaep.ir.compute import apply, cast, require, require_alike
+from cudaep.ir.rotary import rotate, rows_at
+from cudaep.ir.values import Value
+from cudaep.ops.registry import operator
+from cudaep.plan.sizes import concrete, hints
+
+
+def _embed(x: Value, cos: Value, sin: Value, heads: int, size: int, interleaved: int) -> Value:
+    """`size` features turn, or all if it is 0."""
+    require(x, dtypes.FLOATS)
+    require_alike(x, cos, sin)
+    split = x if x.rank == 4 else split_heads(x, heads)
+    pairs = (size or split.shape[3]) // 2
+    if cos.rank != 3 or sin.rank != 3 or cos.shape[2] != pairs:
+        raise InputError(
+            f"its cosines have the shape {hints(cos.shape)}, where [batch, positions, {hints([pairs])[0]}] is needed"
+        )
+    turned = rotate(split, cos, sin, bool(interleaved))
+    return turned if x.rank == 4 else join_heads(turned)
+
+
+@operator("RotaryEmbedding")
+def rotary_embedding(
+    x: Value,
+    cos: Value,
+    sin: Value,
+    positions: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Value:
+    if positions is not None:
+        cos, sin = rows_at(cos, positions), rows_at(sin, positions)
+    return _embed(x, cos, sin, num_heads, rotary_embedding_dim, interleaved)
+
+
+@operator("RotaryEmbedding", "com.microsoft")
+def contrib_rotary_embedding(
+    x: Value,
+    positions: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    is_packed_batching: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    if scale != 1:
+        raise UnsupportedError("a scale other than 1 is not implemented. Multiply it into the tables")
+    if rotary_embedding_dim and not num_heads:
+        raise ModelError("rotary_embedding_dim needs num_heads")
+    if x.rank not in (3, 4):
+        raise InputError(f"its input has the shape {hints(x.shape)}, where 3 or 4 axes are needed")
+    if positions.rank < 2:  # the first token's position, for the whole batch
+        first = cast(views.reshape(positions, (1, 1)), dtypes.INT64)
+        positions = apply(fn.ADD, first, views.iota(x.shape[-2]))
+    cos, sin = rows_at(cos, positions), rows_at(sin, positions)
+    if rotary_embedding_dim:  # the tables may be as wide as for whole heads
+        cos, sin = (views.narrow(t, 2, 0, min(t.shape[2], rotary_embedding_dim // 2)) for t in (cos, sin))
+    heads = num_heads or concrete(x.shape[-1] // max(2 * cos.shape[-1], 1))
+    return _embed(x, cos, sin, heads, rotary_embedding_dim, interleaved)

@@ -1,0 +1,93 @@
+"""The steps for attention, with copies only where strides will not do."""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+
+from cudaep import dtypes
+from cudaep.ir import views
+from cudaep.ir.attention import old_cache, usable_keys
+from cudaep.ir.values import Attention, Input, Present, Value
+from cudaep.kernels.attention import attention
+from cudaep.kernels.attention_problem import Fresh, Problem, Rotary, Strided
+from cudaep.kernels.expression import Load
+from cudaep.plan.faults import Faults
+from cudaep.plan.layout import row_major
+from cudaep.plan.sizes import concrete, multiple_of, same
+from cudaep.plan.steps import Address
+from cudaep.plan.traits import Traits
+from cudaep.schedule.tensors import Tensors, dense_load, describe
+
+
+def _strided(load: Load) -> Strided:
+    return Strided(load.address, load.at.strides[:3])
+
+
+class Attentions:
+    """`in_place` are the pasts whose own memory becomes the cache."""
+
+    def __init__(
+        self, tensors: Tensors, traits: Traits, tf32: bool, faults: Faults, in_place: Collection[Input]
+    ) -> None:
+        self._tensors, self._traits, self._tf32, self._faults = tensors, traits, tf32, faults
+        self._in_place = set(in_place)
+        self._caches: dict[Value, list[Load]] = {}
+
+    def emit(self, value: Attention | Present) -> None:
+        tensors = self._tensors
+        if isinstance(value, Present):
+            tensors.bind(value, self._caches[value.inputs[0]][value.part])
+            return
+        q, k, v = map(self._rows, value.inputs[:3])
+        fresh = None
+        if value.capacity is not None:
+            fresh = self._fresh(value, k, v)
+            self._caches[value] = [self._cache(value, part) for part in (0, 1)]
+            k, v = map(_strided, self._caches[value])
+        mask = (given := value.operand("mask")) and tensors.in_memory(given)
+        last_keys, counts, sinks = (self._dense(value.operand(role)) for role in ("last_keys", "counts", "sinks"))
+        out = tensors.allocate(value, (0, 2, 1, 3))  # heads side by side, as the next product reads them
+        batch, heads, queries, value_size = value.shape
+        _, key_heads, _, head_size = value.inputs[1].shape
+        problem = Problem(
+            value.dtype, value.rules, batch, key_heads, concrete(heads // key_heads), queries, usable_keys(value),
+            concrete(head_size), concrete(value_size), q, k, v, _strided(out), value.offset,
+            mask and Strided(mask.address, mask.at.strides), last_keys, counts, sinks, fresh, self._tf32,
+        )  # fmt: skip
+        launches = attention(problem, self._traits, lambda: self._arrivals)
+        tensors.steps += [dataclasses.replace(step, label=describe(step.label, value.origins)) for step in launches]
+
+    @functools.cached_property
+    def _arrivals(self) -> Address:
+        """Cleared once a run, since other plans use the same scratch. Each kernel leaves it clear for the next."""
+        zeros = views.full((self._traits.multiprocessors,), 0, dtypes.INT32)
+        out = dense_load(zeros.dtype, zeros.shape, (0,))
+        return self._tensors.copy(zeros, out, "split-KV attention counts its blocks from zero").address
+
+    def _rows(self, value: Value) -> Strided:
+        load = self._tensors.in_memory(value)
+        aligned = all(multiple_of(size * value.dtype.itemsize, 16) for size in (load.at.offset, *load.at.strides[:3]))
+        if not aligned or not same(load.at.strides[3], 1):
+            load = self._tensors.dense(value, row_major(4))
+        return _strided(load)
+
+    def _dense(self, value: Value | None) -> Address | None:
+        return value and self._tensors.dense(value, row_major(value.rank)).address
+
+    def _cache(self, value: Attention, part: int) -> Load:
+        old, past = old_cache(value, part), value.past(part)
+        if isinstance(past, Input) and past in self._in_place:
+            return self._tensors.in_place_of(past, old.shape)
+        out = dense_load(old.dtype, old.shape, row_major(4))
+        return self._tensors.copy(old, out, "the cache is not updated in place")
+
+    def _fresh(self, value: Attention, k: Strided, v: Strided) -> Fresh:
+        q_gains, k_gains, cos, sin, positions = (
+            self._dense(value.operand(role)) for role in ("q_gains", "k_gains", "cos", "sin", "positions")
+        )
+        rotary = None
+        if (table := value.operand("cos")) and cos and sin:
+            rows, pairs = table.shape
+            rotary = Rotary(cos, sin, rows, 2 * concrete(pairs), positions, self._faults.code(value.origins, rows))
+        gains = (q_gains, k_gains) if q_gains and k_gains else None
+        return Fresh(k, v, self._faults.code(value.origins, usable_keys(value)), gains, rotary)
