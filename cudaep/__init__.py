@@ -16,6 +16,7 @@ from cudaep.errors import (
 )
 
 if TYPE_CHECKING:
+    from cudaep.generation.generator import Generator
     from cudaep.oneshot import clear_sessions, run
     from cudaep.runtime.arrays import DeviceArray
     from cudaep.session import Session
@@ -26,6 +27,7 @@ __all__ = [
     "DeviceArray",
     "DeviceError",
     "Error",
+    "Generator",
     "InputError",
     "ModelError",
     "OptionError",
@@ -38,7 +40,13 @@ __all__ = [
 __version__ = "0.1.0"
 
 # These bring in NumPy and ONNX, which take most of a second.
-_ON_FIRST_USE = {"DeviceArray": "runtime.arrays", "Session": "session", "clear_sessions": "oneshot", "run": "oneshot"}
+_ON_FIRST_USE = {
+    "DeviceArray": "runtime.arrays",
+    "Generator": "generation.generator",
+    "Session": "session",
+    "clear_sessions": "oneshot",
+    "run": "oneshot",
+}
 
 
 def __getattr__(name: str) -> object:

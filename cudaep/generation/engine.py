@@ -1,0 +1,93 @@
+"""One decoder on one device: the state behind a generator. It is used by one thread at a time."""
+
+import dataclasses
+import functools
+from contextlib import ExitStack
+
+from cudaep.device import open_device
+from cudaep.errors import CaptureError, UnsupportedError
+from cudaep.generation import stepper
+from cudaep.generation.cache import Cache
+from cudaep.generation.decoder import Decoder
+from cudaep.generation.loop import IN_FLIGHT, Loop
+from cudaep.generation.metrics import GeneratorMetrics
+from cudaep.generation.planning import StepPlanner
+from cudaep.graph.model import Model
+from cudaep.memory.governor import Role, Tier, governor_for, spelled
+from cudaep.memory.pages import PagedBuffers
+from cudaep.observe.explain import explain_plan
+from cudaep.options import Options
+from cudaep.residency.holder import Holder
+from cudaep.runtime.linked import Linked
+from cudaep.runtime.planner import Planner
+
+_GROWING = "the cache has a new shape on every step, unless only GroupQueryAttention's kernels depend on its length"
+
+
+class Engine:
+    def __init__(self, model: Model, decoder: Decoder, context: int, options: Options) -> None:
+        self._decoder, self._context, self._options = decoder, context, options
+        self._device = device = open_device(options.device)
+        if device.granule is None:
+            raise UnsupportedError(
+                f"the KV cache needs virtual memory management, which {device.name} lacks. Run the model with Session."
+            )
+        self._metrics = metrics = GeneratorMetrics()
+        self._account = account = governor_for(device).account(options.limit_bytes(device.memory_info()[1]))
+        planner = Planner(model, device.traits, options.allow_tf32)
+        self._layout = layout = StepPlanner(planner, decoder, context, device.traits, device.granule)
+        if options.capture == "required" and not layout.ragged:
+            raise CaptureError(f"Steps cannot be captured, since {_GROWING}. Pass capture='preferred'.")
+        self.vocabulary = min(layout.logits, decoder.embedded_tokens or layout.logits)
+        with ExitStack() as undo:
+            stream = device.stream()
+            undo.callback(stream.close)
+            events = [device.event() for _ in range(IN_FLIGHT)]
+            for event in events:
+                undo.callback(event.close)
+            self._holder = Holder(device, account, options.allocator)
+            undo.callback(self._holder.close, stream)
+            pages = PagedBuffers(device, account, Role.KV, stream, stepper.SLOTS, layout.span)
+            undo.callback(pages.close)
+            link = functools.partial(Linked, 0, device, self._holder, metrics)
+            self._stepper = stepper.Stepper(device, account, stream, options, metrics, layout, link, pages.address)
+            undo.callback(self._stepper.close)
+            self._cache = Cache(pages, stepper.SLOTS, layout.token_bytes)
+            self.loop = Loop(
+                stream, events, self._stepper, self._cache, planner.faults, metrics,
+                layout.ragged, context, layout.logits,
+            )  # fmt: skip
+            undo.callback(self.loop.forget)
+            self.close = undo.pop_all().close
+
+    def metrics(self) -> GeneratorMetrics:
+        return dataclasses.replace(
+            self._metrics,
+            resident_bytes=self._holder.resident_bytes,
+            htod_bytes=self._metrics.htod_bytes + self._holder.htod_bytes,
+            device_bytes=self._account.held(Tier.DEVICE),
+            peak_device_bytes=self._account.peak,
+            kv_bytes=self._account.held(Tier.DEVICE, Role.KV),
+            kv_used_bytes=self._cache.used_bytes(),
+        )
+
+    def explain(self) -> str:
+        metrics, plans = self.metrics(), self._stepper.plans
+        if not self._layout.ragged:
+            graphs = f"none, since {_GROWING}. A batch's sequences take turns"
+        elif self._options.capture == "off":
+            graphs = "none, since capture='off'"
+        else:
+            graphs = f"{metrics.captures} captured, one for each size of batch, and {metrics.replays} replays"
+        return "\n".join([
+            f"Device: {self._device.name} ({self._device.description}).",
+            f"Weights: {spelled(metrics.resident_bytes)}, all resident. "
+            f"The generator holds {spelled(metrics.device_bytes)}.",
+            f"Cache: {len(self._decoder.pasts)} tensors, {spelled(self._layout.token_bytes)} a token, for up to "
+            f"{self._context:,} tokens. {spelled(metrics.kv_bytes)} mapped, {spelled(metrics.kv_used_bytes)} used.",
+            f"Prompts: launched step by step, {stepper.CHUNK:,} tokens at a time, with logits for the last token only.",
+            f"Graphs for decoding: {graphs}.",
+            *(f"Not captured: {reason}" for reason in sorted(self._stepper.fallback_reasons)),
+            f"Plans: {len(plans)} kept of {metrics.plans} made.",
+            *explain_plan(plans[-1]),
+        ])  # fmt: skip

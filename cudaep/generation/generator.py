@@ -1,0 +1,157 @@
+"""`Generator`: a language model, loaded and ready to write."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as Ordered
+from contextlib import ExitStack
+from typing import Any, Self
+
+from cudaep.errors import Error, InputError, OptionError
+from cudaep.generation import stepper
+from cudaep.generation.chat import ChatTemplate
+from cudaep.generation.completion import Completion, Reader
+from cudaep.generation.decoder import find_decoder
+from cudaep.generation.engine import Engine
+from cudaep.generation.folder import Folder
+from cudaep.generation.loop import Sequence
+from cudaep.generation.metrics import GeneratorMetrics
+from cudaep.generation.settings import Settings, check_prompt, check_settings
+from cudaep.generation.text import Tokenizer, Transcript
+from cudaep.graph.read import GraphLike, open_model
+from cudaep.options import Options
+from cudaep.runtime import process
+
+_UNSTATED_CONTEXT = 32768
+
+
+def _context_length(asked: object, *limits: int | None) -> int:
+    most = min(filter(None, limits), default=None)
+    if asked is None:
+        return most or _UNSTATED_CONTEXT
+    if not isinstance(asked, int) or isinstance(asked, bool) or not 1 < asked <= (most or 2**24):
+        raise OptionError(f"context_length={asked!r} is not accepted: use a whole number from 2 to {most or 2**24:,}.")
+    return asked
+
+
+class Generator:
+    """Any thread may call it; calls take turns. docs/generation.md lists the settings."""
+
+    vocabulary: int
+    context_length: int
+
+    def __init__(self, graph: GraphLike, context_length: int | None = None, **options: Any) -> None:
+        checked = Options.of(options)
+        process.claim()
+        with ExitStack() as undo:
+            source = open_model(graph, checked.data_folder)
+            undo.callback(source.close)
+            decoder = find_decoder(source.model)
+            self._folder = Folder(graph, checked.data_folder)
+            self._stop_tokens = self._folder.stop_tokens()
+            self.context_length = _context_length(context_length, decoder.positions, self._folder.context_length())
+            self._engine = Engine(source.model, decoder, self.context_length, checked)
+            undo.callback(self._engine.close)
+            self._finalizer = weakref.finalize(self, process.release, undo.pop_all())
+        self._finalizer.atexit = False  # other threads and exit handlers may still be running it
+        self._closed = False
+        self.vocabulary = self._engine.vocabulary
+        self._lock = threading.RLock()
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder)
+
+    @functools.cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._folder, self._tokenizer)
+
+    def _turn(self) -> "threading.RLock":
+        if process.forked:
+            process.refuse_if_forked()  # before the lock, which a thread of the parent may have held
+        return self._lock
+
+    def _open(self) -> Engine:
+        if self._closed:
+            raise Error("the generator is closed. Open a new one.")
+        return self._engine
+
+    def _settings(self, max_new_tokens: int, given: dict[str, Any]) -> Settings:
+        return check_settings(max_new_tokens, given, self._open().vocabulary, self._stop_tokens)
+
+    def _reader(
+        self, prompt: Any, as_text: bool, settings: Settings, index: int = 0, label: str = "the prompt"
+    ) -> Reader:
+        ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        tokens = check_prompt(ids, label, self.vocabulary, self.context_length)
+        transcript = Transcript(self._tokenizer, tokens, settings.stop) if as_text or settings.stop else None
+        return Reader(Sequence(tokens, settings, index), transcript, as_text)
+
+    def _advance(self, batch: list[Sequence]) -> None:
+        with self._turn():
+            self._open().loop.advance(batch)
+
+    def generate(self, token_ids: Iterable[int] | str, max_new_tokens: int = 64, **settings: Any) -> Completion:
+        """An iterator of the next token ids, or of pieces of text if it is given text. Greedy by default."""
+        checked = self._settings(max_new_tokens, settings)
+        return Completion(self._reader(token_ids, isinstance(token_ids, str), checked), self._advance)
+
+    def chat(self, messages: Ordered[Mapping[str, Any]], max_new_tokens: int = 64, **settings: Any) -> Completion:
+        """An iterator of pieces of the assistant's reply. What the last turn computed is not computed again."""
+        checked = self._settings(max_new_tokens, settings)
+        return Completion(self._reader(self._template.encode(messages), True, checked), self._advance)
+
+    def generate_batch(
+        self, prompts: Iterable[Iterable[int] | str], max_new_tokens: int = 64, **settings: Any
+    ) -> list[Any]:
+        """For each prompt its token ids, or its text. Prompts with a common beginning compute and hold it once."""
+        checked = self._settings(max_new_tokens, settings)
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise InputError("prompts must be a list of prompts. For one prompt, use generate.")
+        readers = [
+            self._reader(prompt, isinstance(prompt, str), checked, index, f"prompt {index}")
+            for index, prompt in enumerate(prompts)
+        ]
+        try:
+            with self._turn():
+                for first in range(0, len(readers), stepper.SLOTS):
+                    wave = readers[first : first + stepper.SLOTS]
+                    batch = [reader.sequence for reader in wave]
+                    while any(sequence.finish_reason is None for sequence in batch):
+                        self._advance(batch)
+                        for reader in wave:
+                            reader.read()
+        except Error as error:
+            for reader in readers:
+                reader.read()
+            error.produced = [reader.whole() for reader in readers]
+            raise
+        return [reader.whole() for reader in readers]
+
+    def forget(self) -> None:
+        """Empty the cache and give back its memory, so that the next call computes its whole prompt."""
+        with self._turn():
+            self._open().loop.forget()
+
+    def metrics(self) -> GeneratorMetrics:
+        with self._turn():
+            return self._engine.metrics()
+
+    def explain(self) -> str:
+        """The cache, the steps of the latest plan, and why anything is not captured."""
+        with self._turn():
+            return self._open().explain()
+
+    def close(self) -> None:
+        """Give back all device memory."""
+        if not process.forked:
+            with self._lock:
+                self._closed = True
+                self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

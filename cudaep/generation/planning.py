@@ -1,0 +1,178 @@
+"""Plans for a decoder's steps, in which the model reads the generator's own memory and ends in the sampler."""
+
+import dataclasses
+from typing import NamedTuple
+
+from cudaep import dtypes
+from cudaep.errors import UnsupportedError
+from cudaep.fusion.plain_attention import expand_attention
+from cudaep.fusion.rewrite import is_map, rewrite
+from cudaep.generation.decoder import Decoder, Feed, Past
+from cudaep.generation.last_row import last_row
+from cudaep.graph.model import TensorInfo
+from cudaep.ir import functions as fn
+from cudaep.ir import views
+from cudaep.ir.compute import apply, cast
+from cudaep.ir.fold import NeedsHostValues, known
+from cudaep.ir.values import Concat, Input, Present, Reduce, Value, in_order
+from cudaep.kernels.sample import SEQUENCE, sample
+from cudaep.memory.arena import round_up
+from cudaep.plan.plan import Plan, input_buffer, output_buffer
+from cudaep.plan.sizes import Dim, Shape, Size, Trace, hint, hints, same
+from cudaep.plan.traits import Traits
+from cudaep.runtime.planner import Planner
+
+TOKENS, LENGTHS = input_buffer(0), input_buffer(1)
+FIRST_PAST = 2  # the index of its input buffer; the other pasts follow
+_ROW_ALIGNMENT = 16
+_WORDS = SEQUENCE.itemsize // 8
+
+
+class Extent(NamedTuple):
+    """A step adds `new` tokens to each of `batch` sequences. A ragged decoder's `past` is data, and 0 here."""
+
+    batch: int
+    new: int
+    past: int
+    samples: bool
+
+    def varying(self) -> dict[str, int]:
+        """The sizes that are symbols. The others are 1, or no past, and have plans of their own."""
+        sizes = ("batch", self.batch, 1), ("new tokens", self.new, 1), ("past tokens", self.past, 0)
+        return {name: size for name, size, least in sizes if size > least}
+
+
+def _lower(planner: Planner, inputs: dict[str, Value]) -> list[Value]:
+    try:
+        return planner.lower(inputs)
+    except NeedsHostValues:
+        raise UnsupportedError(
+            "the model's shapes depend on the values of its tokens, mask or positions, which stay on the device "
+            "in a Generator. Run it with Session."
+        ) from None
+
+
+def _feed(info: TensorInfo, feed: Feed, tokens: Value, lengths: Value, mask: Value) -> Value:
+    """`lengths` is a column, and counts the new tokens."""
+    assert info.dtype is not None
+    rank, new = 2 if info.shape is None else len(info.shape), tokens.shape[1]
+    match feed:
+        case Feed.TOKENS:
+            value = tokens
+        case Feed.MASK:
+            value = mask
+        case Feed.POSITIONS:
+            value = apply(fn.ADD, lengths, views.iota(new, -new))
+        case Feed.LAST_POSITION:
+            value = apply(fn.SUBTRACT, lengths, 1)
+        case Feed.TOTAL_LENGTH:
+            value = views.full((1,) * rank, mask.shape[1], dtypes.INT64)
+    return cast(views.reshape(value, (value.size,)) if rank == 1 else value, info.dtype)
+
+
+def _count_without_mask(outputs: list[Value], mask: Value, lengths: Value) -> list[Value]:
+    """The mask is as long as the whole context, and the model sums it only to learn the lengths."""
+
+    def known_sum(value: Value, _: object) -> Value | None:
+        if isinstance(value, Reduce) and value.function is fn.ADD and value.axes == (1,):
+            summed = value.inputs[0]
+            while is_map(summed, fn.CAST, fn.RETYPE):
+                summed = summed.inputs[0]
+            if summed is mask:
+                return cast(lengths, value.dtype)
+        return None
+
+    return rewrite(outputs, known_sum)
+
+
+def _appended(past: Input, present: Value, axis: int) -> Value:
+    """`present` as the rows that the cache has and the new ones, which is the form that is written in place."""
+    if isinstance(present, Concat) and present.inputs[0] is past and present.axis == axis:
+        return present
+    held = past.shape[axis]
+    new = views.narrow(present, axis, held, present.shape[axis] - held)
+    return Concat(present.dtype, present.shape, (past, new), axis, origins=present.origins)
+
+
+class StepPlanner:
+    """The cache is token-major: all of a token's rows lie together, `token_bytes` in all, at `offsets`."""
+
+    def __init__(self, planner: Planner, decoder: Decoder, context: int, traits: Traits, granule: int) -> None:
+        self._planner, self._decoder, self._context = planner, decoder, context
+        outputs = expand_attention(self._probe(), traits)
+        # Attention kernels add to the cache by themselves, but there are none for some sizes of head.
+        self._by_kernels = all(isinstance(outputs[past.present], Present) for past in decoder.pasts)
+        self.ragged = decoder.ragged and self._by_kernels
+        self.logits_dtype, self.logits = outputs[decoder.logits].dtype, hint(outputs[decoder.logits].shape[-1])
+        self._pasts = [
+            dataclasses.replace(past, sizes=tuple(hints(outputs[past.present].shape))) for past in decoder.pasts
+        ]
+        self.offsets = [0]
+        for past in self._pasts:
+            self.offsets.append(self.offsets[-1] + round_up(past.token_bytes, _ROW_ALIGNMENT))
+        self.token_bytes = self.offsets.pop()
+        self.span = round_up(context * self.token_bytes, granule)  # from one sequence to the next
+
+    def _probe(self) -> list[Value]:
+        """The outputs for one token and no past, which tell the sizes that the model does not declare."""
+        tokens, one = Input(dtypes.INT64, (1, 1), (), "tokens"), views.full((1, 1), 1, dtypes.INT64)
+        inputs = {info.name: _feed(info, feed, tokens, one, one) for info, feed in self._decoder.feeds}
+        for past in self._decoder.pasts:
+            absent = None in past.sizes  # an attention operator can do without it
+            inputs[past.name] = None if absent else views.full(past.shape(1, 0), 0, past.dtype)  # type: ignore[assignment]
+        outputs = _lower(self._planner, inputs)
+        logits = outputs[self._decoder.logits]
+        if logits.dtype not in dtypes.FLOATS or logits.rank not in (2, 3) or not same(logits.size, logits.shape[-1]):
+            raise UnsupportedError(
+                f"the logits of one token are {logits.dtype} {hints(logits.shape)}, and not one row."
+            )
+        return outputs
+
+    def _strides(self, past: Past, shape: Shape) -> Shape:
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(range(len(shape))):
+            strides[axis], step = step, step * (past.sizes[axis] or 0)
+        strides[past.batch_axis] = self.span // past.dtype.itemsize
+        strides[past.token_axis] = self.token_bytes // past.dtype.itemsize
+        return tuple(
+            0 if same(size, 1) and axis != past.token_axis else strides[axis] for axis, size in enumerate(shape)
+        )
+
+    def plan(self, extent: Extent) -> Plan:
+        """Its last output, if it samples, is the logits."""
+        decoder, trace = self._decoder, Trace()
+        symbols: dict[str, Size] = {name: trace.symbol(name, size) for name, size in extent.varying().items()}
+        batch: Dim = symbols.get("batch", 1)
+        new: Dim = symbols.get("new tokens", 1)
+        held: Dim = self._context if self.ragged else symbols.get("past tokens", 0)
+        column = (_WORDS, 0) if "batch" in symbols else None  # one field of each sequence's record
+        tokens = Input(dtypes.INT64, (batch, new), (), "tokens", column)
+        lengths: Value
+        if self.ragged:
+            lengths = Input(dtypes.INT64, (batch, 1), (), "lengths", column)
+            mask = apply(fn.LESS, views.iota(held), lengths)
+        else:
+            lengths = known([[held + new]])
+            mask = views.full((1, held + new), True, dtypes.BOOL)
+        inputs = {info.name: _feed(info, feed, tokens, lengths, mask) for info, feed in decoder.feeds}
+        caches = []
+        for index, past in enumerate(self._pasts):
+            shape = past.shape(batch, held)
+            caches.append(Input(past.dtype, shape, (), f"past {index}", self._strides(past, shape), index))
+            inputs[past.name] = views.full(shape, 0, past.dtype) if caches[-1].empty else caches[-1]
+
+        lowered = _lower(self._planner, inputs)
+        outputs = [lowered[past.present] for past in self._pasts]
+        if not self._by_kernels or same(held, 0):
+            outputs = list(map(_appended, caches, outputs, (past.token_axis for past in self._pasts)))
+        if extent.samples:
+            logits = lowered[decoder.logits]
+            outputs.append(last_row(logits, 1, set(in_order(outputs))) if logits.rank == 3 else logits)
+        names = ["tokens", "lengths", *(cache.name for cache in caches)]
+        plan = self._planner.finish(_count_without_mask(outputs, mask, lengths), names, trace, list(symbols.values()))
+        if stale := [past.name for index, past in enumerate(self._pasts) if index not in plan.updated]:
+            raise UnsupportedError(
+                f"input {stale[0]!r} cannot be updated in place, since other nodes read it too. Run it with Session."
+            )
+        sampler = sample(self.logits_dtype, self.logits, batch, output_buffer(len(caches))) if extent.samples else []
+        return dataclasses.replace(plan, steps=(*plan.steps, *sampler), outputs=())
