@@ -35,9 +35,9 @@ def find_updates(values: Sequence[Value], outputs: Sequence[Value]) -> dict[Valu
 
 def emit_append(tensors: Tensors, value: Concat, old: Input) -> None:
     """Writes all parts but the first behind it."""
-    whole = tensors.in_place_of(old, value.shape)
+    grown = Input(old.dtype, value.shape, (), old.name, old.strides)  # a view of `value` might show its parts instead
     start, length = old.shape[value.axis], value.shape[value.axis]
     rest = views.concat(value.inputs[1:], value.axis)
     rest.origins = rest.origins or value.origins
-    tensors.bind(value, whole)
-    tensors.copy(rest, tensors.in_memory(views.narrow(value, value.axis, start, length - start)), "it is appended")
+    tensors.bind(value, tensors.in_memory(grown))
+    tensors.copy(rest, tensors.in_memory(views.narrow(grown, value.axis, start, length - start)), "it is appended")
