@@ -205,6 +205,11 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return folded(Concat(first.dtype, shape, tuple(parts), axis))
 
 
+def laid_out(x: Value) -> Value:
+    """The same. If it is a view of a constant, that is loaded in this order, and not read through strides."""
+    return folded(Concat(x.dtype, x.shape, (x,), x.rank - 1))
+
+
 def pad(x: Value, axis: int, before: Dim, after: Dim, filler: Value) -> Value:
     """A negative amount adds nothing."""
 

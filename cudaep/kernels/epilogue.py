@@ -1,4 +1,4 @@
-"""Writes the code that product.cu runs on each of its sums: an expression over (token, feature)."""
+"""Writes the code that a product kernel runs on each of its sums: an expression over (token, feature)."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,7 @@
-"""Launches of product.cu: for which sizes it beats cuBLASLt, and in which tiles."""
+"""Launches of our own products with a weight: for which sizes they beat cuBLASLt, and how they divide their work."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from cudaep.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, c_name
 from cudaep.kernels import sources
@@ -8,13 +9,16 @@ from cudaep.kernels.epilogue import epilogue
 from cudaep.kernels.expression import Expression, Load
 from cudaep.kernels.generator import Generated, row_function
 from cudaep.kernels.spelling import Parameters
-from cudaep.plan.sizes import Dim, ceil_div, maximum
+from cudaep.plan.sizes import Dim, ceil_div, minimum
 from cudaep.plan.steps import Address, Kernel, Launch
 from cudaep.plan.traits import Traits
 
 FULL_RATE_TF32 = frozenset({80, 90, 100})  # elsewhere three TF32 products are slower than one in plain float32
 SMALL_WEIGHT = 1 << 22  # elements: such a product waits on latency, even for a few hundred tokens
-RESIDENT_BYTES = 32 << 10  # the longest token that a prologue may leave in shared memory
+PROLOGUE_BYTES = 32 << 10  # the longest token that a prologue may leave in shared memory
+PROLOGUE_TURNS = (
+    4  # every block repeats the prologue: beyond this many a multiprocessor, a kernel of its own is cheaper
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +37,26 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Tile:
+class FewTokens:
+    """The constants of few_tokens.cu."""
+
+    source: ClassVar[str] = "few_tokens"
+    features: ClassVar[int] = 16
+    tokens: ClassVar[int] = 8
+    warps: int
+    ahead: int
+    resident_blocks: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+
+@dataclass(frozen=True)
+class ManyTokens:
+    """The constants of many_tokens.cu."""
+
+    source: ClassVar[str] = "many_tokens"
     feature_warps: int
     token_warps: int
     depth_warps: int
@@ -42,8 +65,6 @@ class Tile:
     steps: int  # and takes this many times 32 bytes of a weight's row from each stage
     stages: int
     resident_blocks: int = 1  # of the grid, on each multiprocessor
-    lookahead: int = 0  # stages beyond the ring that the L2 cache is asked for
-    one_token: bool = False
 
     @property
     def threads(self) -> int:
@@ -55,58 +76,48 @@ class Tile:
 
     @property
     def tokens(self) -> int:
-        return 1 if self.one_token else 8 * self.token_tiles * self.token_warps
+        return 8 * self.token_tiles * self.token_warps
 
-    def depth(self, w: Weights) -> int:
-        return 256 // w.bits * self.steps * self.depth_warps
-
-    def shared_bytes(self, w: Weights, parts: int, prologue: bool) -> int:
-        """As product.cu lays it out."""
-        depth, itemsize, rows = self.depth(w), w.dtype.itemsize, parts * self.features
-        planes = [(w.bits, 1), (8 * itemsize if w.scales else 0, w.block), (w.zero_bits, w.block)]
-        slot = rows * sum(-(-depth * bits // (128 * span)) * 16 + 16 for bits, span in planes if bits)
-        slot += 0 if prologue else self.tokens * (depth * itemsize + 16 * min(8 * itemsize // w.bits, 4))
+    def shared_bytes(self, w: Weights, parts: int) -> int:
+        """As the kernel lays it out."""
+        depth, itemsize, rows = 256 // w.bits * self.steps * self.depth_warps, w.dtype.itemsize, parts * self.features
+        sides = [bits for bits in (8 * itemsize if w.scales else 0, w.zero_bits) if bits]
+        row = depth * w.bits // 8 + sum(-(-depth * bits // (128 * w.block)) * 16 + 16 for bits in sides)
         partials = (self.depth_warps > 1) * self.depth_warps * self.tokens * (rows + 4) * 4
-        return self.stages * slot + prologue * (w.depth * itemsize + 256) + partials
+        return self.stages * (rows * row + self.tokens * depth * itemsize) + partials
+
+    def fitted(self, w: Weights, parts: int, traits: Traits) -> "ManyTokens | None":
+        for stages in range(self.stages, 1, -1):
+            if (tile := replace(self, stages=stages)).shared_bytes(w, parts) <= traits.shared_bytes:
+                return tile
+        return None
 
 
-def _few_tokens(w: Weights, parts: int) -> Tile:
-    """Up to 8 tokens, at the rate of memory. Two such blocks, of this kernel and the next, share a multiprocessor."""
-    return Tile(1, 1, 8, 1, 1, 4 // parts if w.scales is None else 2, stages=5, lookahead=4)
+def _few_tokens(w: Weights, parts: int, traits: Traits) -> FewTokens:
+    """Many warps where there are few blocks, and no warp without a step. Four is the least that can finish a tile."""
+    steps = -(-w.depth * w.bits // 512)
+    most = 16 if w.features // parts <= 32 * traits.multiprocessors else 8
+    warps = max(-(-steps // -(-steps // most)), 4)
+    return FewTokens(warps, (8 if w.scales is None else 4) // parts, max(16 // warps, 1))
 
 
-def tiles(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[int | None, Tile]]:
-    """Each tile with the most tokens that it serves, or None for any. Beyond the last, cuBLASLt is faster."""
+def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[int | None, FewTokens | ManyTokens]]:
+    """Each with the most tokens that it serves, or None for any. Beyond the last, cuBLASLt is faster."""
     if not (w.dtype == FLOAT16 or (w.dtype in (BFLOAT16, FLOAT32) and traits.arch >= 80)):
         return []
-    found: list[tuple[int | None, Tile]] = [(8, _few_tokens(w, parts))]
-    if w.scales is not None or w.features * w.depth > SMALL_WEIGHT:
-        found.insert(0, (1, found[0][1]))
-    if w.scales is not None:
-        # Expanding the weights for cuBLASLt moves nine times their bytes.
-        return [*found, (32, Tile(2, 1, 4, 1, 4, 1, stages=4)), (128, Tile(4, 1, 2, 1, 8, 1, stages=4))]
-    if w.features * w.depth <= SMALL_WEIGHT and w.dtype == FLOAT32:
-        found.append((256, Tile(1, 1, 8, 2 // parts, 4, 2, stages=3)))
-    if w.dtype == FLOAT32 and not tf32 and traits.arch in FULL_RATE_TF32:
-        found.append((None, Tile(2, 2, 1, 2 // parts, 4, 4, stages=3, resident_blocks=3)))
-    return found
-
-
-def _fitted(tile: Tile, w: Weights, parts: int, prologue: bool, traits: Traits) -> Tile:
-    """With no longer stages than the depth fills, and within the device's shared memory."""
-    while tile.steps > 1 and tile.depth(w) >= 2 * w.depth:
-        tile = replace(tile, steps=tile.steps // 2)
-    room = (traits.shared_bytes - 2048) // max(tile.resident_blocks, 2 if traits.arch >= 90 else 1)
-    while tile.shared_bytes(w, parts, prologue) > room:
-        if tile.stages > 3 or (tile.stages > 2 and tile.steps == 1):
-            tile = replace(tile, stages=tile.stages - 1)
-        elif tile.steps > 1:
-            tile = replace(tile, steps=tile.steps // 2)
-        elif tile.depth_warps > 1 and not prologue:
-            tile = replace(tile, depth_warps=tile.depth_warps // 2)
-        else:
-            break
-    return tile
+    tiled: list[tuple[int | None, ManyTokens]] = []
+    if w.scales is not None:  # expanding the weights for cuBLASLt moves nine times their bytes
+        tiled = [(32, ManyTokens(2, 1, 4, 1, 4, 1, stages=4)), (128, ManyTokens(2, 1, 4, 1, 8, 1, stages=3))]
+    elif w.dtype == FLOAT32:
+        if w.features * w.depth <= SMALL_WEIGHT:
+            # A multiprocessor reads about 50 KB a microsecond, so 128 tokens should reach them all, and each once.
+            share = min(-(-w.features * 4 // (16 * traits.multiprocessors)), 4)
+            spread = ManyTokens(1, 1, 8, -(-share // parts), 4, 1, 4) if share > 1 else ManyTokens(1, 1, 16, 1, 4, 1, 4)
+            tiled.append((256, spread))
+        if not tf32 and traits.arch in FULL_RATE_TF32:
+            tiled.append((None, ManyTokens(2, 2, 1, 2 // parts, 4, 8, stages=2, resident_blocks=3)))
+    fitting = [(most, fitted) for most, tile in tiled if (fitted := tile.fitted(w, parts, traits))]
+    return [(FewTokens.tokens, _few_tokens(w, parts, traits)), *fitting]
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,19 +133,26 @@ class OwnProduct:
     out: Load
     tf32: bool
 
-    def launch(self, tile: Tile, most: int | None, traits: Traits, label: str, prologue: Generated | None) -> Launch:
+    def takes_prologue(self, traits: Traits) -> bool:
+        blocks = self.w.features // self.parts // FewTokens.features
+        return (
+            self.w.depth * self.w.dtype.itemsize <= PROLOGUE_BYTES and blocks <= PROLOGUE_TURNS * traits.multiprocessors
+        )
+
+    def launch(
+        self, tile: FewTokens | ManyTokens, traits: Traits, label: str, prologue: Generated | None = None
+    ) -> Launch:
         """A prologue computes the one token, in place of reading `x`."""
-        w = self.w
-        tile = _fitted(replace(tile, one_token=most == 1), w, self.parts, prologue is not None, traits)
-        shared_bytes = tile.shared_bytes(w, self.parts, prologue is not None)
+        w, features = self.w, self.w.features // self.parts
         ending, beginning = Parameters("e"), Parameters("p")
-        text = epilogue(self.result, self.out, ending)
-        first = "wait_for_inputs()"
+        text, first = epilogue(self.result, self.out, ending), "wait_for_inputs()"
         if prologue is not None:
             text += row_function(prologue, "prologue", tile.threads, beginning)
             first = f"prologue({', '.join(['target', *beginning.names])})"
-        features = w.features // self.parts
-        many = most is None or most > tile.tokens
+        blocks, shared_bytes = ceil_div(features, tile.features), 0
+        if isinstance(tile, ManyTokens):
+            blocks = minimum(blocks * ceil_div(self.tokens, tile.tokens), tile.resident_blocks * traits.multiprocessors)
+            shared_bytes = tile.shared_bytes(w, self.parts)
         constants = {name.upper(): value for name, value in vars(tile).items()} | {
             "FEATURES": features,
             "DEPTH": w.depth,
@@ -144,27 +162,19 @@ class OwnProduct:
             "ZERO_BITS": w.zero_bits,
             "SPLIT": w.dtype == FLOAT32 and not self.tf32,
             "PROLOGUE": prologue is not None,
-            "MANY_TOKEN_TILES": many,
             "SHARED_BYTES": shared_bytes,
         }
         source = "\n".join([
-            '#include "mma.cuh"\n#include "pairs.cuh"\n#include "rows.cuh"',
+            '#include "rows.cuh"',
             f"using T = {c_name(w.dtype)};",
             *(f"constexpr int {name} = {value:d};" for name, value in constants.items()),
+            '#include "weights.cuh"',
             text,
             f"#define PARAMETERS , {', '.join(ending.declarations + beginning.declarations)}",
             f"#define EPILOGUE {{{', '.join(ending.names)}}}",
             f"#define WAIT_AND_RUN_PROLOGUE(target) {first}",
-            sources.read("product.cu"),
+            sources.read(f"{tile.source}.cu"),
         ])  # fmt: skip
-        count = ceil_div(features, tile.features) * (ceil_div(self.tokens, tile.tokens) if many else 1)
-        turns = maximum(ceil_div(count, tile.resident_blocks * traits.multiprocessors), 1)
-        arguments = (self.tokens, self.x, self.x_stride, w.codes, w.scales or 0, w.zeros or 0)
-        return Launch(
-            Kernel("product", source),
-            ceil_div(count, turns),
-            tile.threads,
-            (*arguments, *ending.operands, *beginning.operands),
-            shared_bytes,
-            label=label,
-        )
+        operands = self.tokens, self.x, self.x_stride, w.codes, w.scales or 0, w.zeros or 0
+        arguments = (*operands, *ending.operands, *beginning.operands)
+        return Launch(Kernel(tile.source, source), blocks, tile.threads, arguments, shared_bytes, label=label)

@@ -6,12 +6,16 @@ from cudaep import dtypes
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, matmul, require, require_alike
+from cudaep.ir.compute import apply, matmul, reduce, require, require_alike, retype, widen
 from cudaep.ir.fold import known
 from cudaep.ir.values import Conv, Value
 from cudaep.ops.registry import operator
 from cudaep.ops.windows import Windows, windows
-from cudaep.plan.sizes import hints, product, round_up, same, same_shape
+from cudaep.plan.sizes import concrete, hints, product, round_up, same, same_shape
+
+# For fewer channels a group, cuDNN either joins groups with zeros between them, which spreads a NaN from one to its
+# neighbours, or takes an engine that is twenty times slower.
+NARROW_GROUP = 16
 
 
 @operator("Conv")
@@ -40,6 +44,8 @@ def conv(
         raise InputError(f"a bias of shape {hints(bias.shape)} does not fit filters of shape {hints(w.shape)}")
     if group == 1 and _cuts_patches(x, geometry):
         return _on_patches(x, w, bias, geometry)
+    if group > 1 and w.shape[1] < NARROW_GROUP and not (x.empty or w.empty):
+        return _on_windows(x, w, bias, geometry, group)
     result = _convolve(x, w, geometry, group)
     return result if bias is None else apply(fn.ADD, result, views.unsqueeze(bias, range(1, x.rank - 1)))
 
@@ -57,6 +63,26 @@ def _on_patches(x: Value, w: Value, bias: Value | None, geometry: Windows) -> Va
     rows = views.reshape(patches, (x.shape[0], *geometry.counts, depth))
     result = matmul(rows, views.swap_last(views.reshape(w, (w.shape[0], depth))))
     result = result if bias is None else apply(fn.ADD, result, bias)
+    return views.permute(result, [0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def _on_windows(x: Value, w: Value, bias: Value | None, geometry: Windows, group: int) -> Value:
+    """As a reduction over [batch, *positions, groups, a group's filters; *taps, a group's channels]."""
+    zero, spatial = known(0, x.dtype), x.rank - 2
+    slid = geometry.slide(geometry.padded(x, zero), zero)
+    channels, filters = concrete(w.shape[1]), w.shape[0] // group
+    shape = (x.shape[0], *geometry.counts, group, filters, *geometry.kernel, channels)
+    positions, taps = ([(first + i, 1) for i in range(spatial)] for first in (2, x.rank))
+    values = views.view(slid, shape, [(0, 1), *positions, (1, channels), None, *taps, (1, 1)])
+    # With the filters innermost, as the result has them, a thread reads a vector of weights at once.
+    laid = views.laid_out(views.permute(w, [*range(2, x.rank), 1, 0]))
+    sources = [(spatial + 1, concrete(filters)), (spatial + 1, 1), *((i, 1) for i in range(spatial + 1))]
+    weights = views.view(laid, shape[1 + spatial :], sources)
+    summed = range(3 + spatial, len(shape))
+    total = reduce(fn.ADD, apply(fn.MULTIPLY, widen(values), widen(weights)), summed)
+    if bias is not None:
+        total = apply(fn.ADD, total, widen(views.reshape(bias, (group, filters, *[1] * len(summed)))))
+    result = views.reshape(retype(total, x.dtype), (x.shape[0], *geometry.counts, w.shape[0]))
     return views.permute(result, [0, x.rank - 1, *range(1, x.rank - 1)])
 
 

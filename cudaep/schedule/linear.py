@@ -13,7 +13,7 @@ from cudaep.ir import functions as fn
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
 from cudaep.kernels.expression import Apply, Expression, Load, Total, parts, reshaped
 from cudaep.kernels.generator import Generated
-from cudaep.kernels.product import RESIDENT_BYTES, OwnProduct, tiles
+from cudaep.kernels.product import OwnProduct, variants
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
 from cudaep.plan.steps import Buffer, Gemm, Launch, Step, buffers_of
@@ -87,7 +87,6 @@ def _is_prologue(own: OwnProduct, writer: Generated) -> bool:
         and same(writer.out.at.strides[-1], 1)
         and same(product(writer.shape[:-1]), own.tokens)
         and same(own.x.offset, 0)
-        and own.w.depth * own.w.dtype.itemsize <= RESIDENT_BYTES
         and not tile(found, writer.shape, writer.out).interleaved
     )
 
@@ -114,22 +113,20 @@ class _Variants:
         if after is not None and (fused := _with_epilogue(own, self.generated[after])):
             own, label = fused, f"{label}; then {after.label}"
             library.append(after)
-        choices = tiles(own.w, own.parts, traits, own.tf32)
+        choices = variants(own.w, own.parts, traits, own.tf32)
         if not choices:
             return
         if after is not None and after in library:
             del self.generated[after]
-        variants: list[Step] = []
+        launches: list[Step] = []
         beyond: Dim = 1  # 1 where no variant so far serves the tokens
         before = self.neighbour(own.x.buffer, linear)
         alone = all(load.buffer is not own.x.buffer for load in parts(own.result) if isinstance(load, Load))
         if before is not None and alone and self.generated[before].out.buffer is own.x.buffer:
             beyond = at_least(own.tokens, 2)
-            if not same(beyond, 1) and _is_prologue(own, self.generated[before]):
+            if not same(beyond, 1) and own.takes_prologue(traits) and _is_prologue(own, self.generated[before]):
                 first = f"for 1 token: {before.label}; then {label}"
-                variants += _only_if(
-                    own.launch(choices[0][1], 1, traits, first, self.generated.pop(before)), 1 - beyond
-                )
+                launches += _only_if(own.launch(choices[0][1], traits, first, self.generated.pop(before)), 1 - beyond)
                 self.replaced[before] = _only_if(before, beyond)
             else:
                 beyond = 1
@@ -137,14 +134,12 @@ class _Variants:
             rest = 0 if most is None else at_least(own.tokens, most + 1)  # it serves what `beyond` has and this lacks
             if not same(beyond - rest, 0):
                 served = "any number of" if most is None else f"up to {most}"
-                variants += _only_if(
-                    own.launch(choice, most, traits, f"for {served} tokens: {label}", None), beyond - rest
-                )
+                launches += _only_if(own.launch(choice, traits, f"for {served} tokens: {label}"), beyond - rest)
             beyond = rest
         # They go where the last of the steps that they stand for was, since only there are all operands ready.
         for step in library:
             self.replaced[step] = _only_if(step, beyond)
-        self.replaced[library[-1]] += variants
+        self.replaced[library[-1]] += launches
 
 
 def add_variants(
@@ -154,7 +149,7 @@ def add_variants(
     outputs: Container[Buffer],
     traits: Traits,
 ) -> list[Step]:
-    variants = _Variants(steps, generated, outputs)
+    chooser = _Variants(steps, generated, outputs)
     for linear in linears:
-        variants.add(linear, traits)
-    return [new for step in steps for new in variants.replaced.get(step, [step])]
+        chooser.add(linear, traits)
+    return [new for step in steps for new in chooser.replaced.get(step, [step])]

@@ -13,7 +13,7 @@ from cudaep.ir.values import Conv, MatMul, Quantized, Value
 from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, reshaped
 from cudaep.kernels.generator import Generated
-from cudaep.kernels.product import OwnProduct, Weights, tiles
+from cudaep.kernels.product import OwnProduct, Weights, variants
 from cudaep.plan.layout import channels_last, dense_strides, row_major
 from cudaep.plan.sizes import Dim, Shape, at_least, hints, multiple_of, product, same
 from cudaep.plan.steps import Address, Convolution, Gemm, Matrix, Scratch
@@ -85,7 +85,8 @@ def _own_product(tensors: Tensors, value: MatMul, step: Gemm) -> OwnProduct | No
     """The same for our own kernel, which reads rows 16 bytes at a time."""
     dtype, weight = value.dtype, value.inputs[1]
     sizes = step.a.address.offset, step.a.leading * dtype.itemsize, step.k * dtype.itemsize
-    if step.a.transposed or not all(multiple_of(size, 16) for size in sizes):
+    whole_words = not isinstance(weight, Quantized) or multiple_of(step.k, 8)
+    if step.a.transposed or not whole_words or not all(multiple_of(size, 16) for size in sizes):
         return None
 
     def matrix(address: Address, row_stride: Dim) -> Load:
@@ -133,7 +134,7 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> 
     )  # fmt: skip
     own, start = _own_product(tensors, value, step) if weighted else None, len(tensors.steps)
     if isinstance(b, Quantized):
-        most = max((most or 0 for most, _ in tiles(own.w, 1, traits, tf32)), default=0) if own else 0
+        most = max((most or 0 for most, _ in variants(own.w, 1, traits, tf32)), default=0) if own else 0
         for first, count, expansion in _expansions(tensors, b, at_least(m, most + 1)):
             tensors.steps.append(_columns(step, first, count, expansion))
     else:

@@ -96,6 +96,14 @@ def test_quantized_weights_in_every_format(dtype, bits, block, zeros, depth):
         check(session, depth, dtype, lambda x: x @ w, [(1, 1), (1, 7), (2, 9), (1, 67), (1, 131)])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float32])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("block", [16, 32, 64, 128, 256])
+def test_the_compiler_gets_every_block_size_right(dtype, bits, block):
+    test_quantized_weights_in_every_format(dtype, bits, block, "packed", 2400)
+
+
 def test_quantized_weights_are_not_held_expanded_for_few_tokens():
     inputs, _ = quantized(4096, 2048, np.float16)
     body, initializers = n_bits("y", 4096, 2048, inputs)

@@ -87,11 +87,12 @@ def test_nan_passes_relu_behind_gemm(fed, dtype):
         ((1, 3, 20, 20), 16, 1, 3),
         ((1, 9, 7, 7), 5, 1, 3),
         ((2, 32, 9, 9), 32, 4, 3),
+        ((2, 32, 9, 9), 32, 2, 3),
         ((2, 32, 9, 9), 32, 32, 3),
         ((2, 16, 33), 16, 1, 3),
         ((1, 8, 5, 6, 7), 8, 1, 3),
     ],
-    ids=["dense", "pointwise", "image", "odd", "groups", "depthwise", "1d", "3d"],
+    ids=["dense", "pointwise", "image", "odd", "groups", "wide groups", "depthwise", "1d", "3d"],
 )
 def test_nan_passes_relu_behind_conv(shape, filters, group, taps, residual, dtype):
     rank = len(shape) - 2
