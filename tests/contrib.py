@@ -21,11 +21,12 @@ def node_model(op, slots, given, outputs, constants=(), **attributes):
         for name, array in given.items()
         if name not in constants
     ]
+    kind = onnx.helper.np_dtype_to_tensor_dtype(given[names[0]].dtype)
     graph = onnx.helper.make_graph(
         [onnx.helper.make_node(op, names, results, "node", domain="com.microsoft", **attributes)],
         "test",
         inputs,
-        [onnx.helper.make_empty_tensor_value_info(name) for name in results],
+        [onnx.helper.make_tensor_value_info(name, kind, None) for name in results],
         [onnx.numpy_helper.from_array(given[name], name) for name in constants if name in given],
     )
     opsets = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]

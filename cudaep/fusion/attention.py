@@ -1,7 +1,8 @@
 """Rewrites softmax(q @ k + mask) @ v as `Attention`.
 
-Takes constant scales on q, k or their product, one additive mask, casts around the softmax, and a
-`Where(IsNaN(p), 0, p)` after it. Leaves alone masks that replace scores, and sizes that the kernel lacks.
+Takes constant scales on q, k or their product, a `Where` that replaces scores by a constant, then one additive
+mask, casts around the softmax, a `Where(IsNaN(p), 0, p)` after it, and heads of k and v that are repeated for
+groups of queries. Leaves alone sizes that the kernels lack.
 """
 
 import dataclasses
@@ -13,8 +14,10 @@ from cudaep.fusion.rewrite import either_way, is_map, rewrite
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.fold import uniform
-from cudaep.ir.values import Attention, AttentionRules, MatMul, Softmax, Value, View
+from cudaep.ir.values import Attention, AttentionRules, MatMul, Reshape, Softmax, Value, View
 from cudaep.kernels.attention import supports
+from cudaep.plan.layout import reshape_groups
+from cudaep.plan.sizes import same_shape
 from cudaep.plan.traits import Traits
 
 
@@ -24,6 +27,8 @@ class _Match:
     def __init__(self) -> None:
         self.scale = 1.0
         self.taken: list[Value] = []
+        self.choices: Value | None = None
+        self.filler, self.fills_if = 0.0, False
 
     def enter(self, value: Value, operand: Value) -> Value:
         self.taken.append(value)
@@ -34,6 +39,17 @@ class _Match:
         if is_map(value, fn.CAST) and {value.dtype, value.inputs[0].dtype} == {dtype, dtypes.FLOAT32}:
             return self.enter(value, value.inputs[0])
         return value
+
+    def unfill(self, value: Value) -> Value:
+        if is_map(value, fn.WHERE):
+            for fills_if, (filler, scores) in zip((True, False), (value.inputs[1:], value.inputs[:0:-1]), strict=True):
+                if (number := uniform(filler)) is not None:
+                    self.choices, self.filler, self.fills_if = value.inputs[0], float(number), fills_if
+                    return self.enter(value, scores)
+        return value
+
+    def product(self, scores: Value) -> Value:
+        return self.unscale(self.unfill(scores))
 
     def unscale(self, value: Value) -> Value:
         if isinstance(value, View):
@@ -62,6 +78,17 @@ def _zeroes_nan(value: Value) -> bool:
     return is_map(condition, fn.IS_NAN) and condition.inputs[0] is kept and bool(uniform(zero) == 0)
 
 
+def _key_heads(x: Value) -> Value:
+    """`x`, with one head of each run that only repeats it."""
+    if isinstance(x, Reshape) and isinstance(repeated := x.inputs[0], View):
+        for old, new in reshape_groups(repeated.shape, x.shape):
+            if new == [1] and len(old) == 2 and repeated.sources[old[1]] is None:
+                return views.reshape(
+                    views.narrow(repeated, old[1], 0, 1), (x.shape[0], repeated.shape[old[0]], *x.shape[2:])
+                )
+    return x
+
+
 def _fuse(value: Value, traits: Traits) -> Value | None:
     if not isinstance(value, MatMul) or value.rank > 4 or value.alpha != 1:
         return None
@@ -76,9 +103,9 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     mask = None
     if is_map(scores, fn.ADD):
         added = scores
-        scores, mask = min(either_way(added), key=lambda pair: not isinstance(_Match().unscale(pair[0]), MatMul))
+        scores, mask = min(either_way(added), key=lambda pair: not isinstance(_Match().product(pair[0]), MatMul))
         match.enter(added, scores)
-    scores = match.unscale(scores)
+    scores = match.product(scores)
     if not isinstance(scores, MatMul) or scores.dtype != value.dtype:
         return None
     match.taken.append(scores)
@@ -89,14 +116,20 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
         return None
     if not supports(value.dtype, head_size, value_size, traits):
         return None
-    operands = [views.broadcast(x, (*value.shape[:-2], *x.shape[-2:])) for x in (q, views.swap_last(k), v)]
-    if mask is not None and uniform(mask) != 0:
-        operands.append(mask)
     added_axes = range(4 - value.rank)
-    inputs = tuple(views.unsqueeze(x, added_axes) for x in operands)
+    q, k, v = (
+        views.unsqueeze(views.broadcast(x, (*value.shape[:-2], *x.shape[-2:])), added_axes)
+        for x in (q, views.swap_last(k), v)
+    )
+    if same_shape(_key_heads(k).shape[:2], _key_heads(v).shape[:2]):
+        k, v = _key_heads(k), _key_heads(v)
+    more = {"mask": mask if mask and uniform(mask) != 0 else None, "choices": match.choices}
+    given = {role: views.unsqueeze(operand, added_axes) for role, operand in more.items() if operand}
+    rules = AttentionRules(scale, filler=match.filler, fills_if=match.fills_if, zero_nan_rows=zero_nan_rows)
     origins = tuple(node for part in reversed(match.taken) for node in part.origins)
-    rules, roles = AttentionRules(scale, zero_nan_rows=zero_nan_rows), ("mask",)[: len(inputs) - 3]
-    fused = Attention(value.dtype, (*inputs[0].shape[:3], value_size), inputs, rules, roles, origins=origins)
+    fused = Attention(
+        value.dtype, (*q.shape[:3], value_size), (q, k, v, *given.values()), rules, tuple(given), origins=origins
+    )
     return views.squeeze(fused, added_axes)
 
 

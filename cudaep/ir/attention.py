@@ -161,7 +161,7 @@ def spelled_out(value: Attention) -> Stages:
     k, v = widen(k), widen(v)
     shape = (*q.shape[:3], k.shape[2])
     key, own = views.iota(shape[3]), apply(fn.ADD, offset, views.positions((shape[2], 1), 0))
-    seen = known(True, dtypes.BOOL)
+    seen: Value = known(True, dtypes.BOOL)
     if value.operand("last_keys"):
         seen = apply(fn.LESS, key, total)
         v = apply(fn.WHERE, views.swap_last(seen), v, 0)  # rows past the end may hold anything

@@ -186,6 +186,8 @@ class AttentionRules:
     softcap: float = 0.0  # unless 0, scaled scores become softcap * tanh(score / softcap)
     left: int = -1  # a query at position p sees the keys from p - left to p + right; -1 is no limit
     right: int = -1
+    filler: float = 0.0
+    fills_if: bool = False
     zero_nan_rows: bool = False  # a softmax row of NaN counts as zeros
     zero_empty_rows: bool = False  # a mask of -inf hides its key, and a query that sees none gives zeros
     interleaved: bool = False  # neighbouring features turn together, and not those half a row apart
@@ -200,6 +202,7 @@ class Attention(Value):
     The inputs are q, k and v, and then one for each of `roles`:
 
     - mask: [batch, heads, queries, keys].
+    - choices: booleans of that shape. Where they equal `fills_if`, `filler` replaces the score, ahead of the mask.
     - sinks: for each head, one more score whose value is zero.
     - last_keys: the index of each sequence's last key, int32. The last query stands there, whatever `offset` says.
 

@@ -43,7 +43,8 @@ struct Inputs {
     const T* mask_rows[ROW_TILES][2];
     i64 mask_key_stride;
     Sequence sequence;
-    int first_query;  // of this lane's
+    Choices choices;
+    int first_query, queries;  // the first is this lane's
 };
 
 // q k^T for the keys from `at` in the stage.
@@ -176,7 +177,8 @@ __device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const
                                              (LEFT < 0 || key >= in.sequence.from(query)));
             f32 bias = biases.v[i % 2];
             if (FULL_MASK && live) bias = convert<f32>(in.mask_rows[i / 4][i / 2 % 2][key * in.mask_key_stride]);
-            scores[i / 4][n][i % 4] = score_of(scores[i / 4][n][i % 4], bias, live);
+            const bool filled = live && query < in.queries && in.choices.fills(query, key);
+            scores[i / 4][n][i % 4] = score_of(scores[i / 4][n][i % 4], bias, live, filled);
         }
     }
     weigh(scores, partial);
@@ -265,7 +267,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     const bool has_queries = warp_query < queries;
     T(*const warp_tile)[Q_PITCH] = shared.q + query_warp * WARP_QUERIES;
 
-    Inputs in = {warp_tile, {}, DENSE_MASK ? 1 : p.mask_key_stride, {p, {}}, warp_query + int(threadIdx.x % 32 / 4)};
+    Inputs in = {warp_tile, {}, DENSE_MASK ? 1 : p.mask_key_stride, {p, {}}, {p, batch, head},
+                 warp_query + int(threadIdx.x % 32 / 4), queries};
     Partial partial = {};
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
@@ -282,11 +285,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     const int begin = sequence.from(tile_query) / 16 * 16;
     const int end = sequence.until(min(tile_query + TILE_QUERIES, queries) - 1);
 
+    Fetcher<HEAD_CHUNKS, THREADS> k_rows(k, begin);
+    Fetcher<VALUE_CHUNKS, THREADS> v_rows(v, begin);
     const auto fetch_keys = [&](Stage& stage, int first) {
-        if (first < end) {
-            fetch<HEAD_CHUNKS, THREADS>(stage.k, k, first, end - first);
-            fetch<VALUE_CHUNKS, THREADS>(stage.v, v, first, end - first);
-        }
+        if (first < end) k_rows.fetch(stage.k, end - first), v_rows.fetch(stage.v, end - first);
         commit_copies();
     };
     // A key mask is not aligned for copy_async, so it waits in a register, one tile ahead.
@@ -299,7 +301,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     };
 
     fetch_mask(begin);
-    if (begin < end) fetch<HEAD_CHUNKS, THREADS>(shared.q, q, tile_query, queries - tile_query);
+    if (begin < end) Fetcher<HEAD_CHUNKS, THREADS>(q, tile_query).fetch(shared.q, queries - tile_query);
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage) fetch_keys(shared.stages[stage], begin + stage * TILE_KEYS);
     if (SINKS && key_warp == 0)

@@ -19,7 +19,7 @@ constexpr f32 LOG2E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
 // Only differences from the maximum are multiplied by RATE: log2(e) times a mask of LOWEST overflows.
 // A scale that neither reorders the scores nor makes one overflow can wait until then too.
 constexpr bool MASKED = KEY_MASK || FULL_MASK;
-constexpr bool SCALE_LATE = !MASKED && SOFTCAP == 0 && SCALE > 1e-9f && SCALE <= 1;
+constexpr bool SCALE_LATE = !MASKED && !CHOICES && SOFTCAP == 0 && SCALE > 1e-9f && SCALE <= 1;
 constexpr f32 RATE = SCALE_LATE ? SCALE * LOG2E : LOG2E;
 
 using Left = LeftOperand<T, SPLIT>;
@@ -47,6 +47,8 @@ struct Problem {
     i64 batch, key_heads, queries, keys, offset;
     Tensor q, k, v, out, mask;
     i64 mask_key_stride;
+    bool* choices;
+    i64 choice_batch_stride, choice_head_stride, choice_row_stride, choice_key_stride;
     i32 *last_keys, *counts;
     T* sinks;
     Tensor new_k, new_v;
@@ -60,7 +62,7 @@ struct Problem {
 // What the device knows of one sequence's length.
 struct Lengths {
     i32 last_key, count;
-    __device__ bool operator!=(Lengths other) const { return last_key != other.last_key || count != other.count; }
+    __device__ bool operator==(Lengths other) const { return last_key == other.last_key && count == other.count; }
 };
 
 // Volatile, since a kernel may look once before wait_for_inputs(), to guess, and once after.
@@ -70,20 +72,29 @@ __device__ __forceinline__ Lengths read_lengths(const Problem& p, i64 batch) {
 
 __device__ __forceinline__ void report(const Problem& p, i64 index, i64 code) { checked_index(index, 0, p.fault, code); }
 
+__device__ __forceinline__ bool fits_cache(const Problem& p, Lengths lengths) {
+    return u32(lengths.last_key) + 1 <= u32(p.keys);
+}
+
+__device__ __forceinline__ bool fits_table(const Problem& p, Lengths lengths) {
+    return !ROTARY || POSITIONS || u32(lengths.last_key) + 1 <= u32(p.table_rows);
+}
+
+__device__ __forceinline__ void report_misfit(const Problem& p, Lengths lengths) {
+    if (!fits_cache(p, lengths) || !fits_table(p, lengths))
+        report(p, lengths.last_key, fits_cache(p, lengths) ? p.table_fault : p.cache_fault);
+}
+
 struct Sequence {
     int keys;
     int offset;  // the position of the first query. With a cache, that many keys are old
     int count;   // of the queries that are no padding
 
     // A cache's length that does not fit counts as 0, so that nothing is read or overwritten.
-    __device__ __forceinline__ Sequence(const Problem& p, Lengths lengths, bool reports = false) {
+    __device__ __forceinline__ Sequence(const Problem& p, Lengths lengths) {
         keys = p.keys, offset = p.offset, count = p.queries;
         if (CACHED) {
-            const u32 total = u32(lengths.last_key) + 1;
-            const bool fits_cache = total <= u32(keys), fits_table = !ROTARY || POSITIONS || total <= u32(p.table_rows);
-            if (reports && !(fits_cache && fits_table))
-                report(p, lengths.last_key, fits_cache ? p.table_fault : p.cache_fault);
-            keys = fits_cache && fits_table ? total : 0;
+            keys = fits_cache(p, lengths) && fits_table(p, lengths) ? lengths.last_key + 1 : 0;
             count = min(COUNTS ? min(max(lengths.count, 0), count) : count, keys);
             offset = keys - count;
         } else if (LAST_KEYS) {
@@ -97,10 +108,24 @@ struct Sequence {
     __device__ int until(int query) const { return RIGHT < 0 ? keys : min(offset + query + RIGHT + 1, keys); }
 };
 
+// Which scores of one head are replaced by the filler.
+struct Choices {
+    const bool* first;
+    i64 row_stride, key_stride;
+
+    __device__ Choices(const Problem& p, i64 batch, i64 head)
+        : first(p.choices + batch * p.choice_batch_stride + head * p.choice_head_stride),
+          row_stride(p.choice_row_stride), key_stride(p.choice_key_stride) {}
+    __device__ bool fills(int query, int key) const {
+        return CHOICES && first[query * row_stride + key * key_stride] == FILLS_IF;
+    }
+};
+
 // From a product of q and k to what the softmax takes, but for a late scale.
-__device__ __forceinline__ f32 score_of(f32 product, f32 bias, bool visible) {
+__device__ __forceinline__ f32 score_of(f32 product, f32 bias, bool visible, bool filled) {
     const f32 hidden = bit_cast<f32>(0xff800000u);  // -inf
     if (!visible || (MASKED && ZERO_EMPTY_ROWS && bias == hidden)) return hidden;
+    if (filled) return bit_cast<f32>(FILLER_BITS) + bias;
     if constexpr (SOFTCAP != 0) return fma(tanh(product * (SCALE / SOFTCAP)), SOFTCAP, bias);
     return SCALE_LATE ? product : fma(product, SCALE, bias);
 }
@@ -125,20 +150,33 @@ __device__ __forceinline__ f32 zeros_times(Rows v, int keys, int column) {
     return sum;
 }
 
-// TEAM neighbouring threads start copying `count` rows, and fill the rest of the tile with zeros.
-template <int CHUNKS, int TEAM, int ROWS, int PITCH>
-__device__ __forceinline__ void fetch(T (&tile)[ROWS][PITCH], Rows rows, int first, int count) {
-    constexpr int WIDTH = PADDED<CHUNKS> < TEAM ? PADDED<CHUNKS> : TEAM, AT_ONCE = TEAM / WIDTH;
-    const int row = threadIdx.x % TEAM / WIDTH, start = threadIdx.x % TEAM % WIDTH;
-    if (TEAM % WIDTH && row >= AT_ONCE) return;
+// How TEAM neighbouring threads copy rows to shared memory.
+template <int CHUNKS, int TEAM>
+struct Fetcher {
+    static constexpr int WIDTH = PADDED<CHUNKS> < TEAM ? PADDED<CHUNKS> : TEAM, AT_ONCE = TEAM / WIDTH;
+    const T* next;  // this thread's first chunk
+    i64 stride;
+
+    __device__ static int row() { return threadIdx.x % TEAM / WIDTH; }
+    __device__ static int chunk() { return threadIdx.x % TEAM % WIDTH; }
+
+    Fetcher() = default;
+    __device__ Fetcher(Rows rows, int first) : next(rows[first + row()] + chunk() * CHUNK), stride(rows.stride) {}
+
+    // Starts copying `count` rows, and fills the rest of the tile with zeros. The next tile is `step` rows on.
+    template <int ROWS, int PITCH>
+    __device__ __forceinline__ void fetch(T (&tile)[ROWS][PITCH], int count, int step = ROWS) {
+        if (TEAM % WIDTH && row() >= AT_ONCE) return;
 #pragma unroll
-    for (int skip = 0; skip < PADDED<CHUNKS>; skip += WIDTH) {
-        const int chunk = start + skip, wanted = CHUNKS % 2 && chunk == CHUNKS ? 0 : count;
-        if (skip + WIDTH > PADDED<CHUNKS> && chunk >= PADDED<CHUNKS>) return;
-        const T* source = rows[first + row] + chunk * CHUNK;
+        for (int skip = 0; skip < PADDED<CHUNKS>; skip += WIDTH) {
+            const int at = chunk() + skip, wanted = CHUNKS % 2 && at == CHUNKS ? 0 : count - row();
+            if (skip + WIDTH > PADDED<CHUNKS> && at >= PADDED<CHUNKS>) break;
+            const T* source = next + skip * CHUNK;
 #pragma unroll
-        for (int base = 0; base < ROWS; base += AT_ONCE, source += AT_ONCE * rows.stride)
-            if (base + AT_ONCE <= ROWS || base + row < ROWS)
-                copy_async(&tile[base + row][chunk * CHUNK], source, base + row < wanted);
+            for (int base = 0; base < ROWS; base += AT_ONCE, source += AT_ONCE * stride)
+                if (base + AT_ONCE <= ROWS || base + row() < ROWS)
+                    copy_async(&tile[base + row()][at * CHUNK], source, base < wanted);
+        }
+        next += step * stride;
     }
-}
+};

@@ -13,13 +13,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_append(PARAMETER
     const u32 head = row - min(row / key_heads, 2u) * key_heads;
 
     wait_for_inputs();
-    const Sequence sequence(p, read_lengths(p, batch < p.batch ? batch : 0), threadIdx.x % ROW_TEAM == 0 && row == 0);
+    const Lengths lengths = read_lengths(p, batch < p.batch ? batch : 0);
+    const Sequence sequence(p, lengths);
+    if (row == 0) report_misfit(p, lengths);
     if (batch >= p.batch || (kind != Kind::QUERY && int(token) >= sequence.count)) kind = Kind::NONE;
-    const Slice slice(p, sequence, kind, batch, head, token);
-    const Pack<T, 8> result = slice.finished(p);
+    Slice slice;
+    slice.find(p, sequence, kind, batch, head, token);
+    slice.read(p);
+    const auto result = slice.finished(p);
     if (!slice.exists()) return;
     T* target = kind == Kind::QUERY ? p.out.rows(batch, head)[token]
                 : kind == Kind::KEY ? p.k.rows(batch, head)[sequence.offset + token]
                                     : p.v.rows(batch, head)[sequence.offset + token];
-    store(target + slice.column, result);
+    store((u32*)(target + slice.column), result);
 }

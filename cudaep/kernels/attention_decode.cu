@@ -41,12 +41,13 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "attention_decode.py counts shared
 struct Split {
     int first, end, count;
 
+    Split() = default;
     __device__ __forceinline__ Split(const Problem& p, const Sequence& sequence, u32 index, u32 most) {
         const int low = sequence.from(0), high = CACHED ? sequence.offset : sequence.until(p.queries - 1);
-        const u32 keys = max(high - low, 0);
-        const u32 wanted = keys <= UNSPLIT_KEYS ? 1 : min(most, (keys + SPLIT_KEYS - 1) / SPLIT_KEYS);
-        const u32 share = max((keys + wanted * TILE_KEYS - 1) / (wanted * TILE_KEYS), 1u) * TILE_KEYS;
-        count = max((keys + share - 1) / share, 1u);
+        const u32 keys = max(high - low, 0), work = keys + (CACHED ? TILE_KEYS : 0);  // new keys take a warp's turn
+        const u32 wanted = work <= UNSPLIT_KEYS ? 1 : min(most, (work + SPLIT_KEYS - 1) / SPLIT_KEYS);
+        const u32 share = max((work + wanted * TILE_KEYS - 1) / (wanted * TILE_KEYS), 1u) * TILE_KEYS;
+        count = max((work + share - 1) / share, 1u);
         first = low + min(index * share, keys), end = low + min((index + 1) * share, keys);
     }
 };
@@ -56,7 +57,8 @@ struct Softmax {
     u32 q[DEPTH_STEPS][2];
     const T* mask;
     i64 mask_stride;
-    int from, until;
+    Choices choices;
+    int query, from, until;
     f32 peak, total;  // the total is of this lane's keys alone
     f32 values[VALUE_TILES][4];
 
@@ -92,7 +94,8 @@ struct Softmax {
             EACH(i, 2) {
                 const int key = first + 8 * n + lane % 4 * 2 + i;
                 f32& score = weights[2 * n + i];
-                score = score_of(products[i], score, key < limit && (LEFT < 0 || key >= from));
+                const bool visible = key < limit && (LEFT < 0 || key >= from);
+                score = score_of(products[i], score, visible, visible && choices.fills(query, key));
                 highest = fmax(highest, score);
             }
         }
@@ -152,13 +155,14 @@ struct Combined {
     f32 peak = LOWEST, total = 0;
 
     // Takes in up to BATCH parts, whose loads are all in flight together.
-    template <int BATCH, class Parts>
-    __device__ __forceinline__ void add(Parts part, int count, int column) {
-        Pack<f32, 4> theirs[BATCH];
+    template <int BATCH>
+    __device__ __forceinline__ void add(const Part* first, u32 bytes_apart, int count, int column) {
+        Pack<f32, 4> theirs[BATCH] = {};
         Pack<f32, 2> sums[BATCH];
         EACH(n, BATCH) {
-            theirs[n] = n < count ? load<4>(part(n).values + column) : Pack<f32, 4>{};
-            sums[n] = n < count ? load<2>(&part(n).peak) : Pack<f32, 2>{LOWEST, 0};
+            const Part& part = *(const Part*)((const u8*)first + n * bytes_apart);
+            sums[n] = {LOWEST, 0};
+            if (n < count) sums[n] = load<2>(&part.peak), theirs[n] = load<4>(part.values + column);
         }
         f32 highest = peak;
         EACH(n, BATCH) highest = fmax(highest, sums[n].v[0]);
@@ -183,7 +187,7 @@ __device__ __forceinline__ void warm(Rows rows, Split split) {
 }
 
 // `parts` has room for each block's rows. `arrivals` has a zero for each block of one split, and is left so.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_decode(PARAMETERS, i64 most_splits, Part* parts,
+extern "C" __global__ void __launch_bounds__(THREADS, WARPS > 8 ? 1 : 2) attention_decode(PARAMETERS, i64 most_splits, Part* parts,
                                                                           u32* arrivals) {
     start_next_kernel();
     const Problem p = {ARGUMENTS};
@@ -199,68 +203,73 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_decode(PARAME
     const auto head_of = [&](int row) { return key_head * GROUP + (first_row + row) % GROUP; };
     const Rows k = p.k.rows(batch, key_head), v = p.v.rows(batch, key_head);
 
-    // Until the wait, the length is only a guess: good enough to prefetch by, and to do the arithmetic early.
-    Lengths lengths = read_lengths(p, batch);
-    Sequence sequence(p, lengths);
-    Split split(p, sequence, index, most_splits);
-    warm<HEAD_SIZE>(k, split), warm<VALUE_SIZE>(v, split);
-    if (ROTARY && !POSITIONS && warp == 0) {
-        const i64 angle = i64(sequence.offset) * (ROTARY / 2) + lane / 2 * (32 / sizeof(T));
-        prefetch_line((lane % 2 ? p.sin : p.cos) + angle);
-    }
     constexpr int ZEROED = (sizeof(shared.q) + (CACHED ? sizeof(shared.fresh) : 0)) / 16;
+    Lengths lengths = read_lengths(p, batch);
+#pragma unroll 1
     for (int i = threadIdx.x; i < ZEROED; i += THREADS) ((uint4*)((u8*)&shared + sizeof(shared.warps)))[i] = uint4{};
     __syncthreads();
 
+    Sequence sequence(p, lengths);
+    Split split;
+    Slice slice;
+    Fetcher<HEAD_CHUNKS, 32> k_rows;
+    Fetcher<VALUE_CHUNKS, 32> v_rows;
     // The rows to finish are the block's queries, and in the last split each new token's key and value.
-    const auto slice_for = [&](int job) {
-        const int token = (job - ROWS) / 2;
-        if (job < ROWS)
-            return Slice(p, sequence, job < rows ? Kind::QUERY : Kind::NONE, batch, head_of(job), token_of(job));
-        const bool is_new = CACHED && index + 1 == split.count && token < sequence.count;
-        return Slice(p, sequence, !is_new ? Kind::NONE : job % 2 ? Kind::VALUE : Kind::KEY, batch, key_head, token);
+    int job = threadIdx.x / ROW_TEAM;
+    const auto find_slice = [&] {
+        const int token = job < ROWS ? token_of(job) : (job - ROWS) / 2;
+        const bool is_new = CACHED && job >= ROWS && index + 1 == split.count && token < sequence.count;
+        const Kind kind = job < rows ? Kind::QUERY : !is_new ? Kind::NONE : job % 2 ? Kind::VALUE : Kind::KEY;
+        slice.find(p, sequence, kind, batch, job < ROWS ? head_of(job) : key_head, token);
     };
 
-    wait_for_inputs();
-    const Lengths actual = read_lengths(p, batch);
-    int job = threadIdx.x / ROW_TEAM;
-    Slice slice = slice_for(job);
-    if (actual != lengths || (CACHED && sequence.keys == 0)) {
-        sequence = Sequence(p, actual, threadIdx.x == 0);
+    // Until the wait, the length is only a guess: good enough to prefetch by, and to work out the addresses.
+    // If it was wrong, that is done again.
+#pragma unroll 1
+    for (;; sequence = Sequence(p, lengths)) {
         split = Split(p, sequence, index, most_splits);
-        slice = slice_for(job);
+        k_rows = {k, split.first + warp * TILE_KEYS}, v_rows = {v, split.first + warp * TILE_KEYS};
+        find_slice();
+        warm<HEAD_SIZE>(k, split), warm<VALUE_SIZE>(v, split);
+        if (ROTARY && !POSITIONS) prefetch_line(p.cos + slice.angle), prefetch_line(p.sin + slice.angle);
+        // Never true. It keeps the assembler from putting the arithmetic above after the wait.
+        if ((u64(k_rows.next) | u64(v_rows.next) | u64(slice.row + slice.other)) == 0) return;
+        wait_for_inputs();
+        const Lengths guess = lengths;
+        lengths = read_lengths(p, batch);
+        slice.read(p);
+        if (lengths == guess) break;
     }
     if (index >= split.count) return;
 
     constexpr int STRIDE = WARPS * TILE_KEYS;
     WarpShare& mine = shared.warps[warp];
     const int start = split.first + warp * TILE_KEYS;
-    const auto fetch_k = [&](Stage<TILE_KEYS>& stage, int first) {
-        if (first < split.end) fetch<HEAD_CHUNKS, 32>(stage.k, k, first, split.end - first);
+    const auto fetch = [&](auto& fetcher, auto& tile, int first) {
+        if (first < split.end) fetcher.fetch(tile, split.end - first, STRIDE);
         commit_copies();
     };
-    const auto fetch_v = [&](Stage<TILE_KEYS>& stage, int first) {
-        if (first < split.end) fetch<VALUE_CHUNKS, 32>(stage.v, v, first, split.end - first);
-        commit_copies();
-    };
-#pragma unroll 1
-    for (int i = 0; i < STAGES; ++i) fetch_k(mine.stages[i], start + i * STRIDE), fetch_v(mine.stages[i], start + i * STRIDE);
+    EACH(i, STAGES) fetch(k_rows, mine.stages[i].k, start + i * STRIDE), fetch(v_rows, mine.stages[i].v, start + i * STRIDE);
+    if (CACHED && sequence.keys == 0 && threadIdx.x == 0) report_misfit(p, lengths);
 
     const int row = lane / 4 < rows ? lane / 4 : 0;
-    Softmax softmax = {{}, p.mask.rows(batch, head_of(row))[token_of(row)], DENSE_MASK ? 1 : p.mask_key_stride,
-                       sequence.from(token_of(row)), sequence.until(token_of(row)), LOWEST, 0, {}};
+    const int query = token_of(row);
+    Softmax softmax = {{}, p.mask.rows(batch, head_of(row))[query], DENSE_MASK ? 1 : p.mask_key_stride,
+                       {p, batch, head_of(row)}, query, sequence.from(query), sequence.until(query), LOWEST, 0, {}};
     if (SINKS && index == 0 && warp == 0) start_with_sink(p, head_of(row), softmax.peak, softmax.total);
 
     const bool has_fresh = CACHED && index + 1 == split.count;
 #pragma unroll 1
-    for (int left = ROWS + (has_fresh ? 2 * sequence.count : 0);; slice = slice_for(job += TEAMS)) {
-        const Pack<T, 8> result = slice.finished(p);
+    for (const int jobs = ROWS + (has_fresh ? 2 * sequence.count : 0); job - lane / ROW_TEAM < jobs;) {
+        const auto result = slice.finished(p);
         const int token = (job - ROWS) / 2;
         if (slice.exists()) {
-            store((job < ROWS ? shared.q[job] : job % 2 ? shared.fresh.v[token] : shared.fresh.k[token]) + slice.column, result);
-            if (CACHED && job >= ROWS && first_row == 0) store((job % 2 ? v : k)[sequence.offset + token] + slice.column, result);
+            T* row = job < ROWS ? shared.q[job] : job % 2 ? shared.fresh.v[token] : shared.fresh.k[token];
+            store((u32*)(row + slice.column), result);
+            if (CACHED && job >= ROWS && first_row == 0)
+                store((u32*)((job % 2 ? v : k)[sequence.offset + token] + slice.column), result);
         }
-        if ((left -= TEAMS) <= 0) break;
+        if ((job += TEAMS) - lane / ROW_TEAM < jobs) find_slice(), slice.read(p);
     }
     __syncthreads();
     EACH(i, 2 * DEPTH_STEPS) softmax.q[i / 2][i % 2] = ((const u32*)shared.q[lane / 4])[4 * i + lane % 4];
@@ -281,12 +290,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_decode(PARAME
         __syncwarp();
         softmax.weigh(weights, stage.k, first, split.end);
         __syncwarp();
-        fetch_k(stage, first + STAGES * STRIDE);
+        fetch(k_rows, stage.k, first + STAGES * STRIDE);
         wait_for_copies<2 * STAGES - 1>();
         __syncwarp();
         softmax.gather(weights, stage.v);
         __syncwarp();
-        fetch_v(stage, first + STAGES * STRIDE);
+        fetch(v_rows, stage.v, first + STAGES * STRIDE);
     }
     softmax.write(mine.parts);
     __syncthreads();
@@ -303,11 +312,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_decode(PARAME
     for (int item = threadIdx.x; item < rows * QUARTETS; item += THREADS) {
         const int row = u32(item) / QUARTETS, column = u32(item) % QUARTETS * 4;
         Combined combined;
-        combined.add<WARPS>([&](int n) -> const Part& { return shared.warps[n].parts[row]; }, WARPS, column);
+        combined.add<WARPS>(&shared.warps[0].parts[row], sizeof(WarpShare), WARPS, column);
         if (split.count == 1) {
             finish(combined, row, column);
         } else {
-            Part& part = parts[blockIdx.x * ROWS + row];
+            Part& part = parts[(unit * u32(most_splits) + index) * ROWS + row];
             store(part.values + column, combined.values);
             if (column == 0) store(&part.peak, Pack<f32, 2>{combined.peak, combined.total});
         }
@@ -323,10 +332,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attention_decode(PARAME
         const int row = u32(item) / QUARTETS, column = u32(item) % QUARTETS * 4;
         Combined combined;
 #pragma unroll 1
-        for (int done = 0; done < split.count; done += 8) {
-            const auto part = [&](int n) -> const Part& { return parts[((done + n) * units + unit) * ROWS + row]; };
-            combined.add<8>(part, split.count - done, column);
-        }
+        for (int done = 0; done < split.count; done += COMBINED)
+            combined.add<COMBINED>(parts + (unit * u32(most_splits) + done) * ROWS + row, ROWS * sizeof(Part), split.count - done, column);
         finish(combined, row, column);
     }
 }

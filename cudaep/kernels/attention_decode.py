@@ -22,6 +22,7 @@ class Streams:
     prefetched_keys: int
     prefetch_line: int = 128
     most_splits: int = 32
+    combined: int = 8
 
     def shared_bytes(self, dtype: DType, head_size: int, value_size: int) -> int:
         """The size of `Shared` in attention_decode.cu."""

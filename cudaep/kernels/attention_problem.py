@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import final
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Operand
 _WIDEST_WINDOW = 1 << 29  # so that a position plus a window fits 32 bits
 
 
+@final
 @dataclass(frozen=True, eq=False)
 class Strided:
     address: Address
     strides: tuple[Dim, ...]  # in elements
 
 
+@final
 @dataclass(frozen=True, eq=False)
 class Rotary:
     cos: Address
@@ -30,6 +33,7 @@ class Rotary:
     fault: int
 
 
+@final
 @dataclass(frozen=True, eq=False)
 class Fresh:
     """The new tokens' keys and values, which go into the cache."""
@@ -46,7 +50,8 @@ class Problem:
     """See `ir.values.Attention`. With `fresh`, k and v are the cache, and `keys` is its capacity.
 
     q, k, v and out have strides for batch, head and position, and dense rows that start at multiples of
-    16 bytes. The mask has strides for batch, head, query and key, and needs no alignment. The rest is dense.
+    16 bytes. The mask and the choices have strides for batch, head, query and key, and need no alignment.
+    The rest is dense.
     """
 
     dtype: DType
@@ -64,6 +69,7 @@ class Problem:
     out: Strided
     offset: Dim = 0
     mask: Strided | None = None
+    choices: Strided | None = None
     last_keys: Address | None = None
     counts: Address | None = None
     sinks: Address | None = None
@@ -97,6 +103,9 @@ class Problem:
             "KEY_MASK": key_mask,
             "FULL_MASK": mask is not None and not key_mask,
             "DENSE_MASK": mask is not None and same(mask.strides[3], 1),
+            "CHOICES": self.choices is not None,
+            "FILLS_IF": rules.fills_if,
+            "FILLER_BITS": int(np.float32(rules.filler).view(np.int32)),  # infinity has no literal
             "LAST_KEYS": self.last_keys is not None,
             "COUNTS": self.counts is not None,
             "SINKS": self.sinks is not None,
@@ -118,14 +127,15 @@ class Problem:
         def pointers(kind: str, *addresses: Address | None) -> list[tuple[str, Operand]]:
             return [(f"{kind}*", address or 0) for address in addresses]
 
-        def tensor(found: Strided | None, rank: int = 3) -> list[tuple[str, Operand]]:
-            return pointers("T", found and found.address) + numbers(*(found.strides if found else [0] * rank))
+        def tensor(found: Strided | None, rank: int = 3, kind: str = "T") -> list[tuple[str, Operand]]:
+            return pointers(kind, found and found.address) + numbers(*(found.strides if found else [0] * rank))
 
         fresh, rotary = self.fresh, self.rotary
         return [
             *numbers(self.batch, self.key_heads, self.queries, self.keys, self.offset),
             *(part for each in (self.q, self.k, self.v, self.out) for part in tensor(each)),
             *tensor(self.mask, 4),
+            *tensor(self.choices, 4, "bool"),
             *pointers("i32", self.last_keys, self.counts),
             *pointers("T", self.sinks),
             *tensor(fresh and fresh.k),

@@ -25,6 +25,22 @@ __device__ __forceinline__ void prefetch_line(const void* source) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
 }
 
+// A load that the compiler may not put off until its words are needed.
+template <int WORDS>
+__device__ __forceinline__ Pack<u32, WORDS> load_early(const u32* source) {
+    Pack<u32, WORDS> words;
+#pragma unroll
+    for (int i = 0; i < WORDS; i += 4) {
+        u32* w = words.v + i;
+        if constexpr (WORDS == 2)
+            asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(source) : "memory");
+        else
+            asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(source + i) : "memory");
+    }
+    return words;
+}
+
 // Closes a group of this thread's copies, which may be empty.
 __device__ __forceinline__ void commit_copies() {
 #if __CUDA_ARCH__ >= 800
@@ -131,6 +147,9 @@ inline void copy_async(void* target, const void* source, bool wanted) {
 }
 
 inline void prefetch_line(const void*) {}
+
+template <int WORDS>
+Pack<u32, WORDS> load_early(const u32* source) { return load<WORDS>(source); }
 
 inline void commit_copies() { ++detail::thread_copies().open_group; }
 

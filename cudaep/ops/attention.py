@@ -126,7 +126,8 @@ def _multi_head(
         keys = k.shape[2] if past_length is None else padding.shape[-1]
         if past_length is not None and padding.rank not in (2, 3):
             raise UnsupportedError("with a shared past buffer, only masks of 2 or 3 axes are implemented")
-        filler = known(max(filter_value, float(ml_dtypes.finfo(q.dtype).min)), q.dtype)
+        lowest = float(ml_dtypes.finfo(q.dtype).min)  # type: ignore[no-untyped-call]
+        filler = known(max(filter_value, lowest), q.dtype)
         masked = apply(fn.WHERE, _kept_keys(padding, q.shape[0], q.shape[2], keys), 0, filler)
         bias = masked if bias is None else apply(fn.ADD, bias, masked)
     if past_length is None:
@@ -220,7 +221,7 @@ def projected_attention(
         raise ModelError("past_present_share_buffer needs past_sequence_length")
     require(x, dtypes.FLOATS)
     packed = matmul(x, weights) if bias is None else apply(fn.ADD, matmul(x, weights), bias)
-    widths = list(qkv_hidden_sizes or [packed.shape[-1] // 3] * 3)
+    widths: list[Dim] = [*qkv_hidden_sizes] or [packed.shape[-1] // 3] * 3
     if packed.rank != 3 or len(widths) != 3 or sum(widths) != packed.shape[2]:
         raise InputError(f"the projection's shape {hints(packed.shape)} does not divide into queries, keys and values")
     if past is not None and (past.rank != 5 or past.shape[0] != 2):

@@ -126,9 +126,11 @@ def group_query_attention(
     )  # fmt: skip
     core = attend(
         q, k, v, rules, 0, capacity, mask=bias, past_k=past_k, past_v=past_v, **rotary,
-        last_keys=_integers(seqlens_k, "seqlens_k", (batch,)), counts=_integers(query_seqlens, "query_seqlens", (batch,)),
+        last_keys=_integers(seqlens_k, "seqlens_k", (batch,)),
+        counts=_integers(query_seqlens, "query_seqlens", (batch,)),
         sinks=_shaped(head_sink, "head_sink", (num_heads,)),
-        q_gains=_shaped(q_gains, "q_norm_weight", (head_size,)), k_gains=_shaped(k_gains, "k_norm_weight", (head_size,)),
+        q_gains=_shaped(q_gains, "q_norm_weight", (head_size,)),
+        k_gains=_shaped(k_gains, "k_norm_weight", (head_size,)),
     )  # fmt: skip
     out, *present = results(core)
     found = [join_heads(out), *present]

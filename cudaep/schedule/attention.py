@@ -44,7 +44,7 @@ class Attentions:
             fresh = self._fresh(value, k, v)
             self._caches[value] = [self._cache(value, part) for part in (0, 1)]
             k, v = map(_strided, self._caches[value])
-        mask = (given := value.operand("mask")) and tensors.in_memory(given)
+        mask, choices = (self._anywhere(value.operand(role)) for role in ("mask", "choices"))
         last_keys, counts, sinks = (self._dense(value.operand(role)) for role in ("last_keys", "counts", "sinks"))
         out = tensors.allocate(value, (0, 2, 1, 3))  # heads side by side, as the next product reads them
         batch, heads, queries, value_size = value.shape
@@ -52,7 +52,7 @@ class Attentions:
         problem = Problem(
             value.dtype, value.rules, batch, key_heads, concrete(heads // key_heads), queries, usable_keys(value),
             concrete(head_size), concrete(value_size), q, k, v, _strided(out), value.offset,
-            mask and Strided(mask.address, mask.at.strides), last_keys, counts, sinks, fresh, self._tf32,
+            mask, choices, last_keys, counts, sinks, fresh, self._tf32,
         )  # fmt: skip
         launches = attention(problem, self._traits, lambda: self._arrivals)
         tensors.steps += [dataclasses.replace(step, label=describe(step.label, value.origins)) for step in launches]
@@ -71,8 +71,14 @@ class Attentions:
             load = self._tensors.dense(value, row_major(4))
         return _strided(load)
 
+    def _anywhere(self, value: Value | None) -> Strided | None:
+        if value is None:
+            return None
+        load = self._tensors.in_memory(value)
+        return Strided(load.address, load.at.strides)
+
     def _dense(self, value: Value | None) -> Address | None:
-        return value and self._tensors.dense(value, row_major(value.rank)).address
+        return self._tensors.dense(value, row_major(value.rank)).address if value else None
 
     def _cache(self, value: Attention, part: int) -> Load:
         old, past = old_cache(value, part), value.past(part)

@@ -92,3 +92,29 @@ def test_many_shapes_share_a_plan(spelling):
                 inputs = feeds(FLOAT32, -8, batch, length)
                 assert_allclose(session.run(inputs)["z"], reference(inputs) + inputs["q"], atol=2e-5)
         assert session.metrics().plans == 1
+
+
+@pytest.mark.parametrize("queries", [1, 19])
+@pytest.mark.parametrize("choice", ["Where(keep, s, filler)", "Where(hide, filler, s)"])
+def test_a_mask_may_replace_scores(choice, queries):
+    inputs = feeds(FLOAT32, -2, length=40) | {"q": draw(3, queries, 32), "keep": draw(queries, 40) > 0}
+    inputs["keep"][:, 5] = False
+    inputs["k"][:, 5] = np.nan  # which an additive mask would let through
+    body = f"{HEADS} {SCORES['scaled scores']} hide = Not(keep) w = {choice} a = Add(w, mask) p = Softmax(a) {MERGE}"
+    y, steps = explained(body, inputs, filler=np.float32(-1), **constants(FLOAT32))
+    assert any(step.startswith("split-KV attention" if queries == 1 else "flash attention") for step in steps)
+    q, k, v = (inputs[x].reshape(3, -1, 2, 16).swapaxes(1, 2) for x in "qkv")
+    powers = np.exp(np.where(inputs["keep"], q @ k.swapaxes(2, 3) / 4, -1) + inputs["mask"])
+    assert_allclose(y, (powers / powers.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(y.shape), atol=2e-5)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_repeated_heads_are_read_where_they_lie(batch):
+    inputs = {"q": draw(batch, 6, 11, 16), "k": draw(batch, 2, 13, 16), "v": draw(batch, 2, 13, 16, seed=1)}
+    repeat = " ".join(f"{x}u = Unsqueeze({x}, two) {x}e = Expand({x}u, times) {x}r = Reshape({x}e, all)" for x in "kv")
+    body = f"{repeat} kt = Transpose<perm=[0, 1, 3, 2]>(kr) ks = Mul(kt, half) s = MatMul(q, ks) p = Softmax(s)"
+    shapes = {"two": [2], "times": [1, 1, 3, 1, 1], "all": [batch, 6, 13, 16], "half": np.float32(0.5)}
+    y, steps = explained(f"{body} o = MatMul(p, vr) y = Transpose<perm=[0, 2, 1, 3]>(o)", inputs, **shapes)
+    assert [step.split(":")[0] for step in steps] == ["flash attention"]
+    powers = np.exp(inputs["q"] @ inputs["k"].repeat(3, 1).swapaxes(2, 3) / 2)
+    assert_allclose(y.swapaxes(1, 2), powers / powers.sum(-1, keepdims=True) @ inputs["v"].repeat(3, 1), atol=2e-5)
