@@ -14,7 +14,8 @@ def model(text, opset=21, **initializers):
 
     An output may be a bare name, as in `=> (y)`, since the engine infers its type.
     """
-    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> test {text}')
+    contributed = ', "com.microsoft" : 1' if "com.microsoft." in text else ""
+    proto = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}{contributed}]> test {text}')
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(v), k) for k, v in initializers.items())
     return proto
 

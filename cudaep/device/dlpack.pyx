@@ -1,9 +1,9 @@
-"""Arrays exchanged with other libraries by DLPack. The structures restate the ABI of its major version 1."""
+"""Arrays exchanged with other libraries by DLPack."""
 
 cimport cython
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsule_SetName
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
 from cudaep.dtypes import BFLOAT16, SUPPORTED
@@ -15,48 +15,6 @@ cdef extern from "Python.h":
     bint capsule_is_named "PyCapsule_IsValid"(PyObject* capsule, const char* name)
     void* capsule_pointer "PyCapsule_GetPointer"(PyObject* capsule, const char* name)
     object new_capsule "PyCapsule_New"(void* pointer, const char* name, void (*destructor)(PyObject*) noexcept)
-
-
-cdef struct Version:
-    uint32_t major
-    uint32_t minor
-
-
-cdef struct Tensor:
-    void* data
-    int32_t device_type
-    int32_t device_id
-    int32_t ndim
-    uint8_t code
-    uint8_t bits
-    uint16_t lanes
-    int64_t* shape
-    int64_t* strides
-    uint64_t byte_offset
-
-
-cdef struct Legacy:
-    Tensor tensor
-    void* owner
-    void (*deleter)(Legacy*) noexcept nogil
-
-
-cdef struct Versioned:
-    Version version
-    void* owner
-    void (*deleter)(Versioned*) noexcept nogil
-    uint64_t flags
-    Tensor tensor
-
-
-cdef struct Exchange:
-    Version version
-    Exchange* older
-    void* allocate
-    int (*share)(PyObject* array, Versioned** out) except -1
-    void* adopt
-    void* view
-    int (*current_stream)(int32_t device_type, int32_t device_id, void** out) except -1
 
 
 cdef enum:
@@ -75,24 +33,16 @@ cdef const char* EXCHANGE = "dlpack_exchange_api"
 
 KINDS = {"i": 0, "u": 1, "f": 2, "b": 6}
 cdef dict CODES = {dtype: 4 if dtype == BFLOAT16 else KINDS[dtype.kind] for dtype in SUPPORTED}
-cdef dict DTYPES = {code << 8 | 8 * dtype.itemsize: dtype for dtype, code in CODES.items()}
+cdef list DTYPES = [None] * (1 << 12)  # by code and bits
+for supported, its_code in CODES.items():
+    DTYPES[its_code << 8 | 8 * supported.itemsize] = supported
 
 
 @cython.final
 @cython.no_gc
+@cython.freelist(256)
 cdef class Borrowed:
     """Another library's array, whose memory lives at least as long as this."""
-
-    cdef Legacy* legacy
-    cdef Versioned* versioned
-    cdef readonly uintptr_t address
-    cdef readonly tuple shape
-    cdef readonly tuple strides
-    cdef readonly object dtype
-    cdef readonly int64_t nbytes
-    cdef readonly tuple device
-    cdef readonly bint read_only
-    cdef readonly object producer_stream
 
     def __dealloc__(self):
         if self.versioned != NULL and self.versioned.deleter != NULL:
@@ -100,16 +50,17 @@ cdef class Borrowed:
         if self.legacy != NULL and self.legacy.deleter != NULL:
             self.legacy.deleter(self.legacy)
 
-    cdef int take_from_exchange(self, array, Exchange* exchange) except -1:
-        cdef Versioned* exported = NULL
-        cdef void* stream = NULL
-        exchange.share(<PyObject*>array, &exported)
-        self.versioned = exported
-        self.read_versioned()
-        if not on_host(exported.tensor.device_type):
-            exchange.current_stream(exported.tensor.device_type, exported.tensor.device_id, &stream)
-            self.producer_stream = <uintptr_t>stream
-        return 0
+    @property
+    def shape(self):
+        return tuple([self.tensor.shape[axis] for axis in range(self.tensor.ndim)])
+
+    @property
+    def strides(self):
+        return None if self.dense else tuple([self.tensor.strides[axis] for axis in range(self.tensor.ndim)])
+
+    @property
+    def device(self):
+        return self.tensor.device_type, self.tensor.device_id
 
     cdef int take_from_method(self, array, stream_handle) except -1:
         # DLPack forbids 0, and calls the legacy default stream 1.
@@ -137,7 +88,7 @@ cdef class Borrowed:
         cdef int64_t count = 1
         cdef bint dense = True
         cdef int axis
-        self.dtype = DTYPES.get(tensor.code << 8 | tensor.bits)
+        self.dtype = DTYPES[tensor.code << 8 | tensor.bits] if tensor.code < 16 else None
         if self.dtype is None or tensor.lanes != 1:
             raise InputError(
                 f"The array's element type (DLPack code {tensor.code}, {tensor.bits * tensor.lanes} bits) is not "
@@ -150,11 +101,9 @@ cdef class Borrowed:
         if count and tensor.data == NULL:
             raise InputError("The array has a shape but no memory. Pass one that holds its values.")
         self.address = <uintptr_t>tensor.data + tensor.byte_offset
-        self.shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
-        if count and not dense:
-            self.strides = tuple([tensor.strides[axis] for axis in range(tensor.ndim)])
+        self.tensor = tensor
+        self.dense = dense or count == 0
         self.nbytes = count * (tensor.bits // 8)
-        self.device = (tensor.device_type, tensor.device_id)
         return 0
 
 
@@ -172,29 +121,63 @@ cdef Exchange* exchange_of(kind) except? NULL:
     return exchange
 
 
+@cython.final
+@cython.no_gc
+cdef class Borrower:
+    """Borrows the arrays of one call. What it has learnt from the last one, it does not ask the next of that type."""
+
+    def __cinit__(self, stream_handle):
+        self.stream_handle = stream_handle
+
+    cdef Borrowed borrow(self, array):
+        """None if it has no DLPack."""
+        if type(array) is not self.kind:
+            self.exchange = exchange_of(type(array))
+            self.is_negated = getattr(type(array), "is_neg", None)
+            self.kind = type(array)
+            self.producer_stream = None
+        if self.exchange == NULL and not hasattr(array, "__dlpack__"):
+            return None
+        # PyTorch exports a lazily negated view as the memory beneath it, with the wrong sign.
+        if self.is_negated is not None and self.is_negated(array):
+            raise InputError("The tensor is a negated view, which DLPack cannot describe. Pass tensor.resolve_neg().")
+        cdef Borrowed borrowed = Borrowed.__new__(Borrowed)
+        try:
+            if self.exchange != NULL:
+                self.take_from_exchange(borrowed, array)
+            else:
+                borrowed.take_from_method(array, self.stream_handle)
+        except Error:
+            raise
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise InputError(f"The {type(array).__name__} could not be shared by DLPack: {reason}") from error
+        return borrowed
+
+    cdef int take_from_exchange(self, Borrowed borrowed, array) except -1:
+        cdef Versioned* exported = NULL
+        cdef void* stream = NULL
+        self.exchange.share(<PyObject*>array, &exported)
+        borrowed.versioned = exported
+        borrowed.read_versioned()
+        device_type, device_id = exported.tensor.device_type, exported.tensor.device_id
+        if on_host(device_type):
+            return 0
+        if self.producer_stream is None or device_type != self.device_type or device_id != self.device_id:
+            self.exchange.current_stream(device_type, device_id, &stream)
+            self.producer_stream, self.device_type, self.device_id = <uintptr_t>stream, device_type, device_id
+        borrowed.producer_stream = self.producer_stream
+        return 0
+
+
 def borrow(array, stream_handle):
     """View `array` for work on the given stream.
 
     If the result has a `producer_stream`, that work must first wait for it. Otherwise the producer has seen to that.
     """
-    cdef Borrowed borrowed = Borrowed.__new__(Borrowed)
-    cdef Exchange* exchange = exchange_of(type(array))
-    if exchange == NULL and not hasattr(array, "__dlpack__"):
+    borrowed = Borrower(stream_handle).borrow(array)
+    if borrowed is None:
         raise InputError(f"A {type(array).__name__} is not an array. Pass a NumPy array, or one that has __dlpack__.")
-    # PyTorch exports a lazily negated view as the memory beneath it, with the wrong sign.
-    is_negated = getattr(array, "is_neg", None)
-    if is_negated is not None and is_negated():
-        raise InputError("The tensor is a negated view, which DLPack cannot describe. Pass tensor.resolve_neg().")
-    try:
-        if exchange != NULL:
-            borrowed.take_from_exchange(array, exchange)
-        else:
-            borrowed.take_from_method(array, stream_handle)
-    except Error:
-        raise
-    except Exception as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(f"The {type(array).__name__} could not be shared by DLPack: {reason}") from error
     return borrowed
 
 

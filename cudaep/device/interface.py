@@ -38,13 +38,19 @@ class Stream(Protocol):
     def download(self, target: int, source: int, nbytes: int) -> None: ...
     def copy(self, target: int, source: int, nbytes: int) -> None: ...
     def zero(self, target: int, nbytes: int) -> None: ...
+    def idle(self) -> bool:
+        """Whether all that was queued has finished."""
+
     def wait(self) -> None: ...
     def close(self) -> None: ...
 
 
 class Graph(Protocol):
     def launch(self, stream: Stream, registers: Registers) -> None:
-        """Replay. Only the arguments of movable steps are read again; earlier launches keep theirs."""
+        """Replay. Only the arguments and grids of movable steps are read again; earlier launches keep theirs.
+
+        A step that was skipped stays so, and no other grid may become empty.
+        """
 
     def close(self) -> None:
         """Launches that are queued still run."""

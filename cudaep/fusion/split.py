@@ -9,6 +9,7 @@ from cudaep.ir.values import Reduce, Value
 from cudaep.plan.sizes import Dim, ceil_div, divides, product
 
 LONG_ROW = 1 << 16  # one block gets through a shorter row in the time that more kernels would take to start
+LONG_VARYING_ROW = (1 << 17) + 1  # so that a decoder's mask grows through a whole context on one plan
 FEW_ROWS = 256  # rows are few where their length is this many times their number
 PIECE = 8192  # about this many elements make one partial result
 
@@ -18,7 +19,7 @@ def _split(value: Value, _: object = None) -> Value | None:
         return None
     x, function = value.inputs[0], value.function
     length = product(x.shape[axis] for axis in value.axes)
-    if length < LONG_ROW or length < FEW_ROWS * value.size:
+    if length < (LONG_ROW if isinstance(length, int) else LONG_VARYING_ROW) or length < FEW_ROWS * value.size:
         return None
     # A piece is all of the innermost reduced axes, and a stretch of the next one.
     *outer, axis = value.axes

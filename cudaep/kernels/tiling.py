@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from cudaep.kernels.expression import Expression, Inside, Load, Placed, Position, Total, parts
 from cudaep.plan.layout import coalesce
-from cudaep.plan.sizes import Dim, Shape, bounds, concrete, multiple_of, product, round_up, same
+from cudaep.plan.sizes import Dim, Shape, bounds, concrete, multiple_of, product, round_up, same, same_shape
 
 WORTH_A_GUARD = 1 << 16  # below this many points, vectors would not pay for the plans that their guards add
 NARROW_INDICES = 1 << 30  # leaves room for the positions that padding computes and never reads
+STEADY_LENGTH = 1 << 17  # up to here, a few rows that are read once keep one plan as they grow: a decoder's mask
+STEADY_ROWS = 256  # a block each, all on the GPU at once
+_WHOLE_BLOCK = 1024, 4, False
 SECTOR_BYTES = 32  # the least that the GPU moves to or from memory
 
 
@@ -79,7 +82,7 @@ def _power_of_two(at_least: int) -> int:
 def _along_rows(length: Dim) -> tuple[int, int, bool]:
     """Team, unroll and whether that caches, for rows of `length` vectors that are contiguous."""
     if length > 4096:
-        return 1024, 4, False
+        return _WHOLE_BLOCK
     if isinstance(length, int):
         team = max(min(32, _power_of_two(length)), _power_of_two(-(-length // 4)))
         return team, -(-length // team), True
@@ -104,6 +107,7 @@ def _crossing(placed: Sequence[Placed], kept: list[tuple[Dim, int]], sector: int
 def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | None = None) -> Tiling:
     """`found` is all parts of the expression, and `shape` that of its result. `threads` sets a row's team."""
     total = next((part for part in found if isinstance(part, Total)), None)
+    once = sum(isinstance(part, Total) for part in found) == 1 and not (total and same_shape(total.shape, shape))
     shape, axes = (total.shape, total.axes) if total else (shape, ())
     placed = [out, *(part for part in found if isinstance(part, Placed))]
     layouts = [part.at.strides for part in placed]
@@ -118,9 +122,11 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
         for part in placed
         if isinstance(part, Load) and axis is not None and not same(part.at.strides[axis], 0)
     ]
-    vector = _vector(size, points, moving or [out.dtype.itemsize])
     length = product(size for size, _ in reduced)
-    team, unroll, cached = _along_rows(length // vector) if along else _across_rows(length)
+    steady = along and once and not isinstance(length, int)
+    steady = steady and product(size for size, _ in kept) <= STEADY_ROWS and length <= STEADY_LENGTH
+    vector = _vector(size, 0 if steady else points, moving or [out.dtype.itemsize])
+    team, unroll, cached = _WHOLE_BLOCK if steady else _along_rows(length // vector) if along else _across_rows(length)
     if threads:
         team, unroll, cached = threads, -(-concrete(length // vector) // threads), True
     # A team that spans warps has its block to itself, as combine_team requires.

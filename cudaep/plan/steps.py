@@ -54,7 +54,7 @@ class Launch:
     arguments: tuple[Operand, ...]
     shared_bytes: int = 0
     overlaps: bool = True  # may start before the previous step ends: it calls wait_for_inputs()
-    movable: bool = False  # its arguments may differ from one replay of a graph to the next
+    movable: bool = False  # its arguments and grid may differ from one replay of a graph to the next
     label: str = ""
 
 

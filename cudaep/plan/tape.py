@@ -35,6 +35,14 @@ class Tape:
         """Its register, if anything reads it."""
         return self._registers.get(given)
 
+    def following(self, source: int) -> set[int]:
+        """The registers whose values depend on that one's."""
+        found = {source}
+        for _, target, a, b in self._code:
+            if a in found or b in found:
+                found.add(target)
+        return found
+
     def finish(self) -> "Arithmetic":
         return Arithmetic(np.array(self._initial, np.int64), np.array(self._code, np.int32).reshape(-1, 4))
 

@@ -1,10 +1,6 @@
 """Copies that stand outside a plan: large host arrays, and device arrays with strides."""
 
-import functools
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 
 import numpy as np
 
@@ -15,36 +11,16 @@ from cudaep.errors import InputError
 from cudaep.kernels import transfer
 from cudaep.memory.pinned import PinnedBlock, pinned_pool
 from cudaep.observe.metrics import Metrics
-from cudaep.plan.layout import coalesce, dense_strides, row_major
-from cudaep.plan.sizes import hint, hints
+from cudaep.runtime.spread import Spread
 
 ROUND_BYTES = 64 << 20  # the most that one array pins
-CHUNK_BYTES = 1 << 20
-THREADS = min(8, len(os.sched_getaffinity(0)))  # one core copies at a fifth of the link's rate
+CHUNK_BYTES = 1 << 20  # the least that is sent while more is being copied
+THREAD_BYTES = 512 << 10  # a thread copies about this much in the time that another takes to wake
+THREADS = min(8, len(os.sched_getaffinity(0)))
 
 
-@functools.cache
-def _helpers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(THREADS, "cudaep-copy")
-
-
-def _in_chunks(nbytes: int, work: Callable[[slice], None]) -> None:
-    chunks = iter([slice(start, min(start + CHUNK_BYTES, nbytes)) for start in range(0, nbytes, CHUNK_BYTES)])
-
-    def drain() -> None:
-        for chunk in chunks:
-            work(chunk)
-
-    others = []
-    try:
-        with suppress(RuntimeError):  # the pool takes no work once the main thread has ended, though others go on
-            for _ in range(min(THREADS, nbytes // CHUNK_BYTES) - 1):
-                others.append(_helpers().submit(drain))
-        drain()
-    finally:
-        wait(others)
-    for other in others:
-        other.result()
+def _spread(target: int, source: int, nbytes: int) -> Spread:
+    return Spread(target, source, nbytes, min(THREADS, nbytes // THREAD_BYTES))
 
 
 class Copier:
@@ -68,15 +44,14 @@ class Copier:
 
     def _upload_round(self, target: int, source: Array) -> None:
         block, fence = self.pinned(source.size), self._device.event()
-        staged = block.array
-
-        def send(chunk: slice) -> None:
-            staged[chunk] = source[chunk]
-            self._stream.upload(target + chunk.start, block.address + chunk.start, chunk.stop - chunk.start)
-
+        copy, sent = _spread(block.address, source.ctypes.data, source.size), 0
         try:
-            _in_chunks(source.size, send)
+            while sent < source.size:
+                ready = copy.through(sent + CHUNK_BYTES)
+                self._stream.upload(target + sent, block.address + sent, ready - sent)
+                sent = ready
         finally:
+            copy.through(source.size)
             self._stream.record(fence)
             block.release(fence)
 
@@ -89,27 +64,31 @@ class Copier:
 
     def _download_round(self, target: Array, source: int) -> None:
         block = self.pinned(target.size)
-        staged = block.array
         try:
             self._stream.download(block.address, source, target.size)
             self._stream.wait()
-            _in_chunks(target.size, lambda chunk: np.copyto(target[chunk], staged[chunk]))
+            _spread(target.ctypes.data, block.address, target.size).through(target.size)
         finally:
             block.release()
 
     def restride(self, array: Borrowed, dense: int, inward: bool) -> None:
         """Between `array` and its dense copy at `dense`."""
-        rank, itemsize = len(array.shape), array.dtype.itemsize
-        ours = hints(dense_strides(array.shape, row_major(rank)))
-        sides = [(dense, ours), (array.address, list(array.strides or ours))]
-        (target, to), (source, from_) = sides if inward else sides[::-1]
-        runs = coalesce(array.shape, [to, from_], range(rank))
-        if len(runs) > transfer.RESTRIDE_RANK:
+        itemsize, count = array.dtype.itemsize, 1
+        axes: list[tuple[int, int, int]] = []  # size, our stride and the array's, innermost first
+        strides = array.strides
+        for axis, size in reversed(list(enumerate(array.shape))):
+            stride = strides[axis] if strides else count
+            if axes and stride == axes[-1][0] * axes[-1][2]:
+                axes[-1] = (axes[-1][0] * size, *axes[-1][1:])
+            elif size > 1:
+                axes.append((size, count, stride))
+            count *= size
+        if len(axes) > transfer.RESTRIDE_RANK:
             raise InputError(f"an array has strides along more than {transfer.RESTRIDE_RANK} axes. Make it contiguous.")
-        axes = [(hint(size), to[axis], from_[axis]) for size, axis in runs]
-        axes += [(1, 0, 0)] * (transfer.RESTRIDE_RANK - len(runs))
-        count = array.nbytes // itemsize
-        values = [-(-count // transfer.THREADS), target, source, count, *(part for axis in axes for part in axis)]
+        values = [-(-count // transfer.THREADS), *((dense, array.address) if inward else (array.address, dense)), count]
+        for size, ours, theirs in reversed(axes):
+            values += (size, ours, theirs) if inward else (size, theirs, ours)
+        values += [1, 0, 0] * (transfer.RESTRIDE_RANK - len(axes))
         if itemsize not in self._restrides:
             step = transfer.restride(itemsize)
             self._restrides[itemsize] = self._device.program([step], [step.blocks, *step.arguments].index)

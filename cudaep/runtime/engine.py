@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from cudaep.device import open_device
-from cudaep.device.dlpack import Borrowed
 from cudaep.dtypes import Array
 from cudaep.errors import InputError
 from cudaep.graph.model import Model
@@ -19,6 +18,7 @@ from cudaep.observe.explain import explain
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.residency.holder import Holder
+from cudaep.runtime.arguments import Collector
 from cudaep.runtime.device_calls import DeviceCalls
 from cudaep.runtime.feeds import Feed, FeedReader, unknown_name
 from cudaep.runtime.launcher import Launcher
@@ -42,14 +42,18 @@ class Engine:
         with ExitStack() as undo:
             self._launcher = launcher = Launcher(device, self._account, options, self._planner.faults, metrics)
             undo.callback(launcher.close)
-            self._reader = FeedReader(model, device, launcher.stream.handle)
+            self._reader = reader = FeedReader(model, device)
+            self._collector = Collector(
+                reader.roles, self._outputs, device.dlpack_device, launcher.stream.handle, reader.on_host
+            )
             self._holder = Holder(device, self._account, options.allocator)
             undo.callback(self._holder.close, launcher.stream)
             link = functools.partial(Linked, len(model.inputs), device, self._holder, metrics)
             self._plans = Plans(model, self._planner, self._reader, link)
             undo.callback(self._plans.clear)
             undo.callback(launcher.ordering.wait)
-            self._device_calls = DeviceCalls(model, device, self._plans, launcher)
+            self._device_calls = DeviceCalls(reader.roles, device, self._plans, launcher)
+            undo.callback(self._device_calls.clear)
             self.wait = launcher.wait
             self.close = undo.pop_all().close
 
@@ -77,23 +81,22 @@ class Engine:
     ) -> dict[str, Any]:
         if self._launcher.fault[0]:
             self.wait()
-        feeds, on_device = self._reader.read(inputs)
+        given = self._reader.read(inputs)
         wanted = self._outputs if outputs is None else self._select(outputs)
         caller = None if stream is None else stream_handle(stream)
-        targets: dict[int, Borrowed] = {}
-        given = {}
-        if out is not None:
+        if out is not None and type(out) is not dict:
             if not isinstance(out, Mapping):
                 raise InputError(f"out must be a dict of device arrays by output name, and not a {type(out).__name__}.")
-            for name, index in self._select(out).items():
-                given[index] = out[name]
-                targets[index] = self._reader.on_device(f"out[{name!r}]", given[index])
+            out = dict(out)
         try:
-            if on_device or targets:
-                for index, info in enumerate(self._model.inputs):
-                    given[index] = inputs[info.name]
-                return self._device_calls.run(feeds, targets, given, wanted, caller, warming)
-            return self._run_on_host(feeds, wanted, warming)
+            arguments = self._collector.collect(given, out)
+        except KeyError:
+            self._select(out or ())
+            raise
+        try:
+            if arguments.on_device:
+                return self._device_calls.run(arguments, wanted, wanted is self._outputs, caller, warming)
+            return self._run_on_host(arguments.feeds, wanted, warming)
         except BaseException:
             # What was queued may use arrays that are about to go, and which the traceback holds until here.
             self._launcher.ordering.wait()
@@ -101,7 +104,7 @@ class Engine:
 
     def _run_on_host(self, feeds: list[Feed], wanted: dict[str, int], warming: bool) -> dict[str, Any]:
         launcher = self._launcher
-        shaped = self._plans.find(feeds, np.asarray)
+        shaped = self._plans.find(feeds, np.asarray, {})
         route = launcher.route(shaped, self._host_ways if wanted is self._outputs else self._ways(wanted.values()))
         arrays = self._lend(shaped, route) if route.loans else {}
         launcher.launch(route, feeds, warming)
@@ -109,7 +112,7 @@ class Engine:
         for index in route.loans:
             if index not in arrays:
                 arrays[index] = launcher.copier.download(np.empty(*shaped.arrays[index][:2]), route.near[index])
-        for index, letter in route.mail_out:
+        for index, letter in route.mail_out.items():
             arrays[index] = letter.copy()
         return {name: arrays[index] for name, index in wanted.items()}
 

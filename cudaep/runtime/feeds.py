@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cudaep import dtypes
-from cudaep.device.dlpack import Borrowed, borrow
+from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Device
 from cudaep.dtypes import Array
 from cudaep.errors import InputError
@@ -29,27 +29,25 @@ def unknown_name(kind: str, name: object, names: Collection[str]) -> str:
     return f"the model has no {kind} {name!r}.{advice} Its {kind}s are {', '.join(map(repr, names)) or 'none'}."
 
 
-class FeedReader:
-    def __init__(self, model: Model, device: Device, stream_handle: int) -> None:
-        self._model = model
-        self._names = [info.name for info in model.inputs]
-        self._device = device
-        self._stream_handle = stream_handle
+def _declared(info: TensorInfo) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in info.shape or ())}]"
 
-    def read(self, inputs: Mapping[str, Any]) -> tuple[list[Feed], bool]:
-        """The arrays in the model's order, and whether any is on the device."""
+
+class FeedReader:
+    def __init__(self, model: Model, device: Device) -> None:
+        self._model, self._device = model, device
+        self._names = [info.name for info in model.inputs]
+        self.roles = [*(f"input {name!r}" for name in self._names), *(f"out[{info.name!r}]" for info in model.outputs)]
+
+    def read(self, inputs: Mapping[str, Any]) -> list[Any]:
+        """What was given, in the model's order."""
         try:
-            feeds = [inputs[name] for name in self._names]
-            complete = len(inputs) == len(feeds)
+            given = [inputs[name] for name in self._names]
+            if len(inputs) == len(given):
+                return given
         except (LookupError, TypeError, ValueError):
-            complete = False
-        if not complete:
-            raise InputError(self._naming_problem(inputs))
-        for feed in feeds:
-            if type(feed) is not np.ndarray:
-                feeds = list(map(self._convert, self._model.inputs, feeds))
-                return feeds, Borrowed in map(type, feeds)
-        return feeds, False
+            pass
+        raise InputError(self._naming_problem(inputs))
 
     def _naming_problem(self, inputs: object) -> str:
         if not isinstance(inputs, Mapping):
@@ -62,12 +60,20 @@ class FeedReader:
                 problems.append(unknown_name("input", name, self._names))
         return " ".join(problems)
 
-    def _convert(self, info: TensorInfo, given: Any) -> Feed:
+    def on_host(self, index: int, given: Any) -> Array:
+        """For an argument that is not on the device. Only an input may be so."""
+        role, is_input = self.roles[index], index < len(self._names)
+        if isinstance(given, Borrowed):
+            on_host = given.device[0] in _HOST_DEVICES
+            if on_host and is_input:
+                return _host_view(given)
+            place = "the host" if on_host else f"DLPack device {given.device}"
+            raise InputError(f"{role} is on {place}, but the session runs on {self._device.name}. Move it there.")
+        if not is_input:
+            raise InputError(f"{role} is a {type(given).__name__}, and not an array. Pass one that has __dlpack__.")
         if isinstance(given, np.ndarray | np.generic):
             return np.asarray(given)
-        if hasattr(given, "__dlpack__"):
-            found = self.on_device(f"input {info.name!r}", given, host=True)
-            return found if found.device == self._device.dlpack_device else _host_view(found)
+        info = self._model.inputs[index]
         try:
             array = np.asarray(given)
         except (ValueError, TypeError, RuntimeError) as error:
@@ -82,38 +88,26 @@ class FeedReader:
             typed = array.astype(info.dtype)
         return typed if info.dtype in dtypes.FLOATS or np.array_equal(typed, array) else array
 
-    def on_device(self, role: str, given: object, host: bool = False) -> Borrowed:
-        try:
-            found = borrow(given, self._stream_handle)
-        except InputError as error:
-            raise InputError(f"{role}: {error}") from error
-        if found.device != self._device.dlpack_device and not (host and found.device[0] in _HOST_DEVICES):
-            place = "the host" if found.device[0] in _HOST_DEVICES else f"DLPack device {found.device}"
-            raise InputError(f"{role} is on {place}, but the session runs on {self._device.name}. Move it there.")
-        if found.address % found.dtype.itemsize and found.device[0] not in _HOST_DEVICES:
-            raise InputError(f"{role} is not aligned to its {found.dtype.itemsize}-byte elements. Copy it first.")
-        return found
-
     def check(self, feeds: Sequence[Feed]) -> None:
         seen: dict[str, tuple[str, int]] = {}
         for info, feed in zip(self._model.inputs, feeds, strict=True):
             assert info.dtype is not None
-            if feed.dtype not in (info.dtype, info.dtype.newbyteorder()):
+            if feed.dtype != info.dtype and feed.dtype != info.dtype.newbyteorder():
                 raise InputError(
                     f"input {info.name!r} is {feed.dtype}, but the model takes {info.dtype}. Convert it with astype."
                 )
             if info.shape is None:
                 continue
-            declared = f"[{', '.join('?' if size is None else str(size) for size in info.shape)}]"
-            if len(feed.shape) != len(info.shape):
+            shape = feed.shape
+            if len(shape) != len(info.shape):
                 raise InputError(
-                    f"input {info.name!r} has rank {len(feed.shape)}, with shape {list(feed.shape)}, "
-                    f"but the model takes rank {len(info.shape)}: {declared}."
+                    f"input {info.name!r} has rank {len(shape)}, with shape {list(shape)}, "
+                    f"but the model takes rank {len(info.shape)}: {_declared(info)}."
                 )
-            for axis, (size, wanted) in enumerate(zip(feed.shape, info.shape, strict=True)):
+            for axis, (size, wanted) in enumerate(zip(shape, info.shape, strict=True)):
                 if isinstance(wanted, int) and size != wanted:
                     raise InputError(
-                        f"input {info.name!r} has shape {list(feed.shape)}, but the model takes {declared}: "
+                        f"input {info.name!r} has shape {list(shape)}, but the model takes {_declared(info)}: "
                         f"axis {axis} must be {wanted}."
                     )
                 if (name := shared_name(wanted)) and seen.setdefault(name, (info.name, size))[1] != size:

@@ -46,20 +46,20 @@ class Launcher:
         route = self._routes.get((shaped, ways))
         if route is not None:
             return route
-        before = self._arena.address
+        before, offsets = self._arena.address, arena_offsets(shaped, ways)
         try:
-            self._arena.grow(arena_offsets(shaped, ways)[-1], self.stream)
+            self._arena.grow(offsets[-1], self.stream)
         finally:
             if self._arena.address != before:
                 self._metrics.invalidations += sum(old.graph is not None for old in self._routes.entries.values())
                 self._routes.entries.clear()
-        return self._routes.put((shaped, ways), Route(shaped, ways, self._arena.address, self._mailbox))
+        return self._routes.put((shaped, ways), Route(shaped, ways, offsets, self._arena.address, self._mailbox))
 
     def launch(self, route: Route, feeds: list[Any], warming: bool) -> None:
         """A route's first call launches its steps, and its second captures them."""
         if self.ordering.in_flight and route.mail_in:
             self.wait()  # an earlier call may not have read its mail yet
-        for index, letter in route.mail_in:
+        for index, letter in route.mail_in.items():
             letter[...] = feeds[index]
         for index, dtype in route.uploads:
             self.copier.upload(route.near[index], np.asarray(feeds[index], dtype))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from cudaep.plan.tape import Tape
 from cudaep.plan.weights import Weight
 from cudaep.residency.holder import Holder
 
+MOST_MOVED_STEPS = 4  # patching one in a graph costs about as much as launching it
 _MOST_BYTES = 1 << 48  # no device addresses more, and sums of such sizes still fit a register
 
 
@@ -72,11 +73,27 @@ class Linked:
         self._guards = [(tape.register(guard.size), guard.test == "==", guard.holds) for guard in plan.guards]
         self._outputs = [[tape.register(size) for size in shape] for _, shape in plan.outputs]
         self._scratch_bytes = tape.register(plan.scratch_bytes)
-        for step in self._steps:
-            for operand in operands_of(step):
-                tape.register(operand)
+        self.loose: dict[int, list[int]] = {}  # by input, the axes that may change between the replays of a graph
+        self._loose_registers: list[tuple[int, int, int]] = []  # with the input and the axis
+        self._moved_grids: list[int] = []
+        self._loosen([set(map(tape.register, operands_of(step))) for step in self._steps])
         self.arithmetic = tape.finish()
         metrics.plans += 1
+
+    def _loosen(self, read: list[set[int]]) -> None:
+        """A decoder's mask grows on every call, and only the step that sums it needs to know."""
+        sizes = {self._scratch_bytes, *(size for shape in self._outputs for size in shape)}
+        for symbol, (index, axis) in self.plan.lone_axes.items():
+            following = self._tape.following(self._symbols[symbol])
+            readers = {at: step for at, step in enumerate(self._steps) if not following.isdisjoint(read[at])}
+            moved = {at: step for at, step in readers.items() if isinstance(step, Launch)}
+            few = len(readers) <= min(MOST_MOVED_STEPS, len(self.plan.steps) // 2)
+            if few and len(moved) == len(readers) and following.isdisjoint(sizes):
+                self.loose.setdefault(index, []).append(axis)
+                self._loose_registers.append((self._symbols[symbol], index, axis))
+                for at, step in moved.items():
+                    self._steps[at] = replace(step, movable=True)
+                    self._moved_grids.append(self._tape.register(step.blocks))
 
     def _transfers(self, buffers: list[Given], inward: bool) -> list[Step]:
         steps: list[Step] = []
@@ -103,15 +120,31 @@ class Linked:
                 registers[register] = value
         self.arithmetic.run(registers)
 
+    def _admits(self, registers: Registers) -> bool:
+        value = registers.item
+        for register, equality, holds in self._guards:
+            if (value(register) == 0 if equality else value(register) >= 0) != holds:
+                return False
+        return True
+
+    def stretch(self, shaped: Shaped, registers: Registers, shapes: Mapping[int, tuple[int, ...]]) -> bool:
+        """Takes the loose axes from `shapes`. False if a guard then fails, or other steps run than for `shaped`."""
+        for register, index, axis in self._loose_registers:
+            registers[register] = shapes[index][axis]
+        self.arithmetic.run(registers)
+        for grid in self._moved_grids:
+            if (registers.item(grid) == 0) != (shaped.registers.item(grid) == 0):
+                return False
+        return self._admits(registers)
+
     def shaped(self, symbols: list[int], inputs: list[tuple[tuple[int, ...], DType]]) -> Shaped | None:
         """None if a guard fails."""
         registers = self.arithmetic.registers()
         registers[self._symbols] = np.array(symbols, np.int64)
         self.arithmetic.run(registers)
+        if not self._admits(registers):
+            return None
         value = registers.item
-        for register, equality, holds in self._guards:
-            if (value(register) == 0 if equality else value(register) >= 0) != holds:
-                return None
         outputs = [
             (tuple(map(value, shape)), dtype)
             for shape, (dtype, _) in zip(self._outputs, self.plan.outputs, strict=True)

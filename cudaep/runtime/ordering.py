@@ -33,8 +33,10 @@ class Ordering:
     def follow(self, handles: Iterable[int]) -> None:
         """Our next work waits for all that those streams hold now."""
         for handle in handles:
-            self._borrowed(handle).record(self._event)
-            self._stream.wait_for(self._event)
+            other = self._borrowed(handle)
+            if not other.idle():  # asking is far cheaper than a fence, which the GPU itself has to pass along
+                other.record(self._event)
+                self._stream.wait_for(self._event)
 
     def hand_over(self, handle: int, done: Event, arrays: object) -> None:
         """That stream's next work waits for all that ours holds now."""

@@ -1,7 +1,7 @@
 """From a model and example shapes to a plan. It needs no device, only its traits."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -128,7 +128,17 @@ class Planner:
             elif cells is not None:
                 value = known(np.array(cells, object).reshape(shape), info.dtype)
             inputs[info.name] = value
-        return self.finish(self.lower(inputs), list(inputs), trace, symbols)
+        plan = self.finish(self.lower(inputs), list(inputs), trace, symbols)
+        axes = [
+            [
+                (index, axis)
+                for index, (shape, _) in enumerate(abstract)
+                for axis, size in enumerate(shape)
+                if size is own
+            ]
+            for own in symbols
+        ]
+        return replace(plan, lone_axes={index: found[0] for index, found in enumerate(axes) if len(found) == 1})
 
     def lower(self, inputs: Mapping[str, Value]) -> list[Value]:
         return Lowering(self._model, self._constants, inputs).outputs()

@@ -1,6 +1,6 @@
 """Finding the plan for a call's shapes, and making one only where no guards pass."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import attrgetter
 
 from cudaep.dtypes import Array
@@ -31,8 +31,11 @@ class Plans:
     def linked(self) -> list[Linked]:
         return list(self._plans.entries)
 
-    def find(self, feeds: Sequence[Feed], to_host: Callable[[Feed], Array]) -> Shaped:
+    def find(self, feeds: Sequence[Feed], to_host: Callable[[Feed], Array], updates: Mapping[int, int]) -> Shaped:
+        """`updates` has, by input, the output that is bound to its memory."""
         signature: Hashable = tuple(map(_shape_and_type, feeds))
+        if updates:
+            signature = signature, *updates.items()
         contents = {}
         if self.host_inputs:
             self._reader.check(feeds)
@@ -42,13 +45,12 @@ class Plans:
         if found is not None:
             return found
         self._reader.check(feeds)
+        examples = [Example(feed.shape, contents.get(index), updates.get(index)) for index, feed in enumerate(feeds)]
         try:
-            return self._shapes.put(
-                signature, self._shape([Example(f.shape, contents.get(i)) for i, f in enumerate(feeds)])
-            )
+            return self._shapes.put(signature, self._shape(examples))
         except NeedsHostValues as request:
             self.host_inputs += [i for i, info in enumerate(self._model.inputs) if info.name in request.names]
-        return self.find(feeds, to_host)
+        return self.find(feeds, to_host, updates)
 
     def _shape(self, examples: list[Example]) -> Shaped:
         pattern, symbols = self._planner.pattern(examples)

@@ -1,10 +1,11 @@
 """How each array of a call reaches the plan, and the graph that replays that."""
 
+import math
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
-from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Graph
 from cudaep.dtypes import Array, DType
 from cudaep.kernels.transfer import blocks_for
@@ -15,6 +16,7 @@ from cudaep.runtime.linked import Shaped
 MAILBOX_BYTES = 1 << 20  # a session's fixed pinned memory: the fault word, then small host arrays
 SMALL_OUTPUT_BYTES = 32 << 10  # above this, lending pinned memory beats copying out of the mailbox
 IN_PLACE_BYTES = 4 << 20  # below this a copy takes a few microseconds, and frees the graph from the address
+LEAST_ROOM = 256 << 10  # holds a mask of 32,768 tokens
 
 
 class Way(IntEnum):
@@ -26,39 +28,31 @@ class Way(IntEnum):
     UNWANTED = -3
 
 
-def way_of(address: int, nbytes: int) -> int:
-    """For a dense device array."""
-    return address if nbytes >= IN_PLACE_BYTES and address % 16 == 0 else Way.STAGED
+def room(nbytes: int) -> int:
+    """What is set aside for an array with a loose axis, so that it can grow and move no other."""
+    return max(1 << (nbytes - 1).bit_length(), LEAST_ROOM) if nbytes < IN_PLACE_BYTES else nbytes
 
 
-def span(array: Borrowed) -> range:
-    """The addresses from its first byte to its last."""
-    if array.strides is None or not array.nbytes:
-        return range(array.address, array.address + array.nbytes)
-    reach = [
-        (size - 1) * stride * array.dtype.itemsize for size, stride in zip(array.shape, array.strides, strict=True)
-    ]
-    low, high = sum(min(part, 0) for part in reach), sum(max(part, 0) for part in reach)
-    return range(array.address + low, array.address + high + array.dtype.itemsize)
-
-
-def overlap(a: Borrowed, b: Borrowed) -> bool:
-    first, second = span(a), span(b)
-    return max(first.start, second.start) < min(first.stop, second.stop)
+def _room_of(shaped: Shaped, index: int) -> int:
+    nbytes = shaped.arrays[index][2]
+    return round_up(room(nbytes) if index in shaped.linked.loose else nbytes, ALIGNMENT)
 
 
 def arena_offsets(shaped: Shaped, ways: tuple[int, ...]) -> list[int]:
     """Where each array that is not used in place lies, behind the scratch; then the end of the last."""
     offsets = [shaped.scratch_bytes]
-    for way, (_, _, nbytes) in zip(ways, shaped.arrays, strict=True):
-        offsets.append(offsets[-1] + (0 if way > 0 else round_up(nbytes, ALIGNMENT)))
+    for index, way in enumerate(ways):
+        offsets.append(offsets[-1] + (0 if way > 0 else _room_of(shaped, index)))
     return offsets
 
 
 class Route:
     """Arrays are numbered as in `Shaped.arrays`."""
 
-    def __init__(self, shaped: Shaped, ways: tuple[int, ...], arena: int, mailbox: PinnedBlock) -> None:
+    def __init__(
+        self, shaped: Shaped, ways: tuple[int, ...], offsets: list[int], arena: int, mailbox: PinnedBlock
+    ) -> None:
+        self._shaped, self._ways, self._mailbox = shaped, ways, mailbox
         self.linked = linked = shaped.linked
         self.registers = registers = shaped.registers.copy()
         self.graph: Graph | None = None
@@ -66,27 +60,30 @@ class Route:
         self.uncapturable = False
         self.htod_bytes = 0
         self.near: list[int] = []
-        self.mail_in: list[tuple[int, Array]] = []
-        self.mail_out: list[tuple[int, Array]] = []
+        self.mail_in: dict[int, Array] = {}
+        self.mail_out: dict[int, Array] = {}
         self.uploads: list[tuple[int, DType]] = []
         self.loans: list[int] = []
         self.staged: list[tuple[int, int]] = []  # with the register for its address
         self.strided_in: list[int] = []
         self.strided_out: list[int] = []
+        self._loose_shapes = {index: shaped.arrays[index][0] for index in linked.loose}
+        self._fits = True
 
         used, memory = ALIGNMENT, mailbox.array
-        arrays = zip(ways, shaped.arrays, linked.ports, arena_offsets(shaped, ways), strict=False)
+        arrays = zip(ways, shaped.arrays, linked.ports, offsets, strict=False)
         for index, (way, (shape, dtype, nbytes), port, offset) in enumerate(arrays):
             inward, moved = index < linked.inputs, False
             self.near.append(way if way > 0 else arena + offset)
             registers[port.near] = self.near[-1]
             if way == Way.HOST:
                 self.htod_bytes += nbytes * inward
-                moved = used + nbytes <= MAILBOX_BYTES and (inward or nbytes <= SMALL_OUTPUT_BYTES)
+                end = used + offsets[index + 1] - offset
+                moved = end <= MAILBOX_BYTES and (inward or nbytes <= SMALL_OUTPUT_BYTES)
                 if moved:
-                    (self.mail_in if inward else self.mail_out).append((index, np.ndarray(shape, dtype, memory, used)))
+                    (self.mail_in if inward else self.mail_out)[index] = np.ndarray(shape, dtype, memory, used)
                     registers[port.far] = mailbox.device_address + used
-                    used += round_up(nbytes, ALIGNMENT)
+                    used = end
                 elif inward:
                     self.uploads.append((index, dtype))
                 else:
@@ -102,3 +99,24 @@ class Route:
                 registers[port.blocks] += blocks_for(nbytes)
         registers[linked.scratch], registers[linked.fault] = arena, mailbox.device_address
         linked.arithmetic.run(registers)
+
+    def stretch(self, arrays: list[Any]) -> bool:
+        """Follows the loose axes of arrays that fit their room. False if its graph cannot serve them."""
+        shapes = {index: arrays[index].shape for index in self._loose_shapes}
+        if shapes == self._loose_shapes:
+            return self._fits
+        registers = self.registers
+        for index, shape in shapes.items():
+            port, dtype = self.linked.ports[index], self._shaped.arrays[index][1]
+            before, nbytes = math.prod(self._loose_shapes[index]) * dtype.itemsize, math.prod(shape) * dtype.itemsize
+            if self._ways[index] == Way.HOST:
+                self.htod_bytes += nbytes - before
+            if index in self.mail_in:
+                start = registers.item(port.far) - self._mailbox.device_address
+                self.mail_in[index] = np.ndarray(shape, dtype, self._mailbox.array, start)
+            if registers.item(port.nbytes):
+                registers[port.nbytes] = nbytes
+                registers[port.blocks] = registers.item(port.blocks) + blocks_for(nbytes) - blocks_for(before)
+        self._loose_shapes = shapes
+        self._fits = self.linked.stretch(self._shaped, registers, shapes)
+        return self._fits

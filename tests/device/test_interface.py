@@ -106,6 +106,20 @@ def test_streams_0_and_1_are_the_same(bench):
     assert numbers_at(bench, address) == [0] * 256
 
 
+def test_a_page_shows_at_every_address_that_maps_it(bench):
+    device, granule = bench.device, bench.device.granule
+    base, page, values = device.reserve(2 * granule), device.create_page(), np.arange(8)
+    device.map_page(base, page)
+    device.map_page(base + granule, page)
+    bench.stream.upload(base, values.ctypes.data, values.nbytes)
+    bench.stream.wait()
+    device.unmap(base, granule)
+    np.testing.assert_array_equal(bench.get(base + granule, 8, values.dtype), values)
+    device.unmap(base + granule, granule)
+    device.release_page(page)
+    device.unreserve(base, 2 * granule)
+
+
 def test_mappings_join_into_one_range_and_come_and_go_one_by_one(bench):
     device, granule = bench.device, bench.device.granule
     if granule is None:
@@ -178,15 +192,15 @@ def test_capture_runs_nothing_and_each_replay_runs_once(bench):
     assert numbers_at(bench, address) == (NUMBERS + 33).tolist()
 
 
-def test_a_replay_moves_only_the_arguments_of_movable_steps(bench):
+def test_a_replay_moves_only_the_arguments_and_grids_of_movable_steps(bench):
     source, middle, outs = bench.put(NUMBERS), bench.allocate(2048), [bench.put(0 * NUMBERS) for _ in range(4)]
     program = bench.program(
         add(bench, middle, source, Given("amount")),
         add(bench, Given("out"), middle, Given("amount"), Given("blocks"), movable=True),
     )
-    graph = bench.closing(program.capture(bench.registers(out=outs[0], amount=1000, blocks=2)))
+    graph = bench.closing(program.capture(bench.registers(out=outs[0], amount=1000, blocks=1)))
     for amount in 1, 2, 3:
-        graph.launch(bench.stream, bench.registers(out=outs[amount], amount=amount, blocks=1))
+        graph.launch(bench.stream, bench.registers(out=outs[amount], amount=amount, blocks=2))
     assert [numbers_at(bench, out) for out in outs] == [[0] * 256, *((NUMBERS + 1000 + n).tolist() for n in (1, 2, 3))]
 
 

@@ -36,7 +36,7 @@ def test_a_repeated_device_call_adds_only_a_fence(emulator, session):
     s.warm_up({"x": on_device(ramp(4))})
     x, before = on_device(ramp(4, 1)), emulator.calls.copy()
     s.run({"x": x})
-    assert set(emulator.calls - before) <= {"graph_launch", "stream_wait", "record", "wait_for", "allocate"}
+    assert set(emulator.calls - before) <= {"graph_launch", "stream_wait", "stream_idle", "wait_for", "allocate"}
     assert counts(s) == (1, 1, 1, 0)
 
 

@@ -1,8 +1,8 @@
-"""A CUDA graph: how it is recorded, and how it is replayed with some arguments changed."""
+"""A CUDA graph: how it is recorded, and how it is replayed with some arguments and grids changed."""
 
 cimport cython
 from cuda.bindings cimport cydriver
-from libc.stdint cimport int64_t
+from libc.stdint cimport INT32_MAX, int64_t
 from libc.string cimport memset
 
 from cudaep.device.cuda.context cimport Context, check
@@ -36,11 +36,14 @@ cdef cydriver.CUresult patch(cydriver.CUgraphExec graph, MovableNode* movable, c
         if movable.values[index] != registers[movable.call.arguments[index]]:
             break
     else:
-        return cydriver.CUDA_SUCCESS
+        if movable.blocks == registers[movable.call.blocks]:
+            return cydriver.CUDA_SUCCESS
+    if not 0 < registers[movable.call.blocks] <= INT32_MAX:
+        return cydriver.CUDA_ERROR_INVALID_VALUE
     point_at_arguments(parameters, &movable.call, registers)
     memset(&node, 0, sizeof(node))
     node.func = movable.call.function
-    node.gridDimX = movable.blocks
+    node.gridDimX = registers[movable.call.blocks]
     node.blockDimX = movable.call.threads
     node.gridDimY = node.gridDimZ = node.blockDimY = node.blockDimZ = 1
     node.sharedMemBytes = movable.call.shared_bytes
@@ -53,6 +56,7 @@ cdef cydriver.CUresult patch(cydriver.CUgraphExec graph, MovableNode* movable, c
 
 cdef void remember(MovableNode* movable, const int64_t* registers) noexcept nogil:
     cdef size_t index
+    movable.blocks = registers[movable.call.blocks]
     for index in range(movable.values.size()):
         movable.values[index] = registers[movable.call.arguments[index]]
 
@@ -104,7 +108,6 @@ cdef class Graph:
         check(status, "find a kernel's node")
         movable.node = nodes[0]
         movable.call = call[0]
-        movable.blocks = registers[call.blocks]
         movable.values.resize(call.arguments.size())
         remember(&movable, registers)
         self.movable.push_back(movable)

@@ -9,6 +9,13 @@ from cudaep.device.cuda.context cimport Context, check
 from cudaep.errors import DeviceError
 
 
+cdef bint finished(cydriver.CUresult status, const char* action) except -1:
+    if status == cydriver.CUDA_ERROR_NOT_READY:
+        return False
+    check(status, action)
+    return True
+
+
 @cython.final
 @cython.no_gc
 cdef class Event:
@@ -32,10 +39,7 @@ cdef class Event:
             previous = self.context.enter()
             status = cydriver.cuEventQuery(event)
             self.context.leave(previous)
-        if status == cydriver.CUDA_ERROR_NOT_READY:
-            return False
-        check(status, "query an event")
-        return True
+        return finished(status, "query an event")
 
     def wait(self):
         event = self.opened()
@@ -125,6 +129,14 @@ cdef class Stream:
         with nogil:
             previous = self.context.enter()
             self.context.finish(previous, cydriver.cuMemsetD8Async(target, 0, nbytes, stream), "clear memory")
+
+    def idle(self):
+        stream = self.opened()
+        with nogil:
+            previous = self.context.enter()
+            status = cydriver.cuStreamQuery(stream)
+            self.context.leave(previous)
+        return finished(status, "query a stream")
 
     def wait(self):
         stream = self.opened()

@@ -16,7 +16,7 @@ _FAILURES: dict[str, type[Error]] = {
     "release_page": DeviceError,
     **dict.fromkeys(("memory_info", "free", "unreserve", "unmap", "unpin", "wait", "load", "program"), DeviceError),
     **dict.fromkeys(("event", "event_passed", "event_wait", "event_close"), DeviceError),
-    **dict.fromkeys(("stream", "borrow_stream", "stream_wait", "stream_close"), DeviceError),
+    **dict.fromkeys(("stream", "borrow_stream", "stream_idle", "stream_wait", "stream_close"), DeviceError),
     **dict.fromkeys(("record", "wait_for", "upload", "download", "copy", "zero"), DeviceError),
     **dict.fromkeys(("program_launch", "program_close", "graph_launch", "graph_close"), DeviceError),
     "capture": CaptureError,

@@ -79,10 +79,9 @@ class Program(Handle):
                 work.append(functools.partial(libraries.gemm, step, fixed, self._machine.memory))
             elif isinstance(step, Convolution):
                 work.append(functools.partial(libraries.convolution, step, fixed, self._machine.memory))
-            elif blocks := fixed(step.blocks):
-                work.append(
-                    self._bind_launch(step, blocks, list(map(moved if step.movable else fixed, step.arguments)))
-                )
+            elif fixed(step.blocks):
+                value = moved if step.movable else fixed
+                work.append(self._bind_launch(step, value(step.blocks), list(map(value, step.arguments))))
         return work
 
     def _bind_launch(self, step: Launch, blocks: int, arguments: list[int]) -> Work:

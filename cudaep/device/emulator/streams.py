@@ -156,6 +156,10 @@ class Stream(Handle):
         with self._call("zero"):
             self._transfer("zero", (target,), nbytes, lambda: ctypes.memset(target, 0, nbytes))
 
+    def idle(self) -> bool:
+        with self._call("stream_idle"):
+            return self._scheduler.poll(self.queue.fence())
+
     def wait(self) -> None:
         with self._call("stream_wait"):
             self._scheduler.wait(self.queue.fence())
