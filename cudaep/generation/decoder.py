@@ -1,6 +1,5 @@
 """What a decoder's inputs and outputs are for, read from its graph."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from cudaep import dtypes
 from cudaep.dtypes import DType
 from cudaep.errors import UnsupportedError
 from cudaep.graph.model import Model, Node, TensorInfo
-from cudaep.plan.sizes import Dim, Shape
+from cudaep.runtime.feeds import shared_name
 
 _RAGGED = "GroupQueryAttention"  # it takes each sequence's length as data
 _SAME_NUMBERS = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze"})
@@ -37,17 +36,9 @@ class Past:
     name: str
     present: int
     dtype: DType
-    sizes: tuple[int | None, ...]  # 1 along the batch and the tokens, and None where the model does not say
+    sizes: tuple[int | str, ...]  # for one token of one sequence, with a name where the model gives no number
     batch_axis: int
     token_axis: int
-
-    def shape(self, batch: Dim, tokens: Dim) -> Shape:
-        varying = {self.batch_axis: batch, self.token_axis: tokens}
-        return tuple(varying.get(axis, size or 0) for axis, size in enumerate(self.sizes))
-
-    @property
-    def token_bytes(self) -> int:
-        return math.prod(size or 0 for size in self.sizes) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -124,11 +115,12 @@ def _pasts(wiring: _Wiring) -> Iterator[tuple[Past, Node]]:
             rank = len(info.shape)
             token_axis = node.attributes.get("axis", -2) % rank
             batch_axis = int(token_axis == 0 or (rank == 5 and info.shape[0] == 2))  # keys and values may be stacked
+            declared = [1 if axis in (batch_axis, token_axis) else size for axis, size in enumerate(info.shape)]
             sizes = tuple(
-                1 if axis in (batch_axis, token_axis) else size if isinstance(size, int) else None
-                for axis, size in enumerate(info.shape)
+                size if isinstance(size, int) else shared_name(size) or f"{info.name}.shape[{axis}]"
+                for axis, size in enumerate(declared)
             )
-            if node.op == "Concat" and None in sizes:
+            if node.op == "Concat" and str in map(type, sizes):
                 raise _refusal(f"input {info.name!r} does not declare its heads and their size")
             yield Past(info.name, present, info.dtype, sizes, batch_axis, token_axis), node
 

@@ -141,16 +141,22 @@ class Loop:
     def _run_ahead(self) -> None:
         while self._queued < self._read + IN_FLIGHT and any(slot.wants(self._queued) for slot in self._slots):
             try:
-                self._queue(self._queued)
+                lengths = self._prepare(self._queued)
             except OutOfMemoryError as error:
                 if self._queued > self._read:
                     return  # the tokens on their way come first, and one of them may be a stop
                 longest = max(len(slot.sequence.tokens) for slot in self._slots)
                 raise OutOfMemoryError(f"generation cannot go on past {longest:,} tokens: {error}") from error
+            if self._ragged:
+                self._stepper.replay(len(self._slots))
+            else:
+                for place, length in lengths.items():
+                    self._stepper.launch(place, Extent(1, 1, length - 1, True))
             self._stream.record(self._events[self._queued % IN_FLIGHT])
             self._queued += 1
 
-    def _queue(self, step: int) -> None:
+    def _prepare(self, step: int) -> dict[int, int]:
+        """The length of each slot that takes part in a step, with its page mapped. It can be tried again."""
         lengths = {}
         for place, slot in enumerate(self._slots):
             if self._ragged or slot.wants(step):
@@ -159,11 +165,7 @@ class Loop:
                     self._stepper.stop_growing(place, slot.most_length)
                 length = lengths[place] = min(slot.start + step, slot.most_length)
                 self._cache.make_room(place, length - 1, length)
-        if self._ragged:
-            self._stepper.replay(len(self._slots))
-        else:
-            for place, length in lengths.items():
-                self._stepper.launch(place, Extent(1, 1, length - 1, True))
+        return lengths
 
     def _collect(self) -> None:
         step = self._read

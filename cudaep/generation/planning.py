@@ -1,10 +1,12 @@
 """Plans for a decoder's steps, in which the model reads the generator's own memory and ends in the sampler."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cudaep import dtypes
-from cudaep.errors import UnsupportedError
+from cudaep.errors import InputError, UnsupportedError
 from cudaep.fusion.plain_attention import expand_attention
 from cudaep.fusion.rewrite import is_map, rewrite
 from cudaep.generation.decoder import Decoder, Feed, Past
@@ -17,6 +19,7 @@ from cudaep.ir.fold import NeedsHostValues, known
 from cudaep.ir.values import Concat, Input, Present, Reduce, Value, in_order
 from cudaep.kernels.sample import SEQUENCE, sample
 from cudaep.memory.arena import round_up
+from cudaep.plan.layout import dense_strides, row_major
 from cudaep.plan.plan import Plan, input_buffer, output_buffer
 from cudaep.plan.sizes import Dim, Shape, Size, Trace, hint, hints, same
 from cudaep.plan.traits import Traits
@@ -85,9 +88,13 @@ def _count_without_mask(outputs: list[Value], mask: Value, lengths: Value) -> li
     return rewrite(outputs, known_sum)
 
 
+def _resized(past: Past, sizes: Sequence[Dim], batch: Dim, tokens: Dim) -> Shape:
+    return tuple({past.batch_axis: batch, past.token_axis: tokens}.get(axis, size) for axis, size in enumerate(sizes))
+
+
 def _appended(past: Input, present: Value, axis: int) -> Value:
     """`present` as the rows that the cache has and the new ones, which is the form that is written in place."""
-    if isinstance(present, Concat) and present.inputs[0] is past and present.axis == axis:
+    if isinstance(present, Concat) and present.axis == axis and isinstance(present.inputs[0], Input):
         return present
     held = past.shape[axis]
     new = views.narrow(present, axis, held, present.shape[axis] - held)
@@ -104,12 +111,10 @@ class StepPlanner:
         self._by_kernels = all(isinstance(outputs[past.present], Present) for past in decoder.pasts)
         self.ragged = decoder.ragged and self._by_kernels
         self.logits_dtype, self.logits = outputs[decoder.logits].dtype, hint(outputs[decoder.logits].shape[-1])
-        self._pasts = [
-            dataclasses.replace(past, sizes=tuple(hints(outputs[past.present].shape))) for past in decoder.pasts
-        ]
+        self._rows = [hints(outputs[past.present].shape) for past in decoder.pasts]  # the shapes for one token
         self.offsets = [0]
-        for past in self._pasts:
-            self.offsets.append(self.offsets[-1] + round_up(past.token_bytes, _ROW_ALIGNMENT))
+        for past, row in zip(decoder.pasts, self._rows, strict=True):
+            self.offsets.append(self.offsets[-1] + round_up(math.prod(row) * past.dtype.itemsize, _ROW_ALIGNMENT))
         self.token_bytes = self.offsets.pop()
         self.span = round_up(context * self.token_bytes, granule)  # from one sequence to the next
 
@@ -117,10 +122,20 @@ class StepPlanner:
         """The outputs for one token and no past, which tell the sizes that the model does not declare."""
         tokens, one = Input(dtypes.INT64, (1, 1), (), "tokens"), views.full((1, 1), 1, dtypes.INT64)
         inputs = {info.name: _feed(info, feed, tokens, one, one) for info, feed in self._decoder.feeds}
-        for past in self._decoder.pasts:
-            absent = None in past.sizes  # an attention operator can do without it
-            inputs[past.name] = None if absent else views.full(past.shape(1, 0), 0, past.dtype)  # type: ignore[assignment]
-        outputs = _lower(self._planner, inputs)
+        trace = Trace()
+        while True:
+            guesses = dict(trace.expected)
+            for past in self._decoder.pasts:
+                row = [n if isinstance(n, int) else trace.symbol(n, guesses.get(n, 1)) for n in past.sizes]
+                inputs[past.name] = views.full(_resized(past, row, 1, 0), 0, past.dtype)
+            try:
+                outputs = _lower(self._planner, inputs)
+                break
+            except InputError as error:
+                if len(trace.expected) == len(guesses):
+                    raise UnsupportedError(
+                        f"the model cannot take a first token with an empty cache: {error}"
+                    ) from None
         logits = outputs[self._decoder.logits]
         if logits.dtype not in dtypes.FLOATS or logits.rank not in (2, 3) or not same(logits.size, logits.shape[-1]):
             raise UnsupportedError(
@@ -128,15 +143,11 @@ class StepPlanner:
             )
         return outputs
 
-    def _strides(self, past: Past, shape: Shape) -> Shape:
-        strides, step = [0] * len(shape), 1
-        for axis in reversed(range(len(shape))):
-            strides[axis], step = step, step * (past.sizes[axis] or 0)
-        strides[past.batch_axis] = self.span // past.dtype.itemsize
-        strides[past.token_axis] = self.token_bytes // past.dtype.itemsize
-        return tuple(
-            0 if same(size, 1) and axis != past.token_axis else strides[axis] for axis, size in enumerate(shape)
-        )
+    def _cache(self, index: int, batch: Dim, tokens: Dim) -> Input:
+        past, row = self._decoder.pasts[index], self._rows[index]
+        size = past.dtype.itemsize
+        strides = _resized(past, dense_strides(row, row_major(len(row))), self.span // size, self.token_bytes // size)
+        return Input(past.dtype, _resized(past, row, batch, tokens), (), f"past {index}", strides, index)
 
     def plan(self, extent: Extent) -> Plan:
         """Its last output, if it samples, is the logits."""
@@ -155,22 +166,20 @@ class StepPlanner:
             lengths = known([[held + new]])
             mask = views.full((1, held + new), True, dtypes.BOOL)
         inputs = {info.name: _feed(info, feed, tokens, lengths, mask) for info, feed in decoder.feeds}
-        caches = []
-        for index, past in enumerate(self._pasts):
-            shape = past.shape(batch, held)
-            caches.append(Input(past.dtype, shape, (), f"past {index}", self._strides(past, shape), index))
-            inputs[past.name] = views.full(shape, 0, past.dtype) if caches[-1].empty else caches[-1]
+        caches = [self._cache(index, batch, held) for index in range(len(decoder.pasts))]
+        for past, cache in zip(decoder.pasts, caches, strict=True):
+            inputs[past.name] = views.full(cache.shape, 0, cache.dtype) if cache.empty else cache
 
         lowered = _lower(self._planner, inputs)
-        outputs = [lowered[past.present] for past in self._pasts]
+        outputs = [lowered[past.present] for past in decoder.pasts]
         if not self._by_kernels or same(held, 0):
-            outputs = list(map(_appended, caches, outputs, (past.token_axis for past in self._pasts)))
+            outputs = list(map(_appended, caches, outputs, (past.token_axis for past in decoder.pasts)))
         if extent.samples:
             logits = lowered[decoder.logits]
             outputs.append(last_row(logits, 1, set(in_order(outputs))) if logits.rank == 3 else logits)
         names = ["tokens", "lengths", *(cache.name for cache in caches)]
         plan = self._planner.finish(_count_without_mask(outputs, mask, lengths), names, trace, list(symbols.values()))
-        if stale := [past.name for index, past in enumerate(self._pasts) if index not in plan.updated]:
+        if stale := [past.name for index, past in enumerate(decoder.pasts) if index not in plan.updated]:
             raise UnsupportedError(
                 f"input {stale[0]!r} cannot be updated in place, since other nodes read it too. Run it with Session."
             )

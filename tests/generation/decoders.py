@@ -93,6 +93,7 @@ def decoder(form, head=16, kv=None, context=CONTEXT, layers=LAYERS, poisoned=Non
         "gains": np.ones(WIDTH, np.float32),
         "one": [1],
         "scalar_one": 1,
+        "scalar_two": 2,
         "scalar_zero": 0,
         "one_and_two": [1, 2],
         "one_and_three": [1, 3],
@@ -136,6 +137,8 @@ def feeds(graph, tokens, cached=0):
         "input_ids": np.array([tokens[cached:]]),
         "attention_mask": np.ones((1, len(tokens)), np.int64),
         "position_ids": np.arange(cached, len(tokens))[None],
+        "last": np.array([len(tokens) - 1], np.int32),
+        "total": np.array(len(tokens), np.int32),
     }
     body = onnx.load_from_string(graph).graph
     half = next((tensor.dims[1] for tensor in body.initializer if tensor.name == "cos"), 0)

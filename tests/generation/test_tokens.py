@@ -139,11 +139,17 @@ def test_threads_take_turns(graph, generator):
         assert_greedy(graph, prompt_of(length), found[length], 4)
 
 
-def test_a_size_of_head_that_has_no_kernel(opened):
-    graph = decoder("grouped", head=528, layers=1)
+@pytest.mark.parametrize(
+    ("form", "head", "captures"),
+    [("grouped, given lengths", 16, 1), ("grouped, measured", 16, 0), ("grouped", 528, 0)],
+    ids=["lengths as inputs", "positions from the cache's shape", "a head that no kernel takes"],
+)
+def test_other_uses_of_grouped_attention(opened, form, head, captures):
+    graph, prompts = decoder(form, head=head, layers=1), [prompt_of(4), [1]]
     generator = opened(graph)
-    assert_greedy(graph, prompt_of(4), list(generator.generate(prompt_of(4), 4)), 4)
-    assert generator.metrics().captures == 0
+    for prompt, tokens in zip(prompts, generator.generate_batch(prompts, 4), strict=True):
+        assert_greedy(graph, prompt, tokens, 4)
+    assert generator.metrics().captures == captures
 
 
 def test_one_graph_serves_all_lengths_and_settings(opened):
