@@ -82,15 +82,20 @@ class Size:
         self.terms = terms
 
     def __add__(self, other: "Dim") -> "Dim":
+        if same(other, 0):
+            return self
         total = dict(self.terms)
         for monomial, factor in _terms(other):
             total[monomial] = total.get(monomial, 0) + factor
         return _make(self.trace, total)
 
     def __mul__(self, other: "Dim") -> "Dim":
+        if not isinstance(other, Size):  # which keeps the terms in order
+            factor = int(other)
+            return Size(self.trace, tuple([(m, c * factor) for m, c in self.terms])) if factor else 0
         total: dict[Monomial, int] = {}
         for left, a in self.terms:
-            for right, b in _terms(other):
+            for right, b in other.terms:
                 monomial = tuple(sorted(left + right)) if right else left
                 total[monomial] = total.get(monomial, 0) + a * b
         return _make(self.trace, total)
@@ -135,7 +140,7 @@ class Size:
         return not self >= other
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, int | Size) and _decide(self - other, "==")
+        return isinstance(other, int | Size) and (other is self or _decide(self - other, "=="))
 
     def __bool__(self) -> bool:
         return self != 0
@@ -158,7 +163,7 @@ def _terms(size: Dim) -> Terms:
 
 
 def _make(trace: Trace, total: dict[Monomial, int]) -> Dim:
-    terms = tuple(sorted(term for term in total.items() if term[1]))
+    terms = tuple(sorted([term for term in total.items() if term[1]]))
     if not terms:
         return 0
     return Size(trace, terms) if terms[-1][0] else terms[0][1]
@@ -260,11 +265,13 @@ def key(size: Dim) -> int | Terms:
 
 def same(a: Dim, b: Dim) -> bool:
     """Equal for all inputs. It records no guard."""
-    return key(a) == key(b)
+    if type(a) is Size:
+        return type(b) is Size and a.terms == b.terms
+    return type(b) is not Size and a == b
 
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
+    return a is b or (len(a) == len(b) and all(map(same, a, b)))
 
 
 def multiple_of(size: Dim, factor: int) -> bool:

@@ -122,12 +122,15 @@ class Convolution:
 Step: TypeAlias = Launch | Gemm | Convolution
 
 
-def operands_of(part: object) -> list[Operand]:
+def operands_of(part: Step | Matrix | tuple[object, ...]) -> list[Operand]:
     """Those of a step, with its other integers among them."""
-    if isinstance(part, Operand):
-        return [part]
-    inner = vars(part).values() if isinstance(part, Step | Matrix) else part if isinstance(part, tuple) else ()
-    return [operand for each in inner for operand in operands_of(each)]
+    found: list[Operand] = []
+    for each in part if isinstance(part, tuple) else vars(part).values():
+        if isinstance(each, Operand):
+            found.append(each)
+        elif isinstance(each, (tuple, Matrix)):
+            found += operands_of(each)
+    return found
 
 
 def buffers_of(step: Step) -> list[Buffer]:
