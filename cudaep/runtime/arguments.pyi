@@ -42,6 +42,9 @@ class Arguments:
 
     @property
     def on_device(self) -> bool: ...
+    def let_go(self) -> None:
+        """Drops from `arrays` the mere views of memory that `given` holds."""
+
     def ways(self) -> list[int]:
         """Twins are in place."""
 

@@ -190,6 +190,14 @@ cdef class Arguments:
     def feeds(self):
         return self.arrays[: self.inputs]
 
+    def let_go(self):
+        cdef Py_ssize_t index
+        for index in range(len(self.arrays)):
+            array = self.arrays[index]
+            if type(array) is Borrowed and (<Borrowed>array).producer_stream is not None:
+                if not (<Borrowed>array).read_only:  # which may be a copy, that nothing else holds
+                    self.arrays[index] = None
+
     def ways(self):
         return [slot.way for slot in self.slots]
 

@@ -19,8 +19,8 @@ THREAD_BYTES = 512 << 10  # a thread copies about this much in the time that ano
 THREADS = min(8, len(os.sched_getaffinity(0)))
 
 
-def _spread(target: int, source: int, nbytes: int) -> Spread:
-    return Spread(target, source, nbytes, min(THREADS, nbytes // THREAD_BYTES))
+def _spread(target: int, source: int, nbytes: int, for_device: bool) -> Spread:
+    return Spread(target, source, nbytes, min(THREADS, nbytes // THREAD_BYTES), for_device)
 
 
 class Copier:
@@ -44,7 +44,7 @@ class Copier:
 
     def _upload_round(self, target: int, source: Array) -> None:
         block, fence = self.pinned(source.size), self._device.event()
-        copy, sent = _spread(block.address, source.ctypes.data, source.size), 0
+        copy, sent = _spread(block.address, source.ctypes.data, source.size, for_device=True), 0
         try:
             while sent < source.size:
                 ready = copy.through(sent + CHUNK_BYTES)
@@ -67,7 +67,7 @@ class Copier:
         try:
             self._stream.download(block.address, source, target.size)
             self._stream.wait()
-            _spread(target.ctypes.data, block.address, target.size).through(target.size)
+            _spread(target.ctypes.data, block.address, target.size, for_device=False).through(target.size)
         finally:
             block.release()
 

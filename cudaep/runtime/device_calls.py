@@ -69,6 +69,7 @@ class DeviceCalls:
                 if index >= route.linked.inputs:
                     note_pending_write(given[index], done)
         else:
+            arguments.let_go()  # now, since it would otherwise delay the return
             launcher.wait()
             for index in arguments.told:
                 note_finished_with(given[index], self._handle)

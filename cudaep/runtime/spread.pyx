@@ -26,6 +26,26 @@ cdef extern from "<semaphore.h>" nogil:
     int sem_post(sem_t* semaphore)
 
 cdef extern from *:
+    """
+    #include <string.h>
+    #if defined(__SSE2__)
+    #include <emmintrin.h>
+    #endif
+    // The device reads memory several times faster than lines that are dirty in some core's cache.
+    static void copy_past_cache(char* aligned_target, const char* source, size_t nbytes) {
+        size_t at = 0;
+    #if defined(__SSE2__)
+        for (; at + 64 <= nbytes; at += 64) {
+    #pragma GCC unroll 4
+            for (int i = 0; i < 4; ++i)
+                _mm_stream_si128((__m128i*)(aligned_target + at) + i, _mm_loadu_si128((const __m128i*)(source + at) + i));
+        }
+        _mm_sfence();
+    #endif
+        memcpy(aligned_target + at, source + at, nbytes - at);
+    }
+    """
+    void copy_past_cache(char* aligned_target, const char* source, size_t nbytes) nogil
     enum:
         __ATOMIC_ACQUIRE
         __ATOMIC_RELEASE
@@ -40,6 +60,7 @@ cdef cppclass Job:
     char* target
     const char* source
     int64_t nbytes
+    bint for_device  # the target is pinned pages, which the device reads next
     atomic[int64_t] claimed  # chunks
     atomic[int] unwoken  # helpers
     vector[char] done  # for each chunk
@@ -57,7 +78,11 @@ cdef bint copy_chunk(Job* job) noexcept nogil:
     cdef int64_t chunk = job.claimed.fetch_add(1), start = chunk * CHUNK_BYTES
     if start >= job.nbytes:
         return False
-    memcpy(job.target + start, job.source + start, min(job.nbytes - start, <int64_t>CHUNK_BYTES))
+    cdef size_t nbytes = min(job.nbytes - start, <int64_t>CHUNK_BYTES)
+    if job.for_device:
+        copy_past_cache(job.target + start, job.source + start, nbytes)
+    else:
+        memcpy(job.target + start, job.source + start, nbytes)
     __atomic_store_n(&job.done[chunk], 1, __ATOMIC_RELEASE)
     return True
 
@@ -100,12 +125,13 @@ cdef class Spread:
     cdef shared_ptr[Job] job
     cdef int64_t finished  # chunks, from the first on
 
-    def __cinit__(self, uintptr_t target, uintptr_t source, int64_t nbytes, int threads):
+    def __cinit__(self, uintptr_t target, uintptr_t source, int64_t nbytes, int threads, bint for_device):
         global helpers, latest
         cdef pthread_t thread
         self.job = make_shared[Job]()
         cdef Job* job = self.job.get()
         job.target, job.source, job.nbytes = <char*>target, <const char*>source, nbytes
+        job.for_device = for_device
         job.done.resize((nbytes + CHUNK_BYTES - 1) // CHUNK_BYTES)
         while helpers < threads - 1 and pthread_create(&thread, NULL, serve, NULL) == 0:
             pthread_detach(thread)
