@@ -1,7 +1,7 @@
-// sums[tokens, FEATURES] = x[tokens, DEPTH] * w[FEATURES, DEPTH]^T for up to 8 tokens, at the rate of memory.
+// sums[tokens, FEATURES] = x[tokens, DEPTH] * w[FEATURES, DEPTH]^T for a few tokens, at the rate of memory.
 //
-// A block has 16 features of each of w's PARTS matrices, and its warps split the depth. Weights go straight to
-// registers, AHEAD steps before their use, and the first of them while the previous kernel still runs.
+// A block has 8 tokens and 16 features of each of w's PARTS matrices, and its warps split the depth. Weights go
+// straight to registers, AHEAD steps before their use, and the first of them while the previous kernel still runs.
 
 constexpr int THREADS = 32 * WARPS, ROWS = 2 * PARTS;  // of w, for each lane
 
@@ -17,10 +17,13 @@ struct Step {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-few_tokens(i64 tokens, const T* x, i64 x_stride, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
+few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();
     const Epilogue epilogue = EPILOGUE;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, feature = blockIdx.x * 16;
+    // Blocks of the same features are neighbours, so that all but the first find their weights in the L2 cache.
+    const u32 token_tiles = PROLOGUE || MOST_TOKENS <= 8 ? 1 : u32(all_tokens + 7) / 8;
+    const int first_token = blockIdx.x % token_tiles * 8, tokens = min(int(all_tokens) - first_token, 8);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, feature = blockIdx.x / token_tiles * 16;
     const u32 first_chunk = warp * STEPS * 4 + lane % 4;
 
     const auto fetch = [&](int step) {
@@ -48,13 +51,13 @@ few_tokens(i64 tokens, const T* x, i64 x_stride, const u8* codes, const u8* scal
     __shared__ Pack<T, 16 / sizeof(T)> computed[PROLOGUE ? DEPTH * sizeof(T) / 16 : 1];
     WAIT_AND_RUN_PROLOGUE(computed->v);
     if (PROLOGUE) __syncthreads();
-    const T* token = PROLOGUE ? computed->v : x + (lane / 4 < tokens ? lane / 4 : 0) * x_stride;
+    const T* token = PROLOGUE ? computed->v : x + (first_token + (lane / 4 < tokens ? lane / 4 : 0)) * x_stride;
 
     // Each of the first threads finishes one result, whose operands it asks for now.
     const int own_token = threadIdx.x / 16, own_feature = feature + threadIdx.x % 16;
     const bool finishes = own_token < tokens && own_feature < FEATURES;
     Epilogue::Operands operands;
-    if (finishes) operands = epilogue.fetch(own_token, own_feature);
+    if (finishes) operands = epilogue.fetch(first_token + own_token, own_feature);
 
     f32 totals[PARTS][4] = {};
     constexpr int ROUNDS = (STEPS + RING - 1) / RING;
@@ -104,5 +107,5 @@ few_tokens(i64 tokens, const T* x, i64 x_stride, const u8* codes, const u8* scal
     f32 sums[PARTS] = {};
 #pragma unroll
     for (int i = 0; i < PARTS * WARPS; ++i) sums[i % PARTS] += partials[i / PARTS][i % PARTS][own_token][threadIdx.x % 16];
-    epilogue.finish(operands, sums, own_token, own_feature);
+    epilogue.finish(operands, sums, first_token + own_token, own_feature);
 }

@@ -15,6 +15,7 @@ from cudaep.plan.traits import Traits
 
 FULL_RATE_TF32 = frozenset({80, 90, 100})  # elsewhere three TF32 products are slower than one in plain float32
 SMALL_WEIGHT = 1 << 22  # elements: such a product waits on latency, even for a few hundred tokens
+SHORT_DEPTH = 1024
 PROLOGUE_BYTES = 32 << 10  # the longest token that a prologue may leave in shared memory
 PROLOGUE_TURNS = (
     4  # every block repeats the prologue: beyond this many a multiprocessor, a kernel of its own is cheaper
@@ -46,6 +47,7 @@ class FewTokens:
     warps: int
     ahead: int
     resident_blocks: int
+    most_tokens: int
 
     @property
     def threads(self) -> int:
@@ -93,12 +95,15 @@ class ManyTokens:
         return None
 
 
-def _few_tokens(w: Weights, parts: int, traits: Traits) -> FewTokens:
-    """Many warps where there are few blocks, and no warp without a step. Four is the least that can finish a tile."""
+def _few_tokens(w: Weights, parts: int, traits: Traits, most_tokens: int) -> FewTokens:
+    """No warp is without a step, but four is the least that can finish a tile."""
     steps = -(-w.depth * w.bits // 512)
-    most = 16 if w.features // parts <= 32 * traits.multiprocessors else 8
-    warps = max(-(-steps // -(-steps // most)), 4)
-    return FewTokens(warps, (8 if w.scales is None else 4) // parts, max(16 // warps, 1))
+    sparse = w.features // parts <= FewTokens.features * traits.multiprocessors
+    each = -(-steps // (16 if w.scales is None else 32 if sparse else 8))
+    warps = max(-(-steps // each), 4)
+    # Short blocks of codes hide their latency behind each other, and long ones behind their own loads.
+    ahead, resident_warps = (8, 16) if w.scales is None else (2, 24) if each * parts <= 4 else (4, 16)
+    return FewTokens(warps, max(ahead // parts, 1), max(resident_warps // warps, 1), most_tokens)
 
 
 def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[int | None, FewTokens | ManyTokens]]:
@@ -106,7 +111,11 @@ def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[i
     if not (w.dtype == FLOAT16 or (w.dtype in (BFLOAT16, FLOAT32) and traits.arch >= 80)):
         return []
     tiled: list[tuple[int | None, ManyTokens]] = []
-    if w.scales is not None:  # expanding the weights for cuBLASLt moves nine times their bytes
+    few = FewTokens.tokens
+    if w.scales is not None and (w.features * w.depth <= 4 * SMALL_WEIGHT or w.depth <= SHORT_DEPTH):
+        few *= 4  # too few tiles, or too short ones, to fill a ring
+    elif w.scales is not None:  # expanding the weights for cuBLASLt moves nine times their bytes
+        few *= 2
         tiled = [(32, ManyTokens(2, 1, 4, 1, 4, 1, stages=4)), (128, ManyTokens(2, 1, 4, 1, 8, 1, stages=3))]
     elif w.dtype == FLOAT32:
         if w.features * w.depth <= SMALL_WEIGHT:
@@ -117,7 +126,7 @@ def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[i
         if not tf32 and traits.arch in FULL_RATE_TF32:
             tiled.append((None, ManyTokens(2, 2, 1, 2 // parts, 4, 8, stages=2, resident_blocks=3)))
     fitting = [(most, fitted) for most, tile in tiled if (fitted := tile.fitted(w, parts, traits))]
-    return [(FewTokens.tokens, _few_tokens(w, parts, traits)), *fitting]
+    return [(few, _few_tokens(w, parts, traits, few)), *fitting]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,9 +158,9 @@ class OwnProduct:
         if prologue is not None:
             text += row_function(prologue, "prologue", tile.threads, beginning)
             first = f"prologue({', '.join(['target', *beginning.names])})"
-        blocks, shared_bytes = ceil_div(features, tile.features), 0
+        blocks, shared_bytes = ceil_div(features, tile.features) * ceil_div(self.tokens, tile.tokens), 0
         if isinstance(tile, ManyTokens):
-            blocks = minimum(blocks * ceil_div(self.tokens, tile.tokens), tile.resident_blocks * traits.multiprocessors)
+            blocks = minimum(blocks, tile.resident_blocks * traits.multiprocessors)
             shared_bytes = tile.shared_bytes(w, self.parts)
         constants = {name.upper(): value for name, value in vars(tile).items()} | {
             "FEATURES": features,

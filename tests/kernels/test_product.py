@@ -12,6 +12,14 @@ BFLOAT16 = ml_dtypes.bfloat16
 TOLERANCE = {np.float16: 2e-3, BFLOAT16: 1.5e-2, np.float32: 2e-6}
 
 
+@pytest.fixture(params=["small", "large"])
+def either_size(request, monkeypatch):
+    """Weights as large as the tiled kernel wants would take the emulator minutes."""
+    if request.param == "large":
+        monkeypatch.setattr("cudaep.kernels.product.SMALL_WEIGHT", 0)
+        monkeypatch.setattr("cudaep.kernels.product.SHORT_DEPTH", 0)
+
+
 def open_session(body, depth, dtype, **initializers):
     proto = model(f"({declare('x', np.zeros(0, dtype), ['B', 'S', depth])}) => (y) {{ {body} }}", **initializers)
     proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
@@ -68,9 +76,9 @@ def test_bias_and_activation_are_right_for_any_number_of_tokens_from_one_plan(dt
 
 
 def test_a_block_takes_several_tiles():
-    w = weight(64, 16 * 300, np.float16)
-    with open_session("y = MatMul(x, w)", 64, np.float16, w=w) as session:
-        check(session, 64, np.float16, lambda x: x @ w.astype(np.float64), [(1, 2)])
+    w = weight(136, 16 * 140, np.float32)
+    with open_session("y = MatMul(x, w)", 136, np.float32, w=w) as session:
+        check(session, 136, np.float32, lambda x: x @ w.astype(np.float64), [(1, 130)])
 
 
 @pytest.mark.parametrize(
@@ -89,6 +97,7 @@ def test_a_block_takes_several_tiles():
         (np.float32, 4, 16, "packed", 35),
     ],
 )
+@pytest.mark.usefixtures("either_size")
 def test_quantized_weights_in_every_format(dtype, bits, block, zeros, depth):
     inputs, w = quantized(depth, 40, dtype, bits, block, zeros)
     body, initializers = n_bits("y", depth, 40, inputs, bits, block)
@@ -100,6 +109,7 @@ def test_quantized_weights_in_every_format(dtype, bits, block, zeros, depth):
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float32])
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("block", [16, 32, 64, 128, 256])
+@pytest.mark.usefixtures("either_size")
 def test_the_compiler_gets_every_block_size_right(dtype, bits, block):
     test_quantized_weights_in_every_format(dtype, bits, block, "packed", 2400)
 
@@ -123,6 +133,7 @@ def test_groups_choose_the_scales():
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(np.float16, 16), (np.float16, 4), (BFLOAT16, 16), (np.float32, 32)])
+@pytest.mark.usefixtures("either_size")
 def test_a_gated_block_is_two_kernels_for_one_token(dtype, bits):
     depth, inner = 328 if bits > 4 else 352, 224
     scale = draw(depth, dtype=dtype)
