@@ -52,8 +52,8 @@ __device__ __forceinline__ f32 weight(f32 score, f32 most, f32 sharpness) {
     return score > -infinity() ? fast_exp2((score - most) * sharpness) : 0.f;
 }
 
-struct Greatest { template <class T> __device__ __forceinline__ T operator()(T a, T b) const { return a > b ? a : b; } };
-struct Sum { template <class T> __device__ __forceinline__ T operator()(T a, T b) const { return a + b; } };
+struct Greatest { template <class T> __device__ T operator()(T a, T b) const { return a > b ? a : b; } };
+struct Sum { template <class T> __device__ T operator()(T a, T b) const { return a + b; } };
 
 template <int TEAM, class Combine, class T> __device__ __forceinline__ T across(T value) {
     T values[1] = {value};
@@ -68,6 +68,8 @@ template <int TEAM, class Combine, class T> __device__ __forceinline__ T across(
     }
     return values[0];
 }
+
+__device__ __forceinline__ f32 penalized(f32 x, f32 penalty) { return x > 0 ? x / penalty : x * penalty; }
 
 // One lane's part of a tile. Ids past the vocabulary score -inf, and NaN scores +inf, which `choose` refuses.
 struct Lane {
@@ -85,10 +87,7 @@ struct Lane {
         }
         EACH(i, PER_LANE) score[i] = raw[i] == raw[i] ? raw[i] : infinity();
         EACH(i, PER_LANE / 8) if (penalty != 1 && repeats[i]) {
-            EACH(j, 8) if (repeats[i] >> j & 1) {
-                f32& x = score[8 * i + j];
-                x = x > 0 ? x / penalty : x * penalty;
-            }
+            EACH(j, 8) if (repeats[i] >> j & 1) score[8 * i + j] = penalized(score[8 * i + j], penalty);
         }
     }
 
@@ -143,19 +142,19 @@ summarize(const LOGIT* logits, const Sequence* sequences, const u8* seen, Summar
 
 #else
 
-// The sum of `count` over the block's earlier threads.
-__device__ __forceinline__ u32 sum_before(u32 count) {
-    __shared__ u32 warps[THREADS / 32];
+// The sum of `value` over the block's earlier threads. A barrier must come between two calls.
+template <class T> __device__ __forceinline__ T sum_before(T value) {
+    __shared__ T warps[THREADS / 32];
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    u32 before = 0;
+    T before = 0;
     EACH(bit, 5) {
-        const u32 other = shuffle_xor(count, 1 << bit);
-        before += lane >> bit & 1 ? other : 0;
-        count += other;
+        const T other = shuffle_xor(value, 1 << bit);
+        before += lane >> bit & 1 ? other : T(0);
+        value += other;
     }
-    if (lane == 0) warps[warp] = count;
+    if (lane == 0) warps[warp] = value;
     __syncthreads();
-    return before + across<32, Sum>(lane < warp ? warps[lane] : 0);
+    return before + across<32, Sum>(lane < warp ? warps[lane] : T(0));
 }
 
 // A floor with exactly k of the keys above it, by radix selection. `each_key` hands over at least k keys.
@@ -189,89 +188,97 @@ struct Row {
     u64 tile_best;  // thread t speaks for tile t
     f32 most;
 
-    __device__ __forceinline__ Lane lane(int tile) const { return Lane(logits, seen, sequence.penalty, tile); }
+    __device__ __forceinline__ f32 weight_of(u64 key) const { return weight(score_of(key), most, sequence.sharpness); }
 
-    // Shares out the tiles that have a key above `floor`, a warp to each.
-    template <class Visit> __device__ __forceinline__ void each_tile(const u16* tiles, int count, Visit visit) const {
-        for (int i = threadIdx.x / 32; i < count; i += THREADS / 32) visit(tiles[i], lane(tiles[i]));
+    __device__ __forceinline__ u64 key_at(int id) const {
+        const f32 logit = convert<f32>(logits[id]);
+        return key_of(seen[id / 8] >> id % 8 & 1 ? penalized(logit, sequence.penalty) : logit, id);
     }
 
-    __device__ __forceinline__ int tiles_above(u64 floor, u16* tiles) const {
+    // Shares out the tiles that have a key above `floor`, a warp to each. It ends in a barrier.
+    template <class Visit> __device__ __forceinline__ void each_tile(u64 floor, Visit visit) const {
+        __shared__ u16 tiles[THREADS];
         __shared__ u32 count;
-        if (threadIdx.x == 0) count = 0;
+        const u32 above = tile_best > floor, place = sum_before(above);
+        if (above) tiles[place] = threadIdx.x;
+        if (threadIdx.x == THREADS - 1) count = place + above;
         __syncthreads();
-        if (tile_best > floor) tiles[atomicAdd(&count, 1u)] = threadIdx.x;
+        for (u32 i = threadIdx.x / 32; i < count; i += THREADS / 32) {
+            visit(tiles[i], Lane(logits, seen, sequence.penalty, tiles[i]));
+        }
         __syncthreads();
-        const int found = count;
-        __syncthreads();
-        return found;
+    }
+
+    template <class Visit> __device__ __forceinline__ void each_key(u64 floor, Visit visit) const {
+        each_tile(floor, [&](int, const Lane& part) { EACH(i, PER_LANE) if (part.key(i) > floor) visit(part.key(i)); });
     }
 
     // The weight of the keys above `floor` in this thread's tile.
-    __device__ __forceinline__ f32 mass_above(u64 floor, u16* tiles) const {
+    __device__ __forceinline__ f32 mass_above(u64 floor) const {
         __shared__ f32 masses[THREADS];
-        each_tile(tiles, tiles_above(floor, tiles), [&](int tile, const Lane& part) {
+        each_tile(floor, [&](int tile, const Lane& part) {
             f32 mass = 0;
             EACH(i, PER_LANE) mass += part.key(i) > floor ? weight(part.score[i], most, sequence.sharpness) : 0.f;
             mass = across<32, Sum>(mass);
             if (threadIdx.x % 32 == 0) masses[tile] = mass;
         });
-        __syncthreads();
         return tile_best > floor ? masses[threadIdx.x] : 0.f;
     }
 
-    __device__ __forceinline__ u64 floor_of_top_k(u16* tiles) const {
-        // The k best tiles hold k keys already, so the k best keys all lie above the floor of those tiles.
-        u64 rough = 0;
-        if (sequence.top_k < TILES) {
-            rough = floor_of_top(sequence.top_k, 20, [&](auto count) { if (threadIdx.x < TILES) count(tile_best); });
-        }
-        const int candidates = tiles_above(rough, tiles);
-        const u64 floor = floor_of_top(sequence.top_k, KEY_BITS, [&](auto count) {
-            each_tile(tiles, candidates, [&](int, const Lane& part) {
-                EACH(i, PER_LANE) if (part.key(i) > rough) count(part.key(i));
-            });
-        });
-        return Greatest{}(floor, rough);
-    }
-
-    // A key above `floor`, in proportion to its weight: first a tile, and then a token of that.
-    __device__ __forceinline__ u64 draw(u64 floor, f32 tile_mass, u64 stream) const {
-        __shared__ u64 drawn;
-        const int tile = u32(across<THREADS, Greatest>(race(tile_mass, random(stream, 0), threadIdx.x)));
-        if (threadIdx.x < 32) {
-            const Lane part = lane(tile);
-            // Weights are relative to the tile's best, so that one of them is positive however they round.
-            u64 best = 0, winner = 0;
-            EACH(i, PER_LANE) best = Greatest{}(best, part.key(i));
-            const f32 local = score_of(across<32, Greatest>(best));
-            EACH(i, PER_LANE) if (part.key(i) > floor) {
-                const f32 mass = weight(part.score[i], local, sequence.sharpness);
-                winner = Greatest{}(winner, race(mass, random(stream, 1), part.first + i));
-            }
-            const int id = u32(across<32, Greatest>(winner));
-            EACH(i, PER_LANE) if (part.first + i == id) drawn = part.key(i);
+    // The usual top-k: the keys above `floor` are few enough to sort, a thread to each. It gives -1 if they are not.
+    __device__ __forceinline__ int sample_few(u64 floor, u64 stream) const {
+        constexpr u32 FEW = THREADS < 256 ? THREADS : 256;
+        __shared__ u64 found[FEW], sorted[FEW];
+        __shared__ u32 count;
+        if (threadIdx.x == 0) count = 0;
+        each_key(floor, [&](u64 key) { if (const u32 at = atomicAdd(&count, 1u); at < FEW) found[at] = key; });
+        if (count > FEW) return -1;
+        if (threadIdx.x < count) {
+            int rank = 0;
+            for (u32 i = 0; i < count; ++i) rank += found[i] > found[threadIdx.x];
+            sorted[rank] = found[threadIdx.x];
         }
         __syncthreads();
-        return drawn;
+        const u64 key = sorted[min(threadIdx.x, count - 1)];
+        f32 mass = threadIdx.x < u32(sequence.top_k) ? weight_of(key) : 0.f;
+        if (sequence.top_p < 1) {
+            const f32 nucleus = sequence.top_p * across<THREADS, Sum>(mass);
+            if (sum_before(mass) >= nucleus) mass = 0;
+        }
+        return u32(across<THREADS, Greatest>(race(mass, stream, id_of(key))));
     }
 
-    // A draw is in the nucleus if less than top_p of the mass lies above it. If it is not, then neither is anything
-    // below it, so the next draw leaves those out: the rounds are few, and the result is exact.
-    __device__ __forceinline__ u64 sample(f32 own_mass) const {
-        __shared__ u16 tiles[THREADS];
-        const u64 floor_of_k = sequence.top_k ? floor_of_top_k(tiles) : 0;
-        f32 mass = threadIdx.x < TILES ? own_mass * weight(score_of(tile_best), most, sequence.sharpness) : 0.f;
-        if (sequence.top_k) mass = mass_above(floor_of_k, tiles);
-        const bool cuts = sequence.top_p < 1;
-        const f32 nucleus = cuts ? sequence.top_p * across<THREADS, Sum>(mass) : 0.f;
+    // A token above `floor`, in proportion to its weight: first a tile, and then a token of that.
+    __device__ __forceinline__ int draw(u64 floor, f32 tile_mass, u64 stream) const {
+        const int first = TILE * u32(across<THREADS, Greatest>(race(tile_mass, random(stream, 0), threadIdx.x)));
+        u64 winner = 0;
+        for (int id = first + threadIdx.x; id < min(first + TILE, VOCABULARY); id += THREADS) {
+            const u64 key = key_at(id);
+            if (key > floor) winner = Greatest{}(winner, race(weight_of(key), random(stream, 1), id));
+        }
+        return u32(across<THREADS, Greatest>(winner));
+    }
+
+    __device__ __forceinline__ int sample(f32 own_mass) const {
         const u64 stream = random(mixed(sequence.seed), sequence.length);
-        u64 key = floor_of_k;
+        const int k = sequence.top_k;
+        u64 floor = 0;
+        if (k && k < TILES) {
+            // The k best tiles hold k keys already, so the k best keys all lie above the floor of those tiles.
+            floor = floor_of_top(k, 20, [&](auto count) { if (threadIdx.x < TILES) count(tile_best); });
+            if (const int id = sample_few(floor, stream); id >= 0) return id;
+        }
+        if (k) floor = Greatest{}(floor, floor_of_top(k, KEY_BITS, [&](auto count) { each_key(floor, count); }));
+        f32 mass = k ? mass_above(floor) : threadIdx.x < TILES ? own_mass * weight_of(tile_best) : 0.f;
+        const f32 nucleus = sequence.top_p * across<THREADS, Sum>(mass);
+        // A draw is in the nucleus if less than top_p of the mass lies above it. If it is not, then neither is
+        // anything below it, so the next draw leaves those out: the rounds are few, and the result is exact.
         for (int round = 0;; ++round) {
-            key = draw(key, mass, random(stream, round));
-            if (!cuts) return key;
-            mass = mass_above(key, tiles);
-            if (across<THREADS, Sum>(mass) < nucleus) return key;
+            const int id = draw(floor, mass, random(stream, round));
+            if (sequence.top_p == 1) return id;
+            floor = key_at(id);
+            mass = mass_above(floor);
+            if (across<THREADS, Sum>(mass) < nucleus) return id;
         }
     }
 };
@@ -288,7 +295,7 @@ choose(const LOGIT* logits, Sequence* sequences, u8* seen, const Summary* summar
     const u64 best = across<THREADS, Greatest>(summary.best);
     row.most = score_of(best);
     if (fabs(row.most) < infinity()) {
-        result.token = id_of(row.sequence.sharpness > 0 ? row.sample(summary.mass) : best);
+        result.token = row.sequence.sharpness > 0 ? row.sample(summary.mass) : id_of(best);
         if (row.sequence.wants_logprob) {
             const f32 mine = threadIdx.x < TILES ? summary.raw_most : -infinity();
             const f32 most = across<THREADS, Greatest>(mine);

@@ -86,6 +86,7 @@ def test_zeros_of_either_sign_are_a_tie(device):
     [
         {},
         {"top_k": 3},
+        {"top_k": 3, "top_p": 0.8, "penalty": 1.1, "seen": range(0, 1000, 3)},
         {"top_k": 12},
         {"top_p": 0.5},
         {"top_p": 0.05},
@@ -117,7 +118,9 @@ def test_cuts_fall_exactly_among_equal_logits(device, vocabulary, cuts):
     assert set(choose(device, logits, 80, 1.0, **cuts)["token"]) == set(kept)
 
 
-@pytest.mark.parametrize("cuts", [{"top_k": 4}, {"top_k": 700, "top_p": 0.005}, {"top_p": 2e-5}], ids=str)
+@pytest.mark.parametrize(
+    "cuts", [{"top_k": 4}, *({"top_k": k, "top_p": 3.5 / k} for k in (50, 400, 700)), {"top_p": 2e-5}], ids=str
+)
 def test_cuts_of_a_large_vocabulary(device, cuts):
     logits = normal(151936, np.float16)
     kept = np.flatnonzero(probabilities(logits, 50, **cuts))
