@@ -65,12 +65,17 @@ struct Lengths {
     __device__ bool operator==(Lengths other) const { return last_key == other.last_key && count == other.count; }
 };
 
-// Volatile, since a kernel may look once before wait_for_inputs(), to guess, and once after.
+// Ahead of wait_for_inputs(), a Word that is volatile keeps a stale length out of the L1 cache. Otherwise it must
+// go through that cache: L2 serves one address to only two warps a nanosecond.
+template <class Word = i32>
 __device__ __forceinline__ Lengths read_lengths(const Problem& p, i64 batch) {
-    return {LAST_KEYS ? ((volatile i32*)p.last_keys)[batch] : 0, COUNTS ? ((volatile i32*)p.counts)[batch] : 0};
+    return {LAST_KEYS ? ((Word*)p.last_keys)[batch] : 0, COUNTS ? ((Word*)p.counts)[batch] : 0};
 }
 
-__device__ __forceinline__ void report(const Problem& p, i64 index, i64 code) { checked_index(index, 0, p.fault, code); }
+// No index fits an axis of size 0.
+__device__ __forceinline__ void report(const Problem& p, i64 index, i64 code) {
+    checked_index(index, 0, p.fault, code);
+}
 
 __device__ __forceinline__ bool fits_cache(const Problem& p, Lengths lengths) {
     return u32(lengths.last_key) + 1 <= u32(p.keys);

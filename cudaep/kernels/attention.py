@@ -48,18 +48,20 @@ _LEAST = Tile(query_warps=2, row_tiles=1, key_warps=1, key_groups=1)
 LARGE_FROM = 4
 
 
-def _tiles(dtype: DType, value_size: int) -> tuple[Tile, Tile]:
-    """The tiles for small and for large problems, given enough shared memory."""
-    small = Tile(query_warps=2, row_tiles=1, key_warps=4, key_groups=2)
-    if dtype == FLOAT32 and value_size <= 32:
-        return small, Tile(query_warps=4, row_tiles=2, key_warps=1, key_groups=2, resident_blocks=3)
+def _tiles(dtype: DType, value_size: int, causal: bool) -> tuple[Tile, Tile, int]:
+    """The tiles for small and for large problems, given enough shared memory, and the load that counts as large."""
     if dtype == FLOAT32:
         groups = 2 if value_size <= 64 else 1  # more would run out of registers, and take seconds to compile
-        return replace(small, key_groups=groups), Tile(query_warps=4, row_tiles=1, key_warps=1, key_groups=groups)
-    small = Tile(query_warps=2, row_tiles=1, key_warps=2, key_groups=4 if value_size <= 128 else 2)
-    if value_size <= 64:
-        return small, Tile(query_warps=4, row_tiles=2, key_warps=1, key_groups=2, stages=3, resident_blocks=3)
-    return small, Tile(query_warps=4, row_tiles=2 if value_size <= 128 else 1, key_warps=1, key_groups=2)
+        large = Tile(4, 2, 1, 2, resident_blocks=3) if value_size <= 32 else Tile(4, 1, 1, groups)
+        return Tile(2, 1, 4, groups), large, LARGE_FROM
+    if value_size > 128:
+        return Tile(2, 1, 2, 2), Tile(4, 1, 1, 2), LARGE_FROM
+    # With long rows or a causal triangle, the longest block sets the time until there are more blocks than fit.
+    if value_size > 64:
+        return Tile(4, 1, 1, 4, stages=3, resident_blocks=2), Tile(4, 2, 1, 4), 3 * LARGE_FROM
+    if causal:
+        return Tile(4, 1, 2, 4, stages=3), Tile(4, 2, 1, 4, resident_blocks=2), 3 * LARGE_FROM
+    return Tile(2, 1, 2, 4), Tile(4, 2, 1, 2, stages=3, resident_blocks=3), LARGE_FROM
 
 
 def _shrunk(tile: Tile, dtype: DType, head_size: int, value_size: int, traits: Traits) -> Tile:
@@ -115,8 +117,9 @@ def _append(problem: Problem, chosen: Dim) -> tuple[Launch, Strided]:
 def _flash(problem: Problem, traits: Traits, chosen: Dim) -> list[Launch]:
     sizes = problem.dtype, problem.head_size, problem.value_size
     pairs = problem.batch * problem.key_heads * problem.group
-    small, large = (_shrunk(tile, *sizes, traits) for tile in _tiles(problem.dtype, problem.value_size))
-    is_large = at_least(pairs * ceil_div(problem.queries, 16), LARGE_FROM * traits.multiprocessors)
+    small, large, large_from = _tiles(problem.dtype, problem.value_size, problem.rules.right >= 0)
+    small, large = _shrunk(small, *sizes, traits), _shrunk(large, *sizes, traits)
+    is_large = at_least(pairs * ceil_div(problem.queries, 16), large_from * traits.multiprocessors)
     return [
         problem.launch(
             "attention",

@@ -10,6 +10,7 @@
 #include "attention_rotary.cuh"
 
 constexpr int ROWS = 8, THREADS = 32 * WARPS, TILE_KEYS = 16 * KEY_GROUPS, TEAMS = THREADS / ROW_TEAM;
+constexpr int STRIDE = WARPS * TILE_KEYS;  // from one of a warp's tiles to its next
 constexpr int VALUE_TILES = (VALUE_SIZE + 15) / 16, V_PITCH = 16 * VALUE_TILES + CHUNK;
 
 // One row's softmax over some keys. Its size spreads a warp's stores over all the banks.
@@ -33,7 +34,8 @@ struct Shared {
     WarpShare warps[WARPS];
     T q[ROWS][K_PITCH];
     Stage<16> fresh;  // the new tokens, which no block reads from the cache
-    alignas(16) bool is_last;
+    alignas(16) Lengths guess;
+    bool is_last;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "attention_decode.py counts shared memory differently");
 
@@ -45,7 +47,7 @@ struct Split {
     __device__ __forceinline__ Split(const Problem& p, const Sequence& sequence, u32 index, u32 most) {
         const int low = sequence.from(0), high = CACHED ? sequence.offset : sequence.until(p.queries - 1);
         const u32 keys = max(high - low, 0), work = keys + (CACHED ? TILE_KEYS : 0);  // new keys take a warp's turn
-        const u32 wanted = work <= UNSPLIT_KEYS ? 1 : min(most, (work + SPLIT_KEYS - 1) / SPLIT_KEYS);
+        const u32 wanted = work <= UNSPLIT_KEYS ? 1 : min(most, (work + STRIDE - 1) / STRIDE);
         const u32 share = max((work + wanted * TILE_KEYS - 1) / (wanted * TILE_KEYS), 1u) * TILE_KEYS;
         count = max((work + share - 1) / share, 1u);
         first = low + min(index * share, keys), end = low + min((index + 1) * share, keys);
@@ -145,7 +147,8 @@ struct Softmax {
         total += shuffle_xor(total, 1);
         total += shuffle_xor(total, 2);
         if (lane % 4 == 0) store(&parts[lane / 4].peak, Pack<f32, 2>{peak, total});
-        EACH(n, VALUE_TILES) EACH(i, 4) parts[lane % 4 * 2 + i % 2].values[16 * n + i / 2 * 8 + lane / 4] = values[n][i];
+        EACH(n, VALUE_TILES)
+            EACH(i, 4) parts[lane % 4 * 2 + i % 2].values[16 * n + i / 2 * 8 + lane / 4] = values[n][i];
     }
 };
 
@@ -180,15 +183,15 @@ struct Combined {
 // Asks for the first keys or values of a split, which may be unmapped if the length was guessed wrong.
 template <int SIZE>
 __device__ __forceinline__ void warm(Rows rows, Split split) {
-    constexpr int LINE = PREFETCH_LINE / sizeof(T), LINES = (SIZE + LINE - 1) / LINE;
+    constexpr int LINE = 128 / sizeof(T), LINES = (SIZE + LINE - 1) / LINE;
     const u32 lines = min(split.end - split.first, PREFETCHED_KEYS) * LINES;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < lines; i += THREADS) prefetch_line(rows[split.first + i / LINES] + i % LINES * LINE);
 }
 
 // `parts` has room for each block's rows. `arrivals` has a zero for each block of one split, and is left so.
-extern "C" __global__ void __launch_bounds__(THREADS, WARPS > 8 ? 1 : 2) attention_decode(PARAMETERS, i64 most_splits, Part* parts,
-                                                                          u32* arrivals) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+attention_decode(PARAMETERS, i64 most_splits, Part* parts, u32* arrivals) {
     start_next_kernel();
     const Problem p = {ARGUMENTS};
     Shared& shared = *(Shared*)dynamic_shared();
@@ -204,11 +207,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS > 8 ? 1 : 2) attenti
     const Rows k = p.k.rows(batch, key_head), v = p.v.rows(batch, key_head);
 
     constexpr int ZEROED = (sizeof(shared.q) + (CACHED ? sizeof(shared.fresh) : 0)) / 16;
-    Lengths lengths = read_lengths(p, batch);
+    if (threadIdx.x == THREADS - 1) shared.guess = read_lengths<volatile i32>(p, batch);
 #pragma unroll 1
     for (int i = threadIdx.x; i < ZEROED; i += THREADS) ((uint4*)((u8*)&shared + sizeof(shared.warps)))[i] = uint4{};
     __syncthreads();
 
+    Lengths lengths = shared.guess;
     Sequence sequence(p, lengths);
     Split split;
     Slice slice;
@@ -242,14 +246,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS > 8 ? 1 : 2) attenti
     }
     if (index >= split.count) return;
 
-    constexpr int STRIDE = WARPS * TILE_KEYS;
     WarpShare& mine = shared.warps[warp];
     const int start = split.first + warp * TILE_KEYS;
     const auto fetch = [&](auto& fetcher, auto& tile, int first) {
         if (first < split.end) fetcher.fetch(tile, split.end - first, STRIDE);
         commit_copies();
     };
-    EACH(i, STAGES) fetch(k_rows, mine.stages[i].k, start + i * STRIDE), fetch(v_rows, mine.stages[i].v, start + i * STRIDE);
+    EACH(i, STAGES) {
+        fetch(k_rows, mine.stages[i].k, start + i * STRIDE);
+        fetch(v_rows, mine.stages[i].v, start + i * STRIDE);
+    }
     if (CACHED && sequence.keys == 0 && threadIdx.x == 0) report_misfit(p, lengths);
 
     const int row = lane / 4 < rows ? lane / 4 : 0;
@@ -301,6 +307,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS > 8 ? 1 : 2) attenti
     __syncthreads();
 
     constexpr int QUARTETS = VALUE_SIZE / 4;
+    const u32 first_part = unit * u32(most_splits);
     const auto finish = [&](const Combined& combined, int row, int column) {
         const f32 share = share_of(combined.total);
         f32 result[4];
@@ -316,7 +323,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS > 8 ? 1 : 2) attenti
         if (split.count == 1) {
             finish(combined, row, column);
         } else {
-            Part& part = parts[(unit * u32(most_splits) + index) * ROWS + row];
+            Part& part = parts[(first_part + index) * ROWS + row];
             store(part.values + column, combined.values);
             if (column == 0) store(&part.peak, Pack<f32, 2>{combined.peak, combined.total});
         }
@@ -332,8 +339,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, WARPS > 8 ? 1 : 2) attenti
         const int row = u32(item) / QUARTETS, column = u32(item) % QUARTETS * 4;
         Combined combined;
 #pragma unroll 1
-        for (int done = 0; done < split.count; done += COMBINED)
-            combined.add<COMBINED>(parts + (unit * u32(most_splits) + done) * ROWS + row, ROWS * sizeof(Part), split.count - done, column);
+        for (int done = 0; done < split.count; done += 16)
+            combined.add<16>(parts + (first_part + done) * ROWS + row, ROWS * sizeof(Part), split.count - done, column);
         finish(combined, row, column);
     }
 }

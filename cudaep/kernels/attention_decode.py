@@ -9,7 +9,8 @@ from cudaep.plan.steps import Address, Launch, Scratch
 from cudaep.plan.traits import Traits
 
 ROWS = 8  # of queries, in a block
-MOST_SHARED_BYTES = 108 << 10  # a neighbouring product's block must fit beside it, to prefetch its weights
+MOST_SPLITS = 32
+MOST_SHARED_BYTES = 100 << 10  # a neighbouring product's block must fit beside it, to prefetch its weights
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,7 @@ class Streams:
     key_groups: int  # each warp takes this many times 16 keys at once
     stages: int
     unsplit_keys: int  # up to here, one block is faster than several and their combining
-    split_keys: int  # beyond that, a block takes this many, or more where multiprocessors run out
     prefetched_keys: int
-    prefetch_line: int = 128
-    most_splits: int = 32
-    combined: int = 8
 
     def shared_bytes(self, dtype: DType, head_size: int, value_size: int) -> int:
         """The size of `Shared` in attention_decode.cu."""
@@ -33,9 +30,8 @@ class Streams:
 
 def _streams(dtype: DType, head_size: int, value_size: int) -> Streams:
     key_bytes = (head_size + value_size) * dtype.itemsize
-    return Streams(
-        8, 1, 2, unsplit_keys=(64 << 10) // key_bytes, split_keys=128, prefetched_keys=(128 << 10) // key_bytes
-    )
+    key_groups = 2 if key_bytes <= 256 else 1
+    return Streams(4, key_groups, 2, unsplit_keys=(88 << 10) // key_bytes, prefetched_keys=(64 << 10) // key_bytes)
 
 
 def _fitted(problem: Problem, traits: Traits) -> Streams:
@@ -49,7 +45,7 @@ def _fitted(problem: Problem, traits: Traits) -> Streams:
     return streams
 
 
-def units(problem: Problem) -> Dim:
+def _units(problem: Problem) -> Dim:
     """The blocks of one split."""
     return problem.batch * problem.key_heads * ceil_div(problem.queries * problem.group, ROWS)
 
@@ -57,13 +53,13 @@ def units(problem: Problem) -> Dim:
 def decode(problem: Problem, traits: Traits, chosen: Dim, arrivals: Address) -> Launch:
     """`arrivals` holds a 32-bit zero for each multiprocessor, and the kernel leaves it so."""
     streams = _fitted(problem, traits)
-    splits = maximum(minimum(traits.multiprocessors // units(problem), streams.most_splits), 1)
+    splits = maximum(minimum(traits.multiprocessors // _units(problem), MOST_SPLITS), 1)
     # Keys are split only while that leaves a multiprocessor for each block.
     part_bytes = 4 * (-(-problem.value_size // 16) * 16 + 4)
     parts = Address(Scratch(traits.multiprocessors * ROWS * part_bytes))
     constants = {name.upper(): value for name, value in vars(streams).items()}
     constants["SHARED_BYTES"] = streams.shared_bytes(problem.dtype, problem.head_size, problem.value_size)
-    blocks = chosen * units(problem) * splits
+    blocks = chosen * _units(problem) * splits
     return problem.launch(
         "attention_decode", constants, blocks, 32 * streams.warps, "split-KV attention", splits, parts, arrivals
     )

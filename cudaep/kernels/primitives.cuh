@@ -74,7 +74,8 @@ __device__ __forceinline__ f32 fast_reciprocal(f32 x) {
 // before theirs. With a barrier on either side, one thread arrives for its whole block.
 __device__ __forceinline__ bool arrives_last(u32* counter, u32 count) {
     u32 before;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
     return before == count - 1;
 }
 

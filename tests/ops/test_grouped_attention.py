@@ -101,12 +101,9 @@ def test_norms_come_before_the_rotation(path):
     check(given | gains, FLOAT32, reference, qk_norm_epsilon=0.5, k_norm_epsilon=0.25)
 
 
-@pytest.mark.parametrize(("tokens", "size"), [(5, 16), (35, 16), (5, 20)])
-def test_first_prompts_padded_on_the_right(tokens, size, monkeypatch):
-    given = step(tokens, [tokens, 1, 3], size, pairs=8)
-    if size == 20:
-        given = step(tokens, [tokens, 1, 3], 16)
-        monkeypatch.setattr("cudaep.fusion.plain_attention.supports", lambda *_: False)
+def test_first_prompts_padded_on_the_right(path):
+    tokens = path[0] + 2
+    given = step(tokens, [tokens, 1, 2], 16)
     check(given)
     check({name: array for name, array in given.items() if "past" not in name})
     check(given | {"positions": np.full((3, tokens), 4)})
@@ -175,3 +172,17 @@ def test_a_length_or_position_out_of_range_is_reported(path, name, bad):
 def test_what_is_not_implemented_is_refused_at_load(attributes):
     with pytest.raises(cudaep.UnsupportedError, match=next(iter(attributes))):
         cudaep.Session(node_model(OP, SLOTS, step(1, [3], 16), 3, **HEADS, **attributes))
+
+
+def test_a_sequence_without_keys_gives_zeros(path):
+    given = step(*path, capacity=90)
+    y, k, _ = ours(OP, SLOTS, given | {"last": np.full_like(given["last"], -1)}, 3, **HEADS, do_rotary=1)
+    assert not y.any()
+    np.testing.assert_array_equal(k, given["past_k"])
+
+
+def test_no_new_tokens_leave_the_cache_as_it_was():
+    given = step(0, [7], 16)
+    y, k, _ = ours(OP, SLOTS, given, 3, **HEADS, do_rotary=1)
+    assert y.shape == (1, 0, 96)
+    np.testing.assert_array_equal(k, given["past_k"])
