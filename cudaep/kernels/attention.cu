@@ -277,16 +277,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         partial.peak[row / 2][row % 2] = LOWEST;
     }
 
+    Fetcher<HEAD_CHUNKS, THREADS> q_rows(q, tile_query), k_rows(k, 0);
+    Fetcher<VALUE_CHUNKS, THREADS> v_rows(v, 0);
     // Never true. It keeps the assembler from putting the arithmetic above after the wait.
-    if ((u64(q.first) | u64(k.first) | u64(v.first)) == 0) return;
+    if ((u64(q_rows.next) | u64(k_rows.next) | u64(v_rows.next)) == 0) return;
     wait_for_inputs();
     if (LAST_KEYS) in.sequence = Sequence(p, read_lengths(p, batch));
     const Sequence& sequence = in.sequence;
     const int begin = sequence.from(tile_query) / 16 * 16;
     const int end = sequence.until(min(tile_query + TILE_QUERIES, queries) - 1);
 
-    Fetcher<HEAD_CHUNKS, THREADS> k_rows(k, begin);
-    Fetcher<VALUE_CHUNKS, THREADS> v_rows(v, begin);
+    k_rows.skip(begin), v_rows.skip(begin);
     const auto fetch_keys = [&](Stage& stage, int first) {
         if (first < end) k_rows.fetch(stage.k, end - first), v_rows.fetch(stage.v, end - first);
         commit_copies();
@@ -301,7 +302,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     };
 
     fetch_mask(begin);
-    if (begin < end) Fetcher<HEAD_CHUNKS, THREADS>(q, tile_query).fetch(shared.q, queries - tile_query);
+    if (begin < end) q_rows.fetch(shared.q, queries - tile_query);
 #pragma unroll 1
     for (int stage = 0; stage < STAGES; ++stage) fetch_keys(shared.stages[stage], begin + stage * TILE_KEYS);
     if (SINKS && key_warp == 0)

@@ -168,20 +168,22 @@ struct Fetcher {
     Fetcher() = default;
     __device__ Fetcher(Rows rows, int first) : next(rows[first + row()] + chunk() * CHUNK), stride(rows.stride) {}
 
+    __device__ void skip(int rows) { next += rows * stride; }
+
     // Starts copying `count` rows, and fills the rest of the tile with zeros. The next tile is `step` rows on.
     template <int ROWS, int PITCH>
     __device__ __forceinline__ void fetch(T (&tile)[ROWS][PITCH], int count, int step = ROWS) {
         if (TEAM % WIDTH && row() >= AT_ONCE) return;
 #pragma unroll
-        for (int skip = 0; skip < PADDED<CHUNKS>; skip += WIDTH) {
-            const int at = chunk() + skip, wanted = CHUNKS % 2 && at == CHUNKS ? 0 : count - row();
-            if (skip + WIDTH > PADDED<CHUNKS> && at >= PADDED<CHUNKS>) break;
-            const T* source = next + skip * CHUNK;
+        for (int left = 0; left < PADDED<CHUNKS>; left += WIDTH) {
+            const int at = chunk() + left, wanted = CHUNKS % 2 && at == CHUNKS ? 0 : count - row();
+            if (left + WIDTH > PADDED<CHUNKS> && at >= PADDED<CHUNKS>) break;
+            const T* source = next + left * CHUNK;
 #pragma unroll
             for (int base = 0; base < ROWS; base += AT_ONCE, source += AT_ONCE * stride)
                 if (base + AT_ONCE <= ROWS || base + row() < ROWS)
                     copy_async(&tile[base + row()][at * CHUNK], source, base < wanted);
         }
-        next += step * stride;
+        skip(step);
     }
 };
