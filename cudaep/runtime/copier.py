@@ -14,8 +14,8 @@ from cudaep.observe.metrics import Metrics
 from cudaep.runtime.spread import Spread
 
 ROUND_BYTES = 64 << 20  # the most that one array pins
-CHUNK_BYTES = 1 << 20  # the least that is sent while more is being copied
-THREAD_BYTES = 512 << 10  # a thread copies about this much in the time that another takes to wake
+CHUNK_BYTES = 512 << 10  # the least that is sent while more is being copied
+THREAD_BYTES = 256 << 10  # a thread copies about this much in the time that another takes to wake
 THREADS = min(8, len(os.sched_getaffinity(0)))
 
 

@@ -36,9 +36,9 @@ cdef extern from *:
         size_t at = 0;
     #if defined(__SSE2__)
         for (; at + 64 <= nbytes; at += 64) {
+            __m128i* line = (__m128i*)(aligned_target + at);
     #pragma GCC unroll 4
-            for (int i = 0; i < 4; ++i)
-                _mm_stream_si128((__m128i*)(aligned_target + at) + i, _mm_loadu_si128((const __m128i*)(source + at) + i));
+            for (int i = 0; i < 4; ++i) _mm_stream_si128(line + i, _mm_loadu_si128((const __m128i*)(source + at) + i));
         }
         _mm_sfence();
     #endif
