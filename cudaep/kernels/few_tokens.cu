@@ -51,7 +51,8 @@ few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* 
     __shared__ Pack<T, 16 / sizeof(T)> computed[PROLOGUE ? DEPTH * sizeof(T) / 16 : 1];
     WAIT_AND_RUN_PROLOGUE(computed->v);
     if (PROLOGUE) __syncthreads();
-    const T* token = PROLOGUE ? computed->v : x + (first_token + (lane / 4 < tokens ? lane / 4 : 0)) * x_stride;
+    const T* token = PROLOGUE ? computed->v : x + (first_token + lane / 4) * x_stride;
+    const bool has_token = lane / 4 < tokens;  // the others' reads would quadruple the L1 cache's work
 
     // Each of the first threads finishes one result, whose operands it asks for now.
     const int own_token = threadIdx.x / 16, own_feature = feature + threadIdx.x % 16;
@@ -79,7 +80,7 @@ few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* 
             for (int piece = 0; piece < CHUNK / PIECE; ++piece) {
                 const u32 depth = (first_chunk + 4 * step) * CHUNK + piece * PIECE;
                 Pack<u32, WORDS> words = {}, rows[ROWS];
-                if (!RAGGED || depth < DEPTH) words = load<WORDS>((const u32*)(token + depth));
+                if (has_token && (!RAGGED || depth < DEPTH)) words = load<WORDS>((const u32*)(token + depth));
 #pragma unroll
                 for (int r = 0; r < ROWS; ++r) {
                     const auto plain = now.scalings[r][piece * SCALINGS / 4](now.codes[r].v[piece]);

@@ -75,9 +75,9 @@ struct Cursor {
     }
 };
 
-// Adds one step. `x` is the first of the warp's tokens.
+// Adds one step. `x` is the first of the warp's tokens, of which `tokens` are real.
 __device__ __forceinline__ void multiply(Sum (&sums)[ROW_TILES][TOKEN_TILES], const u8* slot, const u8* x, int first_row,
-                                         int stage, int depth) {
+                                         int tokens, int stage, int depth) {
     const int lane = threadIdx.x % 32, x_byte = depth * sizeof(T);
     const auto row_of = [&](int m) { return m / FEATURE_TILES * TILE_FEATURES + first_row + m % FEATURE_TILES * 16; };
     u32 w[ROW_TILES][4];
@@ -85,12 +85,8 @@ __device__ __forceinline__ void multiply(Sum (&sums)[ROW_TILES][TOKEN_TILES], co
     for (int m = 0; m < ROW_TILES; ++m)
         load_matrices(w[m], slot + row_of(m) * Codes::PITCH + Codes::place(lane % 16, depth * BITS / 8 + lane / 16 * 16));
 
-    Right right[TOKEN_TILES];
-    const auto add = [&](int m, const Left& left) {
-#pragma unroll
-        for (int n = 0; n < TOKEN_TILES; ++n) sums[m][n].add(left, right[n]);
-    };
     if constexpr (!QUANTIZED) {
+        Right right[TOKEN_TILES];
 #pragma unroll
         for (int n = 0; n < TOKEN_TILES; n += 2) {
             u32 words[4];
@@ -98,15 +94,16 @@ __device__ __forceinline__ void multiply(Sum (&sums)[ROW_TILES][TOKEN_TILES], co
             right[n] = Right(words), right[n + 1] = Right(words + 2);
         }
 #pragma unroll
-        for (int m = 0; m < ROW_TILES; ++m) add(m, Left(w[m]));
+        for (int m = 0; m < ROW_TILES; ++m) {
+            const Left left(w[m]);
+#pragma unroll
+            for (int n = 0; n < TOKEN_TILES; ++n) sums[m][n].add(left, right[n]);
+        }
     } else {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int word = 4 * half + lane % 4, at = depth + word * PER_WORD;
-            Pack<u32, X_WORDS> tokens[TOKEN_TILES], rows[ROW_TILES][2];
-#pragma unroll
-            for (int n = 0; n < TOKEN_TILES; ++n)
-                tokens[n] = load<X_WORDS>((const u32*)(x + Tokens::place(8 * n + lane / 4, x_byte + word * 4 * X_WORDS)));
+            Pack<u32, X_WORDS> rows[ROW_TILES][2];
 #pragma unroll
             for (int i = 0; i < 2 * ROW_TILES; ++i) {
                 const int row = row_of(i / 2) + i % 2 * 8 + lane / 4;
@@ -115,11 +112,14 @@ __device__ __forceinline__ void multiply(Sum (&sums)[ROW_TILES][TOKEN_TILES], co
                 rows[i / 2][i % 2] = scaling(w[i / 2][2 * half + i % 2]);
             }
 #pragma unroll
-            for (int j = 0; j < X_WORDS; j += 2) {
+            for (int n = 0; n < TOKEN_TILES; ++n) {
+                if (n && n % 2 == 0 && 8 * n >= tokens) break;
+                const u8* token = x + Tokens::place(8 * n + lane / 4, x_byte + word * 4 * X_WORDS);
+                const auto words = load<X_WORDS>((const u32*)token);
 #pragma unroll
-                for (int n = 0; n < TOKEN_TILES; ++n) right[n] = right_of(tokens[n], j);
+                for (int j = 0; j < X_WORDS; j += 2)
 #pragma unroll
-                for (int m = 0; m < ROW_TILES; ++m) add(m, left_of(rows[m][0], rows[m][1], j));
+                    for (int m = 0; m < ROW_TILES; ++m) sums[m][n].add(left_of(rows[m][0], rows[m][1], j), right_of(words, j));
             }
         }
     }
@@ -197,7 +197,7 @@ many_tokens(i64 tokens, const T* x, i64 x_stride, const u8* codes, const u8* sca
             for (int step = 0; step < STEPS; ++step) {
                 const int depth = (step * DEPTH_WARPS + depth_warp) * STEP;
                 if (DEPTH % STAGE_DEPTH == 0 || stage * STAGE_DEPTH + depth < DEPTH)
-                    multiply(sums, at.bytes(), x_tile, first_row, stage, depth);
+                    multiply(sums, at.bytes(), x_tile, first_row, real_tokens - first_token, stage, depth);
             }
 #pragma unroll
             for (int i = 0; i < FRAGMENTS; ++i) sums[i / TOKEN_TILES][i % TOKEN_TILES].read(totals[i]);

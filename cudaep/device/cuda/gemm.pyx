@@ -7,7 +7,7 @@ out' = b' a': its A is the step's b, its B is the step's a, and its bias runs al
 cimport cython
 from cuda.bindings cimport cydriver
 from libc.stdint cimport int32_t, int64_t, uint32_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from nvmath.bindings cimport cycublas as blas, cycublasLt as lt
 
 from cudaep.device.cuda.context cimport Context
@@ -177,8 +177,24 @@ cdef int create_layout(lt.cublasLtMatrixLayout_t* made, const Problem* problem, 
     return 0
 
 
+cdef bint round_rows(Problem* problem) noexcept nogil:
+    """The heuristic takes as long as a small model, so products of nearly equal height share one answer."""
+    cdef int64_t m = problem.layouts[D].columns, unit = 64 if m <= 2048 else 128
+    cdef int which
+    if m <= 256 or m % unit == 0 or problem.batch > 1 or problem.layouts[B].transposed:
+        return False
+    for which in range(B, D + 1):
+        problem.layouts[which].columns = m + unit - m % unit
+    return True
+
+
 cdef int choose(Multiplier multiplier, Choice* choice, const Problem* problem) except -1 nogil:
     """Fill in a zeroed choice with the heuristic's first answer. Timing would make results vary between runs."""
+    cdef Problem rounded
+    memcpy(&rounded, problem, sizeof(Problem))
+    cdef bint shares = round_rows(&rounded)
+    if shares:
+        choice.algorithm = choice_for(multiplier, &rounded).algorithm
     cdef lt.cublasLtMatmulHeuristicResult_t result
     cdef int which, found = 0
     cdef uint32_t alignment
@@ -199,6 +215,19 @@ cdef int choose(Multiplier multiplier, Choice* choice, const Problem* problem) e
         alignment = problem.layouts[which].alignment
         prefer(multiplier.preference, <int>lt.CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + which, &alignment, 4)
     prefer(multiplier.preference, lt.CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &problem.workspace_bytes, 8)
+    if shares:
+        status = lt.cublasLtMatmulAlgoCheck(
+            multiplier.handle,
+            choice.operation,
+            choice.layouts[A],
+            choice.layouts[B],
+            choice.layouts[C],
+            choice.layouts[D],
+            &choice.algorithm,
+            &result,
+        )
+        if status == blas.CUBLAS_STATUS_SUCCESS and <int64_t>result.workspaceSize <= problem.workspace_bytes:
+            return 0
     status = lt.cublasLtMatmulAlgoGetHeuristic(
         multiplier.handle,
         choice.operation,
@@ -242,6 +271,7 @@ cdef Choice* choice_for(Multiplier multiplier, const Problem* problem) except NU
     finally:
         if not chosen:
             destroy(&choice)
+    multiplier.key.assign(<const char*>problem, sizeof(Problem))  # choosing may have looked up another
     multiplier.choices[multiplier.key] = choice
     return &multiplier.choices[multiplier.key]
 
