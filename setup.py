@@ -61,8 +61,10 @@ setup(
     install_requires=[
         "ml_dtypes>=0.5",
         "numpy>=2.1",
+        "nvidia-ml-py>=12",
         "onnx>=1.19",
         "platformdirs>=4",
+        "tqdm>=4.60",
         "cuda-pathfinder>=1.8.4,<2",
         *BINDINGS,
         *LIBRARIES,

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from cudaep.errors import (
+    CancelledError,
     CaptureError,
     CompileError,
     DeviceError,
@@ -18,10 +19,12 @@ from cudaep.errors import (
 if TYPE_CHECKING:
     from cudaep.generation.generator import Generator
     from cudaep.oneshot import clear_sessions, run
+    from cudaep.residency.ranges import load_ranges
     from cudaep.runtime.arrays import DeviceArray
     from cudaep.session import Session
 
 __all__ = [
+    "CancelledError",
     "CaptureError",
     "CompileError",
     "DeviceArray",
@@ -35,6 +38,7 @@ __all__ = [
     "Session",
     "UnsupportedError",
     "clear_sessions",
+    "load_ranges",
     "run",
 ]
 __version__ = "0.1.0"
@@ -45,6 +49,7 @@ _ON_FIRST_USE = {
     "Generator": "generation.generator",
     "Session": "session",
     "clear_sessions": "oneshot",
+    "load_ranges": "residency.ranges",
     "run": "oneshot",
 }
 

@@ -25,6 +25,10 @@ class InputError(Error, ValueError):
     """The arrays of one call do not fit the model. The session stays usable."""
 
 
+class CancelledError(Error):
+    """The `cancel` event was set while loading."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A lease would pass a limit, or the device has no room."""
 

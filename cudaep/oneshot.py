@@ -2,9 +2,12 @@
 
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from cudaep.errors import OutOfMemoryError
+from cudaep.cancellation import cancellable
+from cudaep.errors import CancelledError, OutOfMemoryError
+from cudaep.graph.overrides import fingerprint
 from cudaep.graph.paths import absolute
 from cudaep.graph.read import GraphLike, identity
 from cudaep.options import Options, default_device
@@ -29,29 +32,37 @@ def _kept(key: object) -> Session | None:
         return session
 
 
-def _session(graph: GraphLike, options: dict[str, Any]) -> Session:
+def _run(graph: GraphLike, inputs: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     key: tuple[object, ...] = identity(graph), default_device()
     if options:
         checked = Options.of(options)
-        key = key, checked, checked.data_folder and absolute(checked.data_folder)
-    if session := _kept(key):
-        return session
-    with _loading:
-        session = _kept(key) or Session(graph, **options)
-        with _lock:
-            return _sessions.put(key, session)
+        with cancellable(checked.cancel):  # even if there turns out to be nothing to load
+            arrays = fingerprint(checked.initializers or {})
+        lasting = replace(checked, initializers=None, cancel=None, progress=True)
+        key = key, lasting, checked.data_folder and absolute(checked.data_folder), arrays
+    if not (session := _kept(key)):
+        with _loading:
+            session = _kept(key) or Session(graph, **options)
+            with _lock:
+                _sessions.put(key, session)
+    try:
+        return session.run(inputs)
+    except CancelledError:
+        with _lock:  # its weights are still to load, and it would go on heeding this call's event
+            _sessions.entries.pop(key, None)
+        raise
 
 
 def run(graph: GraphLike, inputs: Mapping[str, Any], **options: Any) -> dict[str, Any]:
     """As `Session(graph, **options).run(inputs)`, with the sessions of the last few models kept."""
     refuse_if_forked()
     try:
-        return _session(graph, options).run(inputs)
+        return _run(graph, inputs, options)
     except OutOfMemoryError:
         if len(_sessions.entries) == 0 or options.get("memory_limit") is not None:
             raise
     clear_sessions()  # what is kept only for speed must not stand in the way
-    return _session(graph, options).run(inputs)
+    return _run(graph, inputs, options)
 
 
 def clear_sessions() -> None:

@@ -3,14 +3,22 @@
 import dataclasses
 import os
 import re
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from cudaep.errors import OptionError
 
-_CHOICES = {"capture": ("off", "preferred", "required"), "allocator": ("auto", "vmm", "plain")}
+Progress: TypeAlias = Callable[[int, int], object] | bool
+
+_CHOICES = {
+    "capture": ("off", "preferred", "required"),
+    "weight_load": ("off", "preferred", "required"),
+    "allocator": ("auto", "vmm", "plain"),
+}
 _AMOUNT = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(%|b?|([kmgt])(i?)b?)")
 
 
@@ -26,6 +34,10 @@ class Options:
     allocator: Literal["auto", "vmm", "plain"] = "auto"
     allow_tf32: bool = False
     data_folder: str | os.PathLike[str] | None = None
+    weight_load: Literal["off", "preferred", "required"] = "preferred"
+    initializers: Mapping[str, Any] | None = field(default=None, compare=False)
+    cancel: threading.Event | None = field(default=None, compare=False)
+    progress: Progress = field(default=True, compare=False)
 
     @staticmethod
     def of(given: dict[str, Any]) -> "Options":
@@ -44,6 +56,9 @@ class Options:
             ("device", str, "'cuda:0', another 'cuda:N', or 'emulator'"),
             ("allow_tf32", bool, "True or False"),
             ("data_folder", str | os.PathLike | None, "a path"),
+            ("initializers", Mapping | None, "a dict of NumPy arrays by name"),
+            ("cancel", threading.Event | None, "a threading.Event"),
+            ("progress", Callable | bool, "True, False, or a function of the bytes done and their total"),
         ):
             if not isinstance(getattr(self, name), kind):
                 raise OptionError(f"{name}={getattr(self, name)!r} is not accepted: use {wanted}.")

@@ -4,15 +4,19 @@ import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from cudaep.cancellation import cancellable
 from cudaep.errors import Error
 from cudaep.graph.model import TensorInfo
-from cudaep.graph.read import GraphLike, open_model
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.runtime import process
-from cudaep.runtime.engine import Engine
+from cudaep.runtime.opening import device_starting
+
+if TYPE_CHECKING:
+    from cudaep.graph.read import GraphLike
+    from cudaep.runtime.engine import Engine
 
 
 class Session:
@@ -21,14 +25,19 @@ class Session:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
 
-    def __init__(self, graph: GraphLike, **options: Any) -> None:
+    def __init__(self, graph: "GraphLike", **options: Any) -> None:
         checked = Options.of(options)
         process.claim()
         with ExitStack() as undo:
-            self._source = open_model(graph, checked.data_folder)
-            undo.callback(self._source.close)
-            self._engine = Engine(self._source.model, checked)
-            undo.callback(self._engine.close)
+            with cancellable(checked.cancel):
+                with device_starting(checked.device):
+                    from cudaep.graph.read import open_model
+                    from cudaep.runtime.engine import Engine
+
+                    self._source = open_model(graph, checked.data_folder, checked.initializers)
+                    undo.callback(self._source.close)
+                self._engine = Engine(self._source.model, checked)
+                undo.callback(self._engine.close)
             self._finalizer = weakref.finalize(self, process.release, undo.pop_all())
         self._finalizer.atexit = False  # other threads and exit handlers may still be running it
         self._closed = False
@@ -40,7 +49,7 @@ class Session:
             process.refuse_if_forked()  # before the lock, which a thread of the parent may have held
         return self._lock
 
-    def _open(self) -> Engine:
+    def _open(self) -> "Engine":
         if self._closed:
             raise Error("the session is closed. Open a new one.")
         return self._engine

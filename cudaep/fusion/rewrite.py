@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable
 
+from cudaep.cancellation import checkpoint
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Map, Value, count_uses, credit, in_order
 
 
 def rewrite(outputs: list[Value], rule: Callable[[Value, Counter[Value]], Value | None]) -> list[Value]:
     """`rule` sees a value after its inputs, with how often each value is used, and may return a replacement."""
+    checkpoint()
     values = in_order(outputs)
     uses = count_uses(values, outputs)
     replaced: dict[Value, Value] = {}

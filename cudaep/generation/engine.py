@@ -18,6 +18,7 @@ from cudaep.memory.pages import PagedBuffers
 from cudaep.observe.explain import explain_plan
 from cudaep.options import Options
 from cudaep.residency.holder import Holder
+from cudaep.residency.loader import Loader
 from cudaep.runtime.linked import Linked
 from cudaep.runtime.planner import Planner
 
@@ -34,18 +35,19 @@ class Engine:
             )
         self._metrics = metrics = GeneratorMetrics()
         self._account = account = governor_for(device).account(options.limit_bytes(device.memory_info()[1]))
-        planner = Planner(model, device.traits, options.allow_tf32)
-        self._layout = layout = StepPlanner(planner, decoder, context, device.traits, device.granule)
-        if options.capture == "required" and not layout.ragged:
-            raise CaptureError(f"Steps cannot be captured, since {_GROWING}. Pass capture='preferred'.")
-        self.vocabulary = min(layout.logits, decoder.embedded_tokens or layout.logits)
-        with ExitStack() as undo:
+        self._loader = Loader(device, account, options)
+        with self._loader.opening(model.constants.values()), ExitStack() as undo:
+            planner = Planner(model, device.traits, options.allow_tf32)
+            self._layout = layout = StepPlanner(planner, decoder, context, device.traits, device.granule)
+            if options.capture == "required" and not layout.ragged:
+                raise CaptureError(f"Steps cannot be captured, since {_GROWING}. Pass capture='preferred'.")
+            self.vocabulary = min(layout.logits, decoder.embedded_tokens or layout.logits)
             stream = device.stream()
             undo.callback(stream.close)
             events = [device.event() for _ in range(IN_FLIGHT)]
             for event in events:
                 undo.callback(event.close)
-            self._holder = Holder(device, account, options.allocator)
+            self._holder = Holder(device, account, options.allocator, self._loader)
             undo.callback(self._holder.close, stream)
             pages = PagedBuffers(device, account, Role.KV, stream, stepper.SLOTS, layout.span)
             undo.callback(pages.close)
@@ -63,6 +65,7 @@ class Engine:
     def metrics(self) -> GeneratorMetrics:
         return dataclasses.replace(
             self._metrics,
+            **self._loader.counts(),
             resident_bytes=self._holder.resident_bytes,
             htod_bytes=self._metrics.htod_bytes + self._holder.htod_bytes,
             device_bytes=self._account.held(Tier.DEVICE),
@@ -83,6 +86,7 @@ class Engine:
             f"Device: {self._device.name} ({self._device.description}).",
             f"Weights: {spelled(metrics.resident_bytes)}, all resident. "
             f"The generator holds {spelled(metrics.device_bytes)}.",
+            *self._loader.explain(),
             f"Cache: {len(self._decoder.pasts)} tensors, {spelled(self._layout.token_bytes)} a token, for up to "
             f"{self._context:,} tokens. {spelled(metrics.kv_bytes)} mapped, {spelled(metrics.kv_used_bytes)} used.",
             f"Prompts: launched step by step, {stepper.CHUNK:,} tokens at a time, with logits for the last token only.",

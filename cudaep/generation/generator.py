@@ -8,6 +8,7 @@ from collections.abc import Sequence as Ordered
 from contextlib import ExitStack
 from typing import Any, Self
 
+from cudaep.cancellation import cancellable
 from cudaep.errors import Error, InputError, OptionError
 from cudaep.generation import stepper
 from cudaep.generation.chat import ChatTemplate
@@ -22,6 +23,7 @@ from cudaep.generation.text import Tokenizer, Transcript
 from cudaep.graph.read import GraphLike, open_model
 from cudaep.options import Options
 from cudaep.runtime import process
+from cudaep.runtime.opening import device_starting
 
 _UNSTATED_CONTEXT = 32768
 
@@ -45,14 +47,16 @@ class Generator:
         checked = Options.of(options)
         process.claim()
         with ExitStack() as undo:
-            source = open_model(graph, checked.data_folder)
-            undo.callback(source.close)
-            decoder = find_decoder(source.model)
-            self._folder = Folder(graph, checked.data_folder)
-            self._stop_tokens = self._folder.stop_tokens()
-            self.context_length = _context_length(context_length, decoder.positions, self._folder.context_length())
-            self._engine = Engine(source.model, decoder, self.context_length, checked)
-            undo.callback(self._engine.close)
+            with cancellable(checked.cancel):
+                with device_starting(checked.device):
+                    source = open_model(graph, checked.data_folder, checked.initializers)
+                    undo.callback(source.close)
+                decoder = find_decoder(source.model)
+                self._folder = Folder(graph, checked.data_folder)
+                self._stop_tokens = self._folder.stop_tokens()
+                self.context_length = _context_length(context_length, decoder.positions, self._folder.context_length())
+                self._engine = Engine(source.model, decoder, self.context_length, checked)
+                undo.callback(self._engine.close)
             self._finalizer = weakref.finalize(self, process.release, undo.pop_all())
         self._finalizer.atexit = False  # other threads and exit handlers may still be running it
         self._closed = False

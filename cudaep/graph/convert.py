@@ -1,24 +1,26 @@
 """Turns a `ModelProto` into a `Model`, leaving the proto as it is."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx.inliner
 
+from cudaep.cancellation import checkpoint
 from cudaep.dtypes import FLOAT32, INT64
 from cudaep.errors import ModelError
 from cudaep.graph.model import Model, Node, Stored, TensorInfo
 from cudaep.graph.order import Links, needed_order
+from cudaep.graph.overrides import replacements
 from cudaep.graph.tensors import TensorReader, dtype_of
 
 _CONSTANT_NUMBERS = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 _SUBGRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
-def convert(proto: onnx.ModelProto, tensors: TensorReader) -> Model:
+def convert(proto: onnx.ModelProto, tensors: TensorReader, overrides: Mapping[str, Any]) -> Model:
     graph = proto.graph
     if not graph.output:
         raise ModelError("the model has no outputs, so there is nothing to run.")
@@ -35,12 +37,18 @@ def convert(proto: onnx.ModelProto, tensors: TensorReader) -> Model:
     order = needed_order(links, [*initializers, *(info.name for info in inputs)], [info.name for info in outputs])
     needed.update(*(links[index].reads for index in order))
 
-    constants = {name: tensors.read(tensor, name) for name, tensor in initializers.items() if name in needed}
+    replaced = replacements(overrides, initializers, tensors)
+    constants = {
+        name: replaced.get(name) or tensors.read(tensor, name)
+        for name, tensor in initializers.items()
+        if name in needed
+    }
     opsets = {
         _domain(opset.domain): opset.version for owner in (*proto.functions, proto) for opset in owner.opset_import
     }
     nodes = []
     for index in order:
+        checkpoint()
         node = _node(protos[index], links[index], opsets, tensors)
         if node.op == "Constant" and not node.domain:
             constants[node.outputs[0]] = _constant(node, tensors)

@@ -56,11 +56,20 @@ class File:
         except OSError:
             return True
 
-    def read_into(self, target: memoryview, position: int) -> None:
+    def descriptor(self) -> int:
+        """For reading without `read_into`, until the file is closed. Call `verify` afterwards."""
         if not self._close.alive:
             raise ModelError(f"{self.path} cannot be read, because its model was closed.")
+        return self._descriptor
+
+    def verify(self) -> None:
+        """Raise unless all that has been read so far is what was opened."""
+        self.read_into(memoryview(bytearray()), 0)
+
+    def read_into(self, target: memoryview, position: int) -> None:
+        descriptor = self.descriptor()
         try:
-            while len(target) and (count := os.preadv(self._descriptor, [target], position)):
+            while len(target) and (count := os.preadv(descriptor, [target], position)):
                 target, position = target[count:], position + count
             intact = not len(target) and self._holds_what_was_opened()
         except OSError as error:

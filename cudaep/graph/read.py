@@ -3,10 +3,10 @@
 import hashlib
 import os
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
@@ -62,7 +62,9 @@ class _ModelBytes:
         target[:] = memoryview(self.data)[position : position + len(target)]
 
 
-def open_model(graph: GraphLike, data_folder: str | os.PathLike[str] | None = None) -> OpenModel:
+def open_model(
+    graph: GraphLike, data_folder: str | os.PathLike[str] | None = None, initializers: Mapping[str, Any] | None = None
+) -> OpenModel:
     """External data is looked for in `data_folder`, or else beside the model's file."""
     folder = None if data_folder is None else absolute(data_folder)
     files: list[File] = []
@@ -89,7 +91,7 @@ def open_model(graph: GraphLike, data_folder: str | os.PathLike[str] | None = No
             tensor_folders = {} if folder else own_folders
         data = DataFiles(folder, tensor_folders)
         undo.callback(data.close)
-        model = convert(proto, TensorReader(data, serialised))
+        model = convert(proto, TensorReader(data, serialised), initializers or {})
         undo.pop_all()
     return OpenModel(model, (*files, *data.opened.values()), model_folder)
 

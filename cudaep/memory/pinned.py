@@ -6,9 +6,11 @@ valid in a forked child, and after the device is gone.
 
 import math
 import mmap
+import os
 import threading
 import weakref
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -25,6 +27,14 @@ LENDING_BUDGET = 256 * 2**20
 IDLE_BYTES = 256 * 2**20
 IDLE_BLOCKS = 1024
 _HUGE_PAGE = 2 * 2**20
+_TOUCHED_BYTES = 16 * 2**20  # by one thread at a time
+
+
+def _touch(pages: NDArray[np.uint8]) -> None:
+    """Locking would have one thread fault in and clear every page, at a tenth of the rate of all cores."""
+    parts = (pages[at : at + _TOUCHED_BYTES : mmap.PAGESIZE] for at in range(0, len(pages), _TOUCHED_BYTES))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "cudaep-touch") as threads:
+        list(threads.map(lambda part: np.copyto(part, 0), parts))
 
 
 @dataclass(eq=False, slots=True)
@@ -133,6 +143,8 @@ class PinnedPool:
         if alignment == _HUGE_PAGE:
             with suppress(OSError):  # a kernel built without huge pages refuses the advice
                 pages.madvise(mmap.MADV_HUGEPAGE, offset, size)
+        if size > _TOUCHED_BYTES:
+            _touch(np.frombuffer(pages, np.uint8, size, offset))
         return _Buffer(size, pages, offset, start + offset, self._device.pin(start + offset, size))
 
     def _free(self, buffers: list[_Buffer]) -> None:

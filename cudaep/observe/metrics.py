@@ -21,6 +21,10 @@ class Metrics:
     device_bytes: int = 0
     peak_device_bytes: int = 0
     htod_bytes: int = 0
+    loaded_bytes: int = 0
+    direct_read_bytes: int = 0
+    load_microseconds: int = 0
+    load_fallbacks: int = 0
     pinned_allocations: int = 0
     pinned_reuses: int = 0
 

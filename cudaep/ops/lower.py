@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from cudaep import dtypes
+from cudaep.cancellation import checkpoint
 from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.graph.model import Model, Node, PackedSource
 from cudaep.ir import views
@@ -25,6 +26,7 @@ class Lowering:
     def outputs(self) -> list[Value]:
         """Raises `InputError` where only these shapes are at fault, and `NeedsHostValues` to ask for more."""
         for node in self._model.nodes:
+            checkpoint()
             try:
                 self._lower(node)
             except (UnsupportedError, ModelError) as error:

@@ -7,16 +7,17 @@ from cudaep.device.interface import Device
 from cudaep.memory.arena import ALIGNMENT, Allocator, Arena, Users, open_fixed_arena, round_up
 from cudaep.memory.governor import Account, Role
 from cudaep.plan.weights import Weight
-from cudaep.residency.loader import load
+from cudaep.residency.loader import Loader
 
 
 class Holder:
     """A weight never moves once it is placed. It is used by one thread at a time."""
 
-    def __init__(self, device: Device, account: Account, allocator: Allocator) -> None:
+    def __init__(self, device: Device, account: Account, allocator: Allocator, loader: Loader) -> None:
         self.resident_bytes = 0
         self.htod_bytes = 0
         self._device, self._account, self._allocator = device, account, allocator
+        self._loader = loader
         self._addresses: dict[Weight, int] = {}
         self._heaps: list[Arena] = []
         self._spare = range(0)  # addresses at the end of a heap, which later plans' small constants can use
@@ -36,7 +37,7 @@ class Holder:
             addresses = {}
             for weight, size in sizes.items():
                 addresses[weight], room = room.start, room[size:]
-            self.htod_bytes += load(self._device, addresses)
+            self.htod_bytes += self._loader.load(addresses)
             undo.pop_all()
         self._heaps += heaps
         self._spare = max(self._spare, room, key=len) if heaps else room

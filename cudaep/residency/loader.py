@@ -1,93 +1,133 @@
-"""Brings weights from their files to the device, through a small ring of pinned slots.
+"""Brings a session's weights to their addresses, in the way that its options ask for."""
 
-Threads read into the slots, and the calling thread queues each slot's copies and kernels in order.
-"""
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from types import MappingProxyType
 
-import os
-from collections import deque
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
-
-import numpy as np
-
-from cudaep.device.interface import Device, Event, Program, Stream
-from cudaep.kernels import scatter
-from cudaep.memory.arena import round_up
-from cudaep.memory.pinned import pinned_pool
+from cudaep.cancellation import cancellable
+from cudaep.device.interface import Device
+from cudaep.errors import CancelledError, Error
+from cudaep.graph.model import Stored
+from cudaep.memory.governor import Account, spelled
+from cudaep.options import Options
 from cudaep.plan.weights import Weight
-from cudaep.residency.tiles import Run, Tile, pack, runs_of
-
-SLOT_BYTES = 2**20  # larger slots take longer to pin than they save
-_MOST_READERS = 8
-_SLOTS_PER_READER = 2
-
-
-def load(device: Device, addresses: Mapping[Weight, int]) -> int:
-    """Fill the memory at each weight's address, and return how many bytes crossed the link.
-
-    Whether it returns or raises, the device has finished with that memory.
-    """
-    with ExitStack() as cleanup:
-        stream = cleanup.enter_context(closing(device.stream()))
-        cleanup.callback(stream.wait)
-        runs: list[Run] = []
-        for weight, address in addresses.items():
-            own = runs_of(weight, address)
-            if sum(run.nbytes for run in own) < weight.nbytes:
-                stream.zero(address, weight.nbytes)
-            runs += own
-        if runs:
-            _transfer(device, stream, runs)
-    return sum(run.nbytes for run in runs)
+from cudaep.residency.boxes import Box, boxes_of, is_padded
+from cudaep.residency.landing import Landing, worth_landing
+from cudaep.residency.ordinary import load_ordinarily
+from cudaep.residency.progress import Reporter
+from cudaep.residency.transfer import RING_BYTES, Transfer
 
 
-def _transfer(device: Device, stream: Stream, runs: list[Run]) -> None:
-    slot_bytes = min(SLOT_BYTES, sum(round_up(run.nbytes, scatter.READ_BYTES) for run in runs))
-    fillings = pack(runs, slot_bytes)
-    reader_count = min(_MOST_READERS, len(os.sched_getaffinity(0)))
-    slots = min(len(fillings), reader_count * _SLOTS_PER_READER)
-    with ExitStack() as cleanup:
-        programs = {
-            itemsize: cleanup.enter_context(
-                closing(device.program([scatter.scatter(itemsize)], scatter.OPERANDS.index))
-            )
-            for itemsize in {run.itemsize for run in runs if not run.dense}
+class Loader:
+    """`cancel` and `progress` hold until the model is open and its weights have loaded for the first time."""
+
+    def __init__(self, device: Device, account: Account, options: Options) -> None:
+        self.ring_bytes = RING_BYTES
+        self._fallback_reasons: Counter[str] = Counter()
+        self._loaded_bytes = self._direct_bytes = 0
+        self._seconds = 0.0
+        self._device, self._account, self._options = device, account, options
+        self._opening = self._has_loaded = False
+        self._head_start: tuple[Transfer, Landing, float] | None = None
+        self._undo = ExitStack()
+
+    @contextmanager
+    def opening(self, tensors: Iterable[Stored]) -> Iterator[None]:
+        """Around the planning that leads to the first `load`. A large model's `tensors` are read meanwhile."""
+        self._opening = True
+        try:
+            if self._options.weight_load != "off" and self._account.limit is None:
+                self._start(worth_landing(tensors, self._device.memory_info()[0]))
+            yield
+        finally:
+            self._opening = False
+            self._stop()
+
+    def load(self, addresses: Mapping[Weight, int], pinned: Mapping[Weight, int] = MappingProxyType({})) -> int:
+        """Fill the memory at each weight's address, and return how many bytes that took from the model.
+
+        `pinned` has the device's addresses of pinned host memory. Whether this returns or raises, the device has
+        finished with all that memory.
+        """
+        targets = [(weight, at, own is pinned) for own in (addresses, pinned) for weight, at in own.items()]
+        boxes = [box for target in targets for box in boxes_of(*target)]
+        total = sum(box.nbytes for box in boxes)
+        first = self._opening or not self._has_loaded
+        started = self._head_start[2] if self._head_start else time.perf_counter()
+        reporter = Reporter(first and self._options.progress)
+
+        def report(done: int) -> None:
+            reporter.report(min(done, total), total)
+
+        with cancellable(self._options.cancel if first else None), closing(reporter):
+            accelerated = self._options.weight_load != "off"
+            try:
+                if accelerated:
+                    padded = [(at, weight.nbytes) for weight, at, _ in targets if is_padded(weight)]
+                    self._transfer(boxes, padded, report)
+            except Error as error:
+                if isinstance(error, CancelledError) or reporter.failed or self._options.weight_load == "required":
+                    raise
+                accelerated = False
+                self._fallback_reasons[str(error)] += 1
+            if not accelerated:
+                load_ordinarily(self._device, [(weight, at) for weight, at, _ in targets], report)
+            report(total)
+        self._has_loaded = True
+        self._loaded_bytes += total
+        self._seconds += time.perf_counter() - started
+        return total
+
+    def counts(self) -> dict[str, int]:
+        """By the names of the metrics."""
+        return {
+            "loaded_bytes": self._loaded_bytes,
+            "direct_read_bytes": self._direct_bytes,
+            "load_microseconds": round(self._seconds * 1e6),
+            "load_fallbacks": self._fallback_reasons.total(),
         }
-        emptied = [cleanup.enter_context(closing(device.event())) for _ in range(slots)]
-        ring = pinned_pool(device).take(slots * slot_bytes)
-        cleanup.callback(ring.release)
-        cleanup.callback(stream.wait)
-        readers = ThreadPoolExecutor(reader_count, "cudaep-reader")
-        cleanup.callback(readers.shutdown, cancel_futures=True)
 
-        def start_reading(number: int) -> Future[None]:
-            slot = ring.array.data[number % slots * slot_bytes :]
-            return readers.submit(_read, fillings[number], slot, emptied[number % slots] if number >= slots else None)
+    def explain(self) -> list[str]:
+        way = "ordinarily, since weight_load='off'" if self._options.weight_load == "off" else "through pinned memory"
+        return [
+            f"Loading: {spelled(self._loaded_bytes)} in {self._seconds:.3f} s, {way}. "
+            f"{spelled(self._direct_bytes)} were read past the page cache.",
+            *(f"Loaded ordinarily instead: {reason}" for reason in self._fallback_reasons),
+        ]
 
-        reads = deque(start_reading(number) for number in range(slots))
-        for number, tiles in enumerate(fillings):
-            reads.popleft().result()
-            for tile in tiles:
-                place = number % slots * slot_bytes + tile.place
-                if tile.run.dense:
-                    stream.upload(tile.run.target + tile.start, ring.address + place, tile.nbytes)
-                else:
-                    _scatter(programs[tile.run.itemsize], stream, tile, ring.device_address + place)
-            if number + slots < len(fillings):
-                stream.record(emptied[number % slots])
-                reads.append(start_reading(number + slots))
+    def _start(self, tensors: list[Stored]) -> None:
+        if not tensors:
+            return
+        started = time.perf_counter()
+        try:
+            landing = self._undo.enter_context(closing(Landing(self._device, self._account, self._options.allocator)))
+            transfer = self._open_transfer(sum(tensor.nbytes for tensor in tensors))
+            landing.begin(transfer, tensors)
+            self._head_start = transfer, landing, started
+        except CancelledError:
+            raise
+        except Error:
+            self._stop()  # only time is lost: if the cause lasts, `load` meets it again
 
+    def _open_transfer(self, nbytes: int) -> Transfer:
+        return self._undo.enter_context(closing(Transfer(self._device, nbytes, self.ring_bytes)))
 
-def _read(tiles: list[Tile], slot: memoryview, emptied: Event | None) -> None:
-    if emptied is not None:
-        emptied.wait()
-    for tile in tiles:
-        tile.run.source.read_into(slot[tile.place : tile.place + tile.nbytes], tile.run.position + tile.start)
+    def _stop(self) -> None:
+        self._head_start = None
+        self._undo.close()
 
-
-def _scatter(program: Program, stream: Stream, tile: Tile, staged: int) -> None:
-    run = tile.run
-    first, count = tile.start // run.itemsize, tile.nbytes // run.itemsize
-    values = scatter.operand_values(run.itemsize, run.target, staged, first, count, run.shape, run.strides)
-    program.launch(stream, np.array(values, np.int64))
+    def _transfer(self, boxes: list[Box], padded: list[tuple[int, int]], report: Callable[[int], None]) -> None:
+        try:
+            transfer = self._head_start[0] if self._head_start else self._open_transfer(sum(b.nbytes for b in boxes))
+            for address, nbytes in padded:
+                transfer.stream.zero(address, nbytes)
+            if self._head_start:
+                self._head_start[1].complete(transfer, boxes, report)
+            else:
+                transfer.submit(boxes)
+            transfer.finish(report)
+            self._direct_bytes += transfer.direct_bytes
+        finally:
+            self._stop()

@@ -18,6 +18,7 @@ from cudaep.observe.explain import explain
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.residency.holder import Holder
+from cudaep.residency.loader import Loader
 from cudaep.runtime.arguments import Collector
 from cudaep.runtime.device_calls import DeviceCalls
 from cudaep.runtime.feeds import Feed, FeedReader, unknown_name
@@ -36,17 +37,18 @@ class Engine:
         self._outputs = {info.name: index for index, info in enumerate(model.outputs, len(model.inputs))}
         self._host_ways = self._ways(self._outputs.values())
         self._metrics = metrics = Metrics()
-        self._planner = Planner(model, device.traits, options.allow_tf32)
         self._account = governor_for(device).account(options.limit_bytes(device.memory_info()[1]))
         self._pinned = pinned_pool(device)
-        with ExitStack() as undo:
+        self._loader = Loader(device, self._account, options)
+        with self._loader.opening(model.constants.values()), ExitStack() as undo:
+            self._planner = Planner(model, device.traits, options.allow_tf32)
             self._launcher = launcher = Launcher(device, self._account, options, self._planner.faults, metrics)
             undo.callback(launcher.close)
             self._reader = reader = FeedReader(model, device)
             self._collector = Collector(
                 reader.roles, self._outputs, device.dlpack_device, launcher.stream.handle, reader.on_host
             )
-            self._holder = Holder(device, self._account, options.allocator)
+            self._holder = Holder(device, self._account, options.allocator, self._loader)
             undo.callback(self._holder.close, launcher.stream)
             link = functools.partial(Linked, len(model.inputs), device, self._holder, metrics)
             self._plans = Plans(model, self._planner, self._reader, link)
@@ -131,6 +133,7 @@ class Engine:
     def metrics(self) -> Metrics:
         return dataclasses.replace(
             self._metrics,
+            **self._loader.counts(),
             resident_bytes=self._holder.resident_bytes,
             htod_bytes=self._metrics.htod_bytes + self._holder.htod_bytes,
             device_bytes=self._account.held(Tier.DEVICE),
@@ -145,4 +148,5 @@ class Engine:
             self.metrics(),
             [self._model.inputs[index].name for index in self._plans.host_inputs],
             sorted(self._launcher.fallback_reasons),
+            self._loader.explain(),
         )

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
+from cudaep.cancellation import checkpoint
 from cudaep.ir import functions as fn
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
 from cudaep.kernels.expression import Apply, Expression, Load, Total, parts, reshaped
@@ -151,5 +152,6 @@ def add_variants(
 ) -> list[Step]:
     chooser = _Variants(steps, generated, outputs)
     for linear in linears:
+        checkpoint()
         chooser.add(linear, traits)
     return [new for step in steps for new in chooser.replaced.get(step, [step])]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cudaep.cancellation import checkpoint
 from cudaep.ir.values import Attention, Concat, Conv, MatMul, Present, Value, in_order
 from cudaep.kernels.expression import Load
 from cudaep.plan.faults import Faults
@@ -29,6 +30,7 @@ def schedule(
     updates = find_updates(values, outputs)
     attentions = Attentions(tensors, traits, tf32, faults, updates.values())
     for value in values:
+        checkpoint()
         if value in updates and isinstance(value, Concat):
             emit_append(tensors, value, updates[value])
         elif value in groups:

@@ -55,7 +55,7 @@ def test_sessions_reuse_pinned_memory(emulator):
 @ALLOCATORS
 def test_a_failure_of_any_device_call_leaks_nothing(emulator, allocator):
     def use():
-        with cudaep.Session(PRODUCT, allocator=allocator, capture="required") as s:
+        with cudaep.Session(PRODUCT, allocator=allocator, capture="required", weight_load="required") as s:
             s.warm_up({"x": draw(2, 64)})
             return s.run({"x": draw(2, 64)})["y"]
 
