@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
 from cudaep.cancellation import cancellable
+from cudaep.device import open_device
 from cudaep.errors import Error
 from cudaep.graph.model import TensorInfo
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.runtime import process
-from cudaep.runtime.opening import device_starting
+from cudaep.runtime.meanwhile import meanwhile
 
 if TYPE_CHECKING:
     from cudaep.graph.read import GraphLike
@@ -30,7 +31,8 @@ class Session:
         process.claim()
         with ExitStack() as undo:
             with cancellable(checked.cancel):
-                with device_starting(checked.device):
+                with meanwhile(open_device, checked.device):
+                    # These imports take about as long as creating a context.
                     from cudaep.graph.read import open_model
                     from cudaep.runtime.engine import Engine
 

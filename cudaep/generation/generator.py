@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from cudaep.cancellation import cancellable
+from cudaep.device import open_device
 from cudaep.errors import Error, InputError, OptionError
 from cudaep.generation import stepper
 from cudaep.generation.chat import ChatTemplate
@@ -23,7 +24,7 @@ from cudaep.generation.text import Tokenizer, Transcript
 from cudaep.graph.read import GraphLike, open_model
 from cudaep.options import Options
 from cudaep.runtime import process
-from cudaep.runtime.opening import device_starting
+from cudaep.runtime.meanwhile import meanwhile
 
 _UNSTATED_CONTEXT = 32768
 
@@ -48,7 +49,7 @@ class Generator:
         process.claim()
         with ExitStack() as undo:
             with cancellable(checked.cancel):
-                with device_starting(checked.device):
+                with meanwhile(open_device, checked.device):
                     source = open_model(graph, checked.data_folder, checked.initializers)
                     undo.callback(source.close)
                 decoder = find_decoder(source.model)

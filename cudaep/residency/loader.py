@@ -4,13 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from types import MappingProxyType
 
 from cudaep.cancellation import cancellable
 from cudaep.device.interface import Device
 from cudaep.errors import CancelledError, Error
 from cudaep.graph.model import Stored
-from cudaep.memory.governor import Account, spelled
+from cudaep.memory.governor import Account, Tier, governor_for, one_per_device, spelled
 from cudaep.options import Options
 from cudaep.plan.weights import Weight
 from cudaep.residency.boxes import Box, boxes_of, is_padded
@@ -18,6 +19,19 @@ from cudaep.residency.landing import Landing, worth_landing
 from cudaep.residency.ordinary import load_ordinarily
 from cudaep.residency.progress import Reporter
 from cudaep.residency.transfer import RING_BYTES, Transfer
+
+_planning: ContextVar["Loader | None"] = ContextVar("planning", default=None)
+
+
+def _give_way() -> None:
+    if (loader := _planning.get()) is not None:
+        loader._stop()
+
+
+@one_per_device
+def _yield_to_needs(device: Device) -> None:
+    """A head start only saves time, so it ends when its own thread finds the device full."""
+    governor_for(device).register_cache(Tier.DEVICE, _give_way)
 
 
 class Loader:
@@ -40,8 +54,10 @@ class Loader:
         try:
             if self._options.weight_load != "off" and self._account.limit is None:
                 self._start(worth_landing(tensors, self._device.memory_info()[0]))
+            _planning.set(self)
             yield
         finally:
+            _planning.set(None)
             self._opening = False
             self._stop()
 
@@ -51,6 +67,7 @@ class Loader:
         `pinned` has the device's addresses of pinned host memory. Whether this returns or raises, the device has
         finished with all that memory.
         """
+        _planning.set(None)
         targets = [(weight, at, own is pinned) for own in (addresses, pinned) for weight, at in own.items()]
         boxes = [box for target in targets for box in boxes_of(*target)]
         total = sum(box.nbytes for box in boxes)
@@ -101,6 +118,7 @@ class Loader:
         if not tensors:
             return
         started = time.perf_counter()
+        _yield_to_needs(self._device)
         try:
             landing = self._undo.enter_context(closing(Landing(self._device, self._account, self._options.allocator)))
             transfer = self._open_transfer(sum(tensor.nbytes for tensor in tensors))

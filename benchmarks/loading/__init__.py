@@ -1,0 +1,1 @@
+"""Loading needs the card, the cores and the page cache to itself, so it is timed apart from the other rows."""

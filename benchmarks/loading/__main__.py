@@ -1,0 +1,112 @@
+"""Time the loading of a decoder beside its peers, each in a new process, and write the results as JSON."""
+
+import argparse
+import json
+import math
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from benchmarks import models
+from benchmarks.loading import disk
+
+Record = dict[str, Any]
+
+ROWS = ("warm", "cold", "bytes")
+COPIERS = ("cudaep", "instanttensor", "instanttensor-mmap", "cufile")
+READY_TARGET, TOKEN_TARGET, DISK_TARGET = 1.7, 1.3, 0.95
+MOST_HOST_BYTES = 1_500_000_000
+LOGITS_LIMIT = 0.2  # the relative distance from ONNX Runtime's, after up to 32 layers of bfloat16 rounding
+
+
+def child(module: str, *arguments: object) -> Record:
+    """The last line that it printed, with its `failure` if it had one."""
+    command = [sys.executable, "-m", f"benchmarks.loading.{module}", json.dumps(arguments)]
+    started = time.time()
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+    found: Record = json.loads(lines[-1]) if lines else {}
+    if done.returncode:
+        found["failure"] = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+    return found | {"started_at": started}
+
+
+def _row(name: str, times: Record, peer: str, target: float | None) -> Record:
+    """`times` has milliseconds by way, or why there are none."""
+    ours, theirs = times.get("cudaep"), times.get(peer)
+    ratio = theirs / ours if isinstance(ours, float) and isinstance(theirs, float) else None
+    return {"name": name, "ms": times, "peer": peer, "ratio": ratio, "target": target}
+
+
+def _median(found: Record, key: str) -> float | str:
+    return found.get("failure") or statistics.median(found[key])
+
+
+def warm(path: Path, head_size: int, peers: list[str], repeats: int) -> Iterator[Record]:
+    disk.read_ms(f"{path}.data", direct=False)
+    found = {}
+    for engine in "cudaep", "cudaep-generator", *{"ort"}.intersection(peers):
+        child("sessions", engine, str(path), head_size, 0, False)  # fills its kernel cache, and the page cache
+        found[engine] = child("sessions", engine, str(path), head_size, repeats, False)
+    ours, theirs = found["cudaep"].get("logits"), found.get("ort", {}).get("logits")
+    if ours and theirs and not math.dist(ours, theirs) <= LOGITS_LIMIT * math.hypot(*theirs):
+        found["cudaep"]["failure"] = "its logits are not ONNX Runtime's"
+    if found["cudaep"].get("peak_host_bytes", 0) > MOST_HOST_BYTES:
+        found["cudaep"]["failure"] = f"it held {found['cudaep']['peak_host_bytes']:,} bytes of host memory"
+    ready = {engine: _median(own, "ready_ms") for engine, own in found.items()}
+    yield _row("session ready, file in the page cache", ready, "ort", READY_TARGET)
+    token = {name: own.get("failure") or (own["token_at"] - own["started_at"]) * 1e3 for name, own in found.items()}
+    peaks = {engine: own.get("peak_host_bytes") for engine, own in found.items()}
+    yield _row("new process to first token", token, "ort", TOKEN_TARGET) | {"peak_host_bytes": peaks}
+
+
+def cold(path: Path, head_size: int, repeats: int) -> Iterator[Record]:
+    ours = _median(child("sessions", "cudaep", str(path), head_size, repeats, True), "ready_ms")
+    raw = statistics.median(disk.read_ms(f"{path}.data", direct=True) for _ in range(repeats))
+    yield _row("session ready, cold disk", {"cudaep": ours, "raw direct read": raw}, "raw direct read", DISK_TARGET)
+
+
+def copied(path: Path, peers: list[str], repeats: int, scratch: str | None) -> Iterator[Record]:
+    ways = [way for way in COPIERS if way.partition("-")[0] in ("cudaep", *peers)]
+    found = child("copiers", f"{path}.data", ways, repeats, scratch)
+    times = {way: _median(found.get(way, found), "times_ms") for way in ways}
+    best = min((way for way in ways[1:] if isinstance(times[way], float)), key=times.__getitem__, default="")
+    yield _row("bytes only, in the page cache", times, best, None)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.loading", description=__doc__)
+    parser.add_argument("--model", default="llama-8b-bf16", choices=["llama-8b-bf16", "llama-1b-fp16"])
+    parser.add_argument("--models", type=Path, metavar="FOLDER", help="ready models, as FOLDER/NAME/model.onnx")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    peers = ["ort", "instanttensor", "cufile"]
+    parser.add_argument("--peers", nargs="+", choices=[*peers, "none"], default=peers)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scratch", metavar="FOLDER", help="where the bytes row keeps a copy of the weights")
+    parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
+    args = parser.parse_args()
+
+    path = models.provide(args.model, args.models).absolute()
+    initializers = onnx.load(path, load_external_data=False).graph.initializer
+    head_size = 2 * next(tensor.dims[1] for tensor in initializers if tensor.name == "cos_cache")
+    measures = {
+        "warm": warm(path, head_size, args.peers, args.repeats),
+        "bytes": copied(path, args.peers, args.repeats, args.scratch),
+        "cold": cold(path, head_size, args.repeats),  # last, since it empties the page cache
+    }
+    results: Record = {"model": args.model, "bytes": Path(f"{path}.data").stat().st_size, "rows": []}
+    for row in (row for name, rows in measures.items() if name in args.rows for row in rows):
+        results["rows"].append(row)
+        args.output.write_text(json.dumps(results, indent=1) + "\n")
+        print(json.dumps(row), flush=True)
+    return any(isinstance(ms, str) for row in results["rows"] for way, ms in row["ms"].items() if "cudaep" in way)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
