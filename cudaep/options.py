@@ -30,6 +30,9 @@ def default_device() -> str:
 class Options:
     device: str = field(default_factory=default_device)
     memory_limit: int | str | None = None
+    paging: bool = True
+    host_memory_limit: int | str | None = None
+    placement: Callable[[Any], Any] | None = None  # a residency.placement.Policy
     capture: Literal["off", "preferred", "required"] = "preferred"
     allocator: Literal["auto", "vmm", "plain"] = "auto"
     allow_tf32: bool = False
@@ -55,27 +58,39 @@ class Options:
         for name, kind, wanted in (
             ("device", str, "'cuda:0', another 'cuda:N', or 'emulator'"),
             ("allow_tf32", bool, "True or False"),
+            ("paging", bool, "True or False"),
             ("data_folder", str | os.PathLike | None, "a path"),
             ("initializers", Mapping | None, "a dict of NumPy arrays by name"),
             ("cancel", threading.Event | None, "a threading.Event"),
-            ("progress", Callable | bool, "True, False, or a function of the bytes done and their total"),
         ):
             if not isinstance(getattr(self, name), kind):
                 raise OptionError(f"{name}={getattr(self, name)!r} is not accepted: use {wanted}.")
+        if not callable(self.progress) and not isinstance(self.progress, bool):
+            raise OptionError(f"progress={self.progress!r} is not accepted: use True, False, or a function.")
+        if not (self.placement is None or callable(self.placement)):
+            raise OptionError(f"placement={self.placement!r} is not accepted: use a function of a Demand.")
         self.limit_bytes(1 << 40)
+        self.host_limit_bytes(1 << 40)
+        if self.placement is not None and not self.paging:
+            raise OptionError("a placement policy has nothing to choose with paging=False. Leave one of them out.")
 
     def limit_bytes(self, total: int) -> int | None:
-        """`total` is what a percentage is taken of. GB is 10^9 bytes, and GiB and a bare G are 2^30."""
-        if self.memory_limit is None:
-            return None
-        found = _AMOUNT.fullmatch(str(self.memory_limit).strip().lower())
-        if found is not None:
-            number, unit, prefix, binary = found.groups()
-            scale = Fraction(total, 100) if unit == "%" else Fraction(1)
-            if prefix:
-                scale *= (1024 if binary or unit == prefix else 1000) ** ("kmgt".index(prefix) + 1)
-            if (nbytes := int(Fraction(number) * scale)) > 0 and (unit != "%" or nbytes <= total):
-                return nbytes
-        raise OptionError(
-            f"memory_limit={self.memory_limit!r} is not accepted: use bytes, a size like '8GiB', or a share like '50%'."
-        )
+        return _bytes_of("memory_limit", self.memory_limit, total, least=1)
+
+    def host_limit_bytes(self, total: int) -> int | None:
+        return _bytes_of("host_memory_limit", self.host_memory_limit, total, least=0)
+
+
+def _bytes_of(name: str, amount: int | str | None, total: int, least: int) -> int | None:
+    """`total` is what a percentage is taken of. GB is 10^9 bytes, and GiB and a bare G are 2^30."""
+    if amount is None:
+        return None
+    found = _AMOUNT.fullmatch(str(amount).strip().lower())
+    if found is not None:
+        number, unit, prefix, binary = found.groups()
+        scale = Fraction(total, 100) if unit == "%" else Fraction(1)
+        if prefix:
+            scale *= (1024 if binary or unit == prefix else 1000) ** ("kmgt".index(prefix) + 1)
+        if (nbytes := int(Fraction(number) * scale)) >= least and (unit != "%" or nbytes <= total):
+            return nbytes
+    raise OptionError(f"{name}={amount!r} is not accepted: use bytes, a size like '8GiB', or a share like '50%'.")

@@ -11,7 +11,8 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaep.plan.steps import Kernel, Operand, Step
+from cudaep.device.lane import Lane
+from cudaep.plan.steps import Command, Kernel, Operand
 from cudaep.plan.traits import Traits
 
 Registers: TypeAlias = NDArray[np.int64]
@@ -57,7 +58,11 @@ class Graph(Protocol):
 
 
 class Program(Protocol):
-    """Steps made ready to run. It reads `registers` during a call, and keeps no reference to them."""
+    """Steps made ready to run. It reads `registers` during a call, and keeps no reference to them.
+
+    The copy track must begin by waiting for the compute track, and that must wait for the last upload. A program
+    with a copy track serves one thread at a time.
+    """
 
     def launch(self, stream: Stream, registers: Registers) -> None: ...
     def capture(self, registers: Registers) -> Graph:
@@ -89,6 +94,9 @@ class Device(Protocol):
     def memory_info(self) -> tuple[int, int]:
         """Free and total bytes."""
 
+    def used_bytes(self) -> int:
+        """What the driver counts for this process: contexts, kernels and other libraries' memory too."""
+
     def allocate(self, nbytes: int) -> int: ...
     def free(self, address: int) -> None: ...
     def reserve(self, nbytes: int) -> int: ...
@@ -112,6 +120,9 @@ class Device(Protocol):
     def unpin(self, address: int) -> None: ...
     def event(self) -> Event: ...
     def stream(self) -> Stream: ...
+    def lane(self, stream: Stream, events: list[Event]) -> Lane:
+        """Those, for native threads."""
+
     def borrow_stream(self, handle: int) -> Stream:
         """A caller's stream, which `close` leaves alone. 0 and 1 are the legacy default stream."""
 
@@ -121,5 +132,5 @@ class Device(Protocol):
     def load(self, kernels: Sequence[Kernel]) -> int:
         """Make kernels ready, in parallel. Returns how many had to be compiled, being in no cache."""
 
-    def program(self, steps: Sequence[Step], register: Callable[[Operand], int]) -> Program:
+    def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
         """Loads what `load` has not. `register` tells which register will hold an operand's value."""

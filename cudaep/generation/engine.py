@@ -16,6 +16,7 @@ from cudaep.graph.model import Model
 from cudaep.memory.governor import Role, Tier, governor_for, spelled
 from cudaep.memory.pages import PagedBuffers
 from cudaep.observe.explain import explain_plan
+from cudaep.observe.residency import explain_weights, measured
 from cudaep.options import Options
 from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
@@ -47,12 +48,14 @@ class Engine:
             events = [device.event() for _ in range(IN_FLIGHT)]
             for event in events:
                 undo.callback(event.close)
-            self._holder = Holder(device, account, options.allocator, self._loader)
-            undo.callback(self._holder.close, stream)
+            self._holder = Holder(device, account, stream, self._loader, options)
+            undo.callback(self._holder.close)
             pages = PagedBuffers(device, account, Role.KV, stream, stepper.SLOTS, layout.span)
             undo.callback(pages.close)
             link = functools.partial(Linked, 0, device, self._holder, metrics)
-            self._stepper = stepper.Stepper(device, account, stream, options, metrics, layout, link, pages.address)
+            self._stepper = stepper.Stepper(
+                device, account, stream, self._holder, options, metrics, layout, link, pages.address
+            )
             undo.callback(self._stepper.close)
             self._cache = Cache(pages, stepper.SLOTS, layout.token_bytes)
             self.loop = Loop(
@@ -64,12 +67,7 @@ class Engine:
 
     def metrics(self) -> GeneratorMetrics:
         return dataclasses.replace(
-            self._metrics,
-            **self._loader.counts(),
-            resident_bytes=self._holder.resident_bytes,
-            htod_bytes=self._metrics.htod_bytes + self._holder.htod_bytes,
-            device_bytes=self._account.held(Tier.DEVICE),
-            peak_device_bytes=self._account.peak,
+            measured(self._metrics, self._device, self._account, self._holder),
             kv_bytes=self._account.held(Tier.DEVICE, Role.KV),
             kv_used_bytes=self._cache.used_bytes(),
         )
@@ -84,9 +82,7 @@ class Engine:
             graphs = f"{metrics.captures} captured, one for each size of batch, and {metrics.replays} replays"
         return "\n".join([
             f"Device: {self._device.name} ({self._device.description}).",
-            f"Weights: {spelled(metrics.resident_bytes)}, all resident. "
-            f"The generator holds {spelled(metrics.device_bytes)}.",
-            *self._loader.explain(),
+            *explain_weights("generator", metrics, self._holder),
             f"Cache: {len(self._decoder.pasts)} tensors, {spelled(self._layout.token_bytes)} a token, for up to "
             f"{self._context:,} tokens. {spelled(metrics.kv_bytes)} mapped, {spelled(metrics.kv_used_bytes)} used.",
             f"Prompts: launched step by step, {stepper.CHUNK:,} tokens at a time, with logits for the last token only.",

@@ -1,8 +1,10 @@
 """Queueing a decoder's steps, and the memory that they share with the host."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.plan import SCRATCH, Plan, input_buffer, output_buffer
 from cudaep.plan.steps import FAULT
+from cudaep.residency.holder import Holder
+from cudaep.residency.workspace import Workspace
 from cudaep.runtime.linked import Linked, Shaped
 from cudaep.runtime.plans import CACHED_PLANS
 from cudaep.runtime.recent import Recent
@@ -32,6 +36,19 @@ def _offset_of(field: str) -> int:
     return SEQUENCE.fields[field][1]
 
 
+class _Bound(NamedTuple):
+    linked: Linked
+    registers: Registers
+    epoch: int  # of the holder
+    arena_bytes: int
+    graph: Graph | None = None
+
+
+def _forget(replays: dict[int, _Bound], metrics: Metrics) -> None:
+    metrics.invalidations += sum(bound.graph is not None for bound in replays.values())
+    replays.clear()
+
+
 class Stepper:
     """Sequences lie in numbered slots. `results[slot, n % RING]` is the outcome of a slot's nth sampling step."""
 
@@ -40,16 +57,18 @@ class Stepper:
         device: Device,
         account: Account,
         stream: Stream,
+        holder: Holder,
         options: Options,
         metrics: Metrics,
         planner: StepPlanner,
         link: Callable[[Plan], Linked],
         cache_address: int,
     ) -> None:
-        self._stream, self._options, self._metrics = stream, options, metrics
+        self._stream, self._holder, self._options, self._metrics = stream, holder, options, metrics
         self._planner, self._link, self._cache_address = planner, link, cache_address
         self._plans: Recent[Linked, tuple[object, ...]] = Recent(CACHED_PLANS)
-        self._replays: dict[int, tuple[Graph | None, Linked, Registers]] = {}  # by batch
+        self._replays: dict[int, _Bound] = {}  # by batch
+        self._forget = functools.partial(_forget, self._replays, metrics)
         self.fallback_reasons: set[str] = set()
         self._seen_bytes = sample.seen_bytes(planner.logits)
         summaries = sample.summary_bytes(planner.logits)
@@ -61,15 +80,18 @@ class Stepper:
             self._fault, self._prompt, self._sequences, self._seen, self._summaries = (
                 state.address + offset for offset in offsets
             )
-            self._arena = open_arena(device, account, Role.ACTIVATIONS, options.allocator)
-            undo.callback(self._arena.close, stream)
+            arena = open_arena(device, account, Role.ACTIVATIONS, options.allocator)
+            undo.callback(arena.close, stream)
+            self._workspace = Workspace(arena, stream, holder, self._forget)
             self._ring = metrics.count_pinned(pinned_pool(device).take(SLOTS * RING * RESULT.itemsize))
             undo.callback(self._ring.release)
             undo.callback(self._plans.entries.clear)
             undo.callback(self._replays.clear)
             undo.callback(stream.wait)
             self.results = self._ring.array.view(RESULT).reshape(SLOTS, RING)
-            self._shaped(Extent(1, 1, 0, True))  # refuses a model that cannot run, and loads the weights
+            first = self._shaped(Extent(1, 1, 0, True))  # refuses a model that cannot run
+            first_page = round_up(planner.token_bytes, device.granule or 1)
+            first.linked.admit(arena.rounded(self._arena_bytes(first, 1)) + first_page)
             self.close = undo.pop_all().close
 
     @property
@@ -95,16 +117,22 @@ class Stepper:
         self.launch(slot, Extent(1, len(tokens), past, samples))
 
     def launch(self, slot: int, extent: Extent) -> None:
-        linked, registers = self._bind(slot, extent)
-        linked.program.launch(self._stream, registers)
+        self._workspace.review()
+        bound = self._bind(slot, extent)
+        self._count(bound)
+        bound.linked.program.launch(self._stream, bound.registers)
         self._metrics.launches += 1
 
     def replay(self, batch: int) -> None:
         """One more token for each of the first slots. Nothing about it changes with their lengths."""
+        self._workspace.review()
+        if batch in self._replays and self._replays[batch].epoch != self._holder.epoch:
+            self._forget()
         if batch not in self._replays:
-            linked, registers = self._bind(0, Extent(batch, 1, 0, True))
-            self._replays[batch] = self._capture(linked, registers), linked, registers
-        graph, linked, registers = self._replays[batch]
+            bound = self._bind(0, Extent(batch, 1, 0, True))
+            self._replays[batch] = bound._replace(graph=self._capture(bound.linked, bound.registers))
+        linked, registers, _, _, graph = bound = self._replays[batch]
+        self._count(bound)
         if graph is not None:
             graph.launch(self._stream, registers)
             self._metrics.replays += 1
@@ -143,22 +171,21 @@ class Stepper:
         self._plans.put(linked, pattern)
         return shaped
 
-    def _make_room(self, nbytes: int) -> None:
-        before = self._arena.address
-        try:
-            self._arena.grow(nbytes, self._stream)
-        finally:
-            if self._arena.address != before:
-                self._metrics.invalidations += sum(graph is not None for graph, _, _ in self._replays.values())
-                self._replays.clear()
+    def _count(self, bound: _Bound) -> None:
+        if self._holder.paging:
+            self._workspace.count_run(bound.arena_bytes)
 
-    def _bind(self, slot: int, extent: Extent) -> tuple[Linked, Registers]:
+    def _arena_bytes(self, shaped: Shaped, batch: int) -> int:
+        return shaped.scratch_bytes + batch * self._planner.logits * self._planner.logits_dtype.itemsize
+
+    def _bind(self, slot: int, extent: Extent) -> _Bound:
         planner, shaped = self._planner, self._shaped(extent)
-        self._make_room(shaped.scratch_bytes + extent.batch * planner.logits * planner.logits_dtype.itemsize)
+        nbytes = self._arena_bytes(shaped, extent.batch)
+        arena = self._workspace.address(nbytes)
         record, cache = self._sequences + slot * SEQUENCE.itemsize, self._cache_address + slot * planner.span
         givens = {
-            SCRATCH: self._arena.address,
-            output_buffer(len(planner.offsets)): self._arena.address + shaped.scratch_bytes,
+            SCRATCH: arena,
+            output_buffer(len(planner.offsets)): arena + shaped.scratch_bytes,
             FAULT: self._fault,
             TOKENS: self._prompt if extent.new > 1 else record + _offset_of("token"),
             LENGTHS: record + _offset_of("length"),
@@ -168,5 +195,4 @@ class Stepper:
             sample.RESULTS: self._ring.device_address + slot * RING * RESULT.itemsize,
             **{input_buffer(index): cache + offset for index, offset in enumerate(planner.offsets, FIRST_PAST)},
         }
-        shaped.linked.supply(shaped.registers, givens)
-        return shaped.linked, shaped.registers
+        return _Bound(shaped.linked, shaped.registers, shaped.linked.supply(shaped.registers, givens), nbytes)

@@ -9,6 +9,7 @@ from cudaep.ir.functions import Function
 from cudaep.plan.layout import reshape_groups, reshaped_strides
 from cudaep.plan.sizes import Dim, Shape
 from cudaep.plan.steps import Address, Buffer
+from cudaep.plan.weights import Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,10 @@ class Load(Placed):
 
     @property
     def address(self) -> Address:
-        return Address(self.buffer, self.at.offset * self.dtype.itemsize)
+        # An index that follows from constants alone, like a quantized block's number, visits every row many times.
+        sources = (part for index in self.operands[: len(self.lookups)] for part in parts(index))
+        looked_up = any(isinstance(part, Load) and not isinstance(part.buffer, Weight) for part in sources)
+        return Address(self.buffer, self.at.offset * self.dtype.itemsize, looked_up)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -55,6 +55,12 @@ __device__ __forceinline__ void start_next_kernel() {
 #endif
 }
 
+__device__ __forceinline__ i64 nanoseconds() {
+    i64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)::"memory");
+    return now;
+}
+
 __device__ __forceinline__ u8* dynamic_shared() {
     extern __shared__ __align__(128) u8 dynamic_shared_bytes[];
     return dynamic_shared_bytes;

@@ -27,13 +27,19 @@ def round_up(nbytes: int, unit: int) -> int:
 class Arena(ABC):
     """Holds `nbytes` at `address`. It is used by one thread at a time."""
 
+    grows_in_place: bool  # and keeps its contents
+
     def __init__(self, device: Device, account: Account, role: Role, unit: int) -> None:
         self.address = 0
         self.nbytes = 0
         self._device, self._account, self._role, self._unit = device, account, role, unit
         self._leases: list[Lease] = []
 
-    def grow(self, nbytes: int, stream: Users) -> bool:
+    def rounded(self, nbytes: int) -> int:
+        """What it would hold for so many bytes."""
+        return round_up(nbytes, self._unit)
+
+    def grow(self, nbytes: int, stream: Users, slack: bool = True) -> bool:
         """Hold at least `nbytes`, and return whether the address moved. The contents may be lost.
 
         After a failure a plain arena may hold nothing, so read `address` and `nbytes` again.
@@ -41,10 +47,9 @@ class Arena(ABC):
         if nbytes <= self.nbytes:
             return False
         before = self.address
-        needed = round_up(nbytes, self._unit)
-        roomy = round_up(self.nbytes + self.nbytes // 4, self._unit)
+        needed, roomy = self.rounded(nbytes), self.rounded(self.nbytes + self.nbytes // 4)
         # Under a limit there is no slack: it could take bytes that a later request would have fitted in.
-        if roomy > needed and self._account.limit is None:
+        if slack and roomy > needed and self._account.limit is None:
             with suppress(OutOfMemoryError):
                 self._resize(roomy, stream)
         if self.nbytes < needed:
@@ -57,6 +62,10 @@ class Arena(ABC):
         self._empty()
 
     @abstractmethod
+    def shrink_for(self, nbytes: int, stream: Users) -> None:
+        """Give back what keeps it from growing to just `nbytes`. What it still holds then keeps its contents."""
+
+    @abstractmethod
     def _resize(self, nbytes: int, stream: Users) -> None: ...
 
     def _empty(self) -> None:
@@ -66,6 +75,12 @@ class Arena(ABC):
 
 
 class _PlainArena(Arena):
+    grows_in_place = False
+
+    def shrink_for(self, nbytes: int, stream: Users) -> None:
+        if self.rounded(nbytes) != self.nbytes:
+            self.close(stream)
+
     def _resize(self, nbytes: int, stream: Users) -> None:
         # A request past the limit is refused here, while the old memory is still in place.
         self._account.require_room(self._role, nbytes - self.nbytes)
@@ -84,39 +99,59 @@ class _PlainArena(Arena):
 
 
 class _MappedArena(Arena):
+    """Each lease is one handle, in the order of their addresses."""
+
+    grows_in_place = True
+
     def __init__(self, device: Device, account: Account, role: Role, granule: int, most: int) -> None:
         super().__init__(device, account, role, granule)
         self._reserved = round_up(max(most, 1), granule)
         self.address = device.reserve(self._reserved)
-        self._undo = ExitStack()
-        self._undo.callback(device.unreserve, self.address, self._reserved)
+
+    def shrink_for(self, nbytes: int, stream: Users) -> None:
+        if self.nbytes > self.rounded(nbytes):
+            stream.wait()
+            self._unmap_past(self.rounded(nbytes))
 
     def _resize(self, nbytes: int, stream: Users) -> None:
-        undo, lease = self._account.acquire(Tier.DEVICE, self._role, nbytes - self.nbytes, lambda: self._map(nbytes))
-        self._undo.push(undo)
-        self._leases.append(lease)
+        sizes, whole = self._account.acquire(Tier.DEVICE, self._role, nbytes - self.nbytes, lambda: self._map(nbytes))
+        self._leases += whole.split(sizes)
         self.nbytes = nbytes
 
-    def _map(self, end: int) -> ExitStack:
+    def _map(self, end: int) -> list[int]:
         if end > self._reserved:
             raise OutOfMemoryError(f"{spelled(end)} do not fit a reservation of {spelled(self._reserved)}.")
-        handle = round_up(_LARGEST_HANDLE, self._unit)
+        handle, sizes = self.rounded(_LARGEST_HANDLE), []
         with ExitStack() as undo:
             for offset in range(self.nbytes, end, handle):
-                extent = self.address + offset, min(handle, end - offset)
-                self._device.map(*extent)
-                undo.callback(self._device.unmap, *extent)
-            return undo.pop_all()
+                sizes.append(min(handle, end - offset))
+                self._device.map(self.address + offset, sizes[-1])
+                undo.callback(self._device.unmap, self.address + offset, sizes[-1])
+            undo.pop_all()
+        return sizes
+
+    def _unmap_past(self, nbytes: int) -> None:
+        while self.nbytes > nbytes:
+            lease = self._leases.pop()
+            lease.release()
+            self.nbytes -= lease.nbytes
+            self._device.unmap(self.address + self.nbytes, lease.nbytes)
 
     def _empty(self) -> None:
-        self._reserved = 0
-        super()._empty()
-        self._undo.close()
+        self._unmap_past(0)
+        address, reserved, self.address, self._reserved = self.address, self._reserved, 0, 0
+        if reserved:
+            self._device.unreserve(address, reserved)
 
 
-def open_arena(device: Device, account: Account, role: Role, allocator: Allocator) -> Arena:
-    """An empty arena. With virtual memory management it never moves."""
-    return _open(device, account, role, allocator, device.memory_info()[1])
+def unit_of(device: Device, allocator: Allocator) -> int:
+    """An arena holds a multiple of this."""
+    return ALIGNMENT if allocator == "plain" or device.granule is None else device.granule
+
+
+def open_arena(device: Device, account: Account, role: Role, allocator: Allocator, most: int | None = None) -> Arena:
+    """An empty arena, for `most` bytes or else the whole card. With virtual memory management it never moves."""
+    return _open(device, account, role, allocator, most or device.memory_info()[1])
 
 
 def open_fixed_arena(device: Device, account: Account, role: Role, allocator: Allocator, nbytes: int) -> Arena:

@@ -53,6 +53,12 @@ class Lease:
         self.account, self.tier, self.role, self.nbytes = account, tier, role, nbytes
         self._open = True  # guarded by the governor's lock
 
+    def split(self, sizes: list[int]) -> list["Lease"]:
+        """Leases that add up to this one, and take its place."""
+        assert sum(sizes) == self.nbytes
+        self.nbytes = 0
+        return [Lease(self.account, self.tier, self.role, nbytes) for nbytes in sizes]
+
     def release(self) -> None:
         # The garbage collector can call this at any point, inside the governor too, so it takes no
         # lock. The ledger catches up before anyone reads it.
@@ -66,13 +72,20 @@ class Account:
         self.governor = governor
         self.limit = limit
         self.peak = 0
+        # Asked to free device bytes for a role, on the thread that wants them and with no lock held.
+        self.reclaim: Callable[[Role, int], None] | None = None
         self._held: Counter[tuple[Tier, Role]] = Counter()
 
     def held(self, tier: Tier, role: Role | None = None) -> int:
         return self.governor._sum(self._held, tier, role)
 
     def require_room(self, role: Role, nbytes: int) -> None:
-        """Raise if so many more device bytes would pass the limit."""
+        """Raise if so many more device bytes would pass the limit, even after reclaiming."""
+        if self.reclaim and self.limit is not None and self.held(Tier.DEVICE) + nbytes > self.limit:
+            self.reclaim(role, nbytes)
+        self._check_limit(role, nbytes)
+
+    def _check_limit(self, role: Role, nbytes: int) -> None:
         if self.limit is not None and (held := self.held(Tier.DEVICE)) + nbytes > self.limit:
             raise OutOfMemoryError(
                 f"{spelled(nbytes)} more for {role.value} would pass the memory limit of {spelled(self.limit)}, "
@@ -80,10 +93,12 @@ class Account:
             )
 
     def lease(self, tier: Tier, role: Role, nbytes: int) -> Lease:
+        if tier is Tier.DEVICE:
+            self.require_room(role, nbytes)
         with self.governor._lock:
             held = self.held(tier)
             if tier is Tier.DEVICE:
-                self.require_room(role, nbytes)
+                self._check_limit(role, nbytes)
                 self.peak = max(self.peak, held + nbytes)
             self._held[tier, role] += nbytes
             self.governor._held[tier, role] += nbytes
@@ -91,6 +106,15 @@ class Account:
 
     def acquire(self, tier: Tier, role: Role, nbytes: int, allocate: Callable[[], T]) -> tuple[T, Lease]:
         """Take a lease and allocate under it, or do neither. `allocate` must undo itself when it fails."""
+        if tier is Tier.DEVICE and self.reclaim:
+            self.require_room(role, nbytes)
+            try:
+                return self._acquire(tier, role, nbytes, allocate)
+            except OutOfMemoryError:  # the card is full, whatever the limit
+                self.reclaim(role, nbytes)
+        return self._acquire(tier, role, nbytes, allocate)
+
+    def _acquire(self, tier: Tier, role: Role, nbytes: int, allocate: Callable[[], T]) -> tuple[T, Lease]:
         peak = self.peak
         lease = self.lease(tier, role, nbytes)
         try:
@@ -121,13 +145,16 @@ class Governor:
         """`give_back` frees the cache's idle memory. It is called with no lock held."""
         self._caches[tier].append(give_back)
 
+    def empty_caches(self, tier: Tier) -> None:
+        for give_back in self._caches[tier]:
+            give_back()
+
     def obtain(self, lease: Lease, allocate: Callable[[], T]) -> T:
         """Call `allocate`. If there is no room, have the caches give back what is idle, and call it again."""
         try:
             return allocate()
         except OutOfMemoryError:
-            for give_back in self._caches[lease.tier]:
-                give_back()
+            self.empty_caches(lease.tier)
         try:
             return allocate()
         except OutOfMemoryError as error:

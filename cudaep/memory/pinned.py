@@ -114,10 +114,21 @@ class PinnedPool:
         self._loans[block] = weakref.ref(array, block._end_loan)
         return array, block
 
+    def dedicate(self, nbytes: int, role: Role) -> PinnedBlock:
+        """A block of just that size, for long use. It ends by `discard`, and never comes to the shelf."""
+        return self._new(nbytes, nbytes, role)
+
+    def discard(self, block: PinnedBlock) -> None:
+        """The device must have finished with it."""
+        self._free([block._buffer])
+
     def _take(self, nbytes: int, size: int, role: Role) -> PinnedBlock:
         buffer = self._shelf.take(size, self._is_free)
         if buffer is not None:
             return PinnedBlock(self, buffer, nbytes, True)
+        return self._new(nbytes, size, role)
+
+    def _new(self, nbytes: int, size: int, role: Role) -> PinnedBlock:
         buffer, lease = self.account.acquire(Tier.PINNED, role, size, lambda: self._pin(size))
         self._leases[buffer] = lease
         return PinnedBlock(self, buffer, nbytes, False)

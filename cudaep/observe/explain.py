@@ -31,13 +31,12 @@ def explain(
     metrics: Metrics,
     host_inputs: Sequence[str],
     fallback_reasons: Sequence[str],
-    loading: Sequence[str],
+    weights: Sequence[str],
 ) -> str:
     """`plans` ends with the one that was chosen last."""
     lines = [
         f"Device: {device.name} ({device.description}).",
-        f"Weights: {spelled(metrics.resident_bytes)}, all resident. The session holds {spelled(metrics.device_bytes)}.",
-        *loading,
+        *weights,
         "Graphs: none, since capture='off'."
         if options.capture == "off"
         else f"Graphs: {metrics.captures} captured and {metrics.replays} replays. {metrics.launches} calls were "

@@ -1,6 +1,7 @@
 """What a plan is made of. Whatever changes with the input shapes is an `Operand`."""
 
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import TypeAlias
 
 from cudaep.dtypes import DType
@@ -29,8 +30,12 @@ Buffer: TypeAlias = Scratch | Weight | Given
 
 @dataclass(frozen=True, eq=False)
 class Address:
+    """Its last two fields declare how a step reads a weight. Without them, all of it must be in device memory."""
+
     buffer: Buffer
     offset: Dim = 0  # in bytes
+    looked_up: bool = False  # only rows that data picks are read, so the weight can stay in host memory
+    span: range | None = None  # only these bytes of the buffer are read
 
 
 Operand: TypeAlias = Dim | Address | Given
@@ -120,6 +125,41 @@ class Convolution:
 
 
 Step: TypeAlias = Launch | Gemm | Convolution
+
+
+class Track(Enum):
+    """A program's steps run on the caller's stream, and its uploads on a stream of its own."""
+
+    COMPUTE = 0
+    COPY = 1
+
+
+@dataclass(frozen=True)
+class Upload:
+    """From pinned memory, on the copy track."""
+
+    target: int
+    source: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Record:
+    """The numbered fence passes when the track has finished what stands before."""
+
+    track: Track
+    fence: int
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The track goes on once the fence's latest `Record` has passed."""
+
+    track: Track
+    fence: int
+
+
+Command: TypeAlias = Step | Upload | Record | Wait
 
 
 def operands_of(part: Step | Matrix | tuple[object, ...]) -> list[Operand]:

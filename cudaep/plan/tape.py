@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from cudaep.plan.evaluate import OPERATIONS, evaluate
 from cudaep.plan.sizes import Size, Trace
-from cudaep.plan.steps import Address, Given, Operand, Scratch
-from cudaep.plan.weights import Weight
+from cudaep.plan.steps import Address, Given, Operand
 
 
 class Tape:
-    def __init__(self, locate: Callable[[Scratch | Weight], Operand]) -> None:
+    """`locate` gives the start of an address's scratch buffer or weight."""
+
+    def __init__(self, locate: Callable[[Address], Operand]) -> None:
         self._locate = locate
         self._registers: dict[Hashable, int] = {}
         self._initial: list[int] = []
@@ -22,7 +23,7 @@ class Tape:
     def register(self, operand: Operand) -> int:
         """Which register will hold `operand`. The caller fills those of symbols and of givens."""
         if isinstance(operand, Address):
-            base = operand.buffer if isinstance(operand.buffer, Given) else self._locate(operand.buffer)
+            base = operand.buffer if isinstance(operand.buffer, Given) else self._locate(operand)
             return self._combine("add", self.register(base), self.register(operand.offset))
         if not isinstance(operand, Size):
             return self._cell(operand, 0 if isinstance(operand, Given) else operand)

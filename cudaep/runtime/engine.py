@@ -1,6 +1,5 @@
 """One model on one device: the state behind a session. It is used by one thread at a time."""
 
-import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,12 +11,12 @@ from cudaep.device import open_device
 from cudaep.dtypes import Array
 from cudaep.errors import InputError
 from cudaep.graph.model import Model
-from cudaep.memory.governor import Tier, governor_for
+from cudaep.memory.governor import governor_for
 from cudaep.memory.pinned import pinned_pool
 from cudaep.observe.explain import explain
 from cudaep.observe.metrics import Metrics
+from cudaep.observe.residency import explain_weights, measured
 from cudaep.options import Options
-from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
 from cudaep.runtime.arguments import Collector
 from cudaep.runtime.device_calls import DeviceCalls
@@ -42,17 +41,18 @@ class Engine:
         self._loader = Loader(device, self._account, options)
         with self._loader.opening(model.constants.values()), ExitStack() as undo:
             self._planner = Planner(model, device.traits, options.allow_tf32)
-            self._launcher = launcher = Launcher(device, self._account, options, self._planner.faults, metrics)
+            launcher = Launcher(device, self._account, self._loader, options, self._planner.faults, metrics)
+            self._launcher, self._holder = launcher, launcher.holder
             undo.callback(launcher.close)
             self._reader = reader = FeedReader(model, device)
             self._collector = Collector(
                 reader.roles, self._outputs, device.dlpack_device, launcher.stream.handle, reader.on_host
             )
-            self._holder = Holder(device, self._account, options.allocator, self._loader)
-            undo.callback(self._holder.close, launcher.stream)
             link = functools.partial(Linked, len(model.inputs), device, self._holder, metrics)
             self._plans = Plans(model, self._planner, self._reader, link)
             undo.callback(self._plans.clear)
+            if nominal := self._plans.try_out():
+                launcher.expect(nominal)
             undo.callback(launcher.ordering.wait)
             self._device_calls = DeviceCalls(reader.roles, device, self._plans, launcher)
             undo.callback(self._device_calls.clear)
@@ -131,22 +131,16 @@ class Engine:
         return arrays
 
     def metrics(self) -> Metrics:
-        return dataclasses.replace(
-            self._metrics,
-            **self._loader.counts(),
-            resident_bytes=self._holder.resident_bytes,
-            htod_bytes=self._metrics.htod_bytes + self._holder.htod_bytes,
-            device_bytes=self._account.held(Tier.DEVICE),
-            peak_device_bytes=self._account.peak,
-        )
+        return measured(self._metrics, self._device, self._account, self._holder)
 
     def explain(self) -> str:
+        metrics = self.metrics()
         return explain(
             self._device,
             self._options,
             [linked.plan for linked in self._plans.linked],
-            self.metrics(),
+            metrics,
             [self._model.inputs[index].name for index in self._plans.host_inputs],
             sorted(self._launcher.fallback_reasons),
-            self._loader.explain(),
+            explain_weights("session", metrics, self._holder),
         )

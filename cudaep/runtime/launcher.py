@@ -1,5 +1,6 @@
 """Queueing a call's steps: one by one the first time, and as a graph from then on."""
 
+import functools
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,19 +13,29 @@ from cudaep.memory.governor import Account, Role
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.faults import Faults
+from cudaep.residency.holder import Holder
+from cudaep.residency.loader import Loader
+from cudaep.residency.workspace import Workspace
 from cudaep.runtime.copier import Copier
 from cudaep.runtime.linked import Shaped
 from cudaep.runtime.ordering import Ordering
 from cudaep.runtime.recent import Recent
-from cudaep.runtime.route import MAILBOX_BYTES, Route, arena_offsets
+from cudaep.runtime.route import MAILBOX_BYTES, Route, Way, arena_offsets, least_arena_bytes
 
 CACHED_ROUTES = 128
+
+
+def _forget(routes: Recent[Any, Route], metrics: Metrics) -> None:
+    metrics.invalidations += sum(route.graph is not None for route in routes.entries.values())
+    routes.entries.clear()
 
 
 class Launcher:
     """Owns the stream, the graphs, and the memory whose addresses the graphs hold."""
 
-    def __init__(self, device: Device, account: Account, options: Options, faults: Faults, metrics: Metrics) -> None:
+    def __init__(
+        self, device: Device, account: Account, loader: Loader, options: Options, faults: Faults, metrics: Metrics
+    ) -> None:
         self._options, self._faults, self._metrics = options, faults, metrics
         self._routes: Recent[tuple[Shaped, tuple[int, ...]], Route] = Recent(CACHED_ROUTES)
         self.fallback_reasons: set[str] = set()
@@ -34,6 +45,11 @@ class Launcher:
             self.ordering, self.copier = Ordering(device, stream), Copier(device, stream, metrics)
             self._arena = open_arena(device, account, Role.ACTIVATIONS, options.allocator)
             undo.callback(self._arena.close, stream)
+            self.holder = Holder(device, account, stream, loader, options)
+            undo.callback(self.holder.close)
+            self._workspace = Workspace(
+                self._arena, stream, self.holder, functools.partial(_forget, self._routes, metrics)
+            )
             self._mailbox = self.copier.pinned(MAILBOX_BYTES)
             undo.callback(self._mailbox.release)
             self.fault = self._mailbox.array[:8].data.cast("q")  # not 0 once a kernel has met a bad index
@@ -42,21 +58,29 @@ class Launcher:
             undo.callback(self.ordering.wait)
             self.close = undo.pop_all().close
 
+    def expect(self, shaped: Shaped) -> None:
+        """Loads a plan's weights, beside room for a call of these shapes, or refuses a limit that has none."""
+        from_host = arena_offsets(shaped, (Way.HOST,) * len(shaped.arrays))[-1]
+        shaped.linked.admit(*map(self._arena.rounded, (least_arena_bytes(shaped), from_host)))
+
     def route(self, shaped: Shaped, ways: tuple[int, ...]) -> Route:
+        if self.holder.paging:
+            self._workspace.review()
         route = self._routes.get((shaped, ways))
         if route is not None:
             return route
-        before, offsets = self._arena.address, arena_offsets(shaped, ways)
-        try:
-            self._arena.grow(offsets[-1], self.stream)
-        finally:
-            if self._arena.address != before:
-                self._metrics.invalidations += sum(old.graph is not None for old in self._routes.entries.values())
-                self._routes.entries.clear()
-        return self._routes.put((shaped, ways), Route(shaped, ways, offsets, self._arena.address, self._mailbox))
+        offsets = arena_offsets(shaped, ways)
+        arena = self._workspace.address(offsets[-1])
+        return self._routes.put((shaped, ways), Route(shaped, ways, offsets, arena, self._mailbox))
 
     def launch(self, route: Route, feeds: list[Any], warming: bool) -> None:
         """A route's first call launches its steps, and its second captures them."""
+        if route.epoch != self.holder.epoch:
+            self._metrics.invalidations += route.graph is not None
+            route.graph, route.uncapturable = None, False
+            route.epoch = route.linked.bind(route.registers)
+        if self.holder.paging:
+            self._workspace.count_run(route.arena_bytes)
         if self.ordering.in_flight and route.mail_in:
             self.wait()  # an earlier call may not have read its mail yet
         for index, letter in route.mail_in.items():

@@ -1,8 +1,8 @@
 """A plan joined to a device: its weights placed, its kernels loaded and its operands in registers."""
 
-import functools
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,15 +10,18 @@ import numpy as np
 from cudaep.device.interface import Device, Program, Registers
 from cudaep.dtypes import DType
 from cudaep.errors import OutOfMemoryError
-from cudaep.kernels import transfer
+from cudaep.kernels import clock, transfer
 from cudaep.memory.governor import spelled
 from cudaep.observe.metrics import Metrics
 from cudaep.plan.plan import SCRATCH, Plan, input_buffer, output_buffer
 from cudaep.plan.sizes import hint, hints
-from cudaep.plan.steps import FAULT, Given, Launch, Operand, Scratch, Step, operands_of
+from cudaep.plan.steps import FAULT, Address, Given, Launch, Operand, Scratch, Step, operands_of
 from cudaep.plan.tape import Tape
-from cudaep.plan.weights import Weight
+from cudaep.residency.binding import Binding
 from cudaep.residency.holder import Holder
+from cudaep.residency.landing import LEAST_MODEL_BYTES
+from cudaep.residency.uses import Reading, reading_of, uses_of
+from cudaep.runtime.meanwhile import meanwhile
 
 MOST_MOVED_STEPS = 4  # patching one in a graph costs about as much as launching it
 _MOST_BYTES = 1 << 48  # no device addresses more, and sums of such sizes still fit a register
@@ -50,16 +53,20 @@ class Shaped:
 
 
 class Linked:
+    """Weights may move, so their addresses are registers too. Those and `program` hold for one epoch of the holder."""
+
     def __init__(self, inputs: int, device: Device, holder: Holder, metrics: Metrics, plan: Plan) -> None:
         self.plan, self.inputs = plan, inputs
-        self._device, self._metrics = device, metrics
+        self._device, self._holder, self._metrics = device, holder, metrics
         _require_addressable(hint(plan.scratch_bytes))
         for dtype, shape in plan.outputs:
             _require_addressable(math.prod(hints(shape)) * dtype.itemsize)
-        holder.place(plan.weights)
+        bases: dict[Reading, Given] = {}
 
-        def locate(buffer: Scratch | Weight) -> Operand:
-            return holder.address(buffer) if isinstance(buffer, Weight) else plan.homes[buffer]
+        def locate(address: Address) -> Operand:
+            if isinstance(address.buffer, Scratch):
+                return plan.homes[address.buffer]
+            return bases.setdefault(reading_of(address), Given(f"weight {len(bases)}"))
 
         self._tape = tape = Tape(locate)
         self.ports: list[Port] = []
@@ -77,7 +84,14 @@ class Linked:
         self._loose_registers: list[tuple[int, int, int]] = []  # with the input and the axis
         self._moved_grids: list[int] = []
         self._loosen([set(map(tape.register, operands_of(step))) for step in self._steps])
+        for reading in clock.READINGS.values():
+            for operand in operands_of(reading):
+                tape.register(operand)
         self.arithmetic = tape.finish()
+        self._bases, self.uses = bases, uses_of(self._steps)
+        self._binding: Binding | None = None
+        self._program: Program | None = None
+        self._placed: tuple[Registers, Registers]  # the registers that follow the placement, and their values
         metrics.plans += 1
 
     def _loosen(self, read: list[set[int]]) -> None:
@@ -106,19 +120,50 @@ class Linked:
             steps.append(transfer.transfer(blocks, moves, "inputs" if inward else "outputs"))
         return steps
 
-    @functools.cached_property
-    def program(self) -> Program:
-        """Made on first use, so that a plan which never runs compiles nothing."""
+    def admit(self, *reserves: int) -> None:
+        """As the holder's, for this plan's weights. While a large model first loads, the steps are made ready too."""
+        long = not self._holder.placement.places and sum(use.weight.nbytes for use in self.uses) >= LEAST_MODEL_BYTES
+        with meanwhile(self._prepare) if long else nullcontext():
+            self._holder.admit(self.uses, *reserves)
+
+    def _prepare(self) -> None:
+        """Compiles or loads the kernels, and starts the libraries that the steps call."""
         kernels = [step.kernel for step in self._steps if isinstance(step, Launch)]
         self._metrics.kernels_compiled += self._device.load(kernels)
-        return self._device.program(self._steps, self._tape.register)
+        self._device.program(self._steps, lambda _: 0).close()
 
-    def supply(self, registers: Registers, givens: Mapping[Given, int]) -> None:
-        """For a caller that places the plan's arrays by itself, and so has no ports."""
+    def _bound(self) -> Binding:
+        if self._binding is None or self._binding.epoch != self._holder.epoch:
+            self._binding = self._program = None
+            self.admit()
+            binding = Binding(self._device, self._holder, self._steps, self.uses, self._tape.register)
+            givens = binding.givens | {self._bases[reading]: at for reading, at in binding.addresses.items()}
+            self._placed = np.array(list(map(self._tape.register, givens))), np.array(list(givens.values()), np.int64)
+            self._binding = binding
+        return self._binding
+
+    def bind(self, registers: Registers) -> int:
+        """Makes the weights ready, completes the registers, and returns the epoch for which they hold."""
+        epoch = self._bound().epoch
+        registers[self._placed[0]] = self._placed[1]
+        self.arithmetic.run(registers)
+        return epoch
+
+    @property
+    def program(self) -> Program:
+        """For the latest `bind`. Made on first use, so that a plan which never runs compiles nothing."""
+        assert self._binding is not None and self._binding.epoch == self._holder.epoch
+        if self._program is None:
+            self._metrics.kernels_compiled += self._device.load(self._binding.kernels)
+            self._program = self._binding.program()
+        return self._program
+
+    def supply(self, registers: Registers, givens: Mapping[Given, int]) -> int:
+        """`bind`, for a caller that places the plan's arrays by itself, and so has no ports."""
         for given, value in givens.items():
             if (register := self._tape.find(given)) is not None:
                 registers[register] = value
-        self.arithmetic.run(registers)
+        return self.bind(registers)
 
     def _admits(self, registers: Registers) -> bool:
         value = registers.item

@@ -62,14 +62,14 @@ class Planner:
             examples.append(Example(tuple(shape)))
         return examples
 
-    def try_out(self) -> tuple[Hashable, Plan] | None:
-        """Refuses a model that cannot run. Gives a plan too, unless the nominal shapes do not suit it."""
+    def try_out(self) -> tuple[list[Example], Plan] | None:
+        """Refuses a model that cannot run. Gives the nominal shapes and their plan, unless those do not suit it."""
         trace = Trace()
         while True:
             expected = trace.expected
             examples, trace = self.nominal(expected), Trace(expected=dict(expected))
             try:
-                return self.pattern(examples)[0], self.plan(examples, trace)
+                return examples, self.plan(examples, trace)
             except NeedsHostValues:
                 return None
             except InputError as error:

@@ -24,8 +24,15 @@ class Plans:
         self.host_inputs: list[int] = []  # those whose contents decide shapes
         self._plans: Recent[Linked, Hashable] = Recent(CACHED_PLANS)
         self._shapes: Recent[Hashable, Shaped] = Recent(CACHED_SHAPES)
-        if nominal := planner.try_out():
-            self._plans.put(link(nominal[1]), nominal[0])
+
+    def try_out(self) -> Shaped | None:
+        """The nominal shapes, if they suit the model."""
+        nominal = self._planner.try_out()
+        if nominal is None:
+            return None
+        examples, plan = nominal
+        self._plans.put(self._link(plan), self._planner.pattern(examples)[0])
+        return self._shape(examples)
 
     @property
     def linked(self) -> list[Linked]:

@@ -46,6 +46,11 @@ def arena_offsets(shaped: Shaped, ways: tuple[int, ...]) -> list[int]:
     return offsets
 
 
+def least_arena_bytes(shaped: Shaped) -> int:
+    """With every large array used in place."""
+    return arena_offsets(shaped, tuple(int(nbytes >= IN_PLACE_BYTES) for _, _, nbytes in shaped.arrays))[-1]
+
+
 class Route:
     """Arrays are numbered as in `Shaped.arrays`."""
 
@@ -98,7 +103,8 @@ class Route:
                 registers[port.nbytes] = nbytes
                 registers[port.blocks] += blocks_for(nbytes)
         registers[linked.scratch], registers[linked.fault] = arena, mailbox.device_address
-        linked.arithmetic.run(registers)
+        self.arena_bytes = offsets[-1]
+        self.epoch = linked.bind(registers)
 
     def stretch(self, arrays: list[Any]) -> bool:
         """Follows the loose axes of arrays that fit their room. False if its graph cannot serve them."""

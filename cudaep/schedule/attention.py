@@ -94,6 +94,7 @@ class Attentions:
         rotary = None
         if (table := value.operand("cos")) and cos and sin:
             rows, pairs = table.shape
+            cos, sin = (dataclasses.replace(each, looked_up=True) for each in (cos, sin))
             rotary = Rotary(cos, sin, rows, 2 * concrete(pairs), positions, self._faults.code(value.origins, rows))
         gains = (q_gains, k_gains) if q_gains and k_gains else None
         return Fresh(k, v, self._faults.code(value.origins, usable_keys(value)), gains, rotary)

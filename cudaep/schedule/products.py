@@ -15,15 +15,17 @@ from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, r
 from cudaep.kernels.generator import Generated
 from cudaep.kernels.product import OwnProduct, Weights, variants
 from cudaep.plan.layout import channels_last, dense_strides, row_major
-from cudaep.plan.sizes import Dim, Shape, at_least, hints, multiple_of, product, same
-from cudaep.plan.steps import Address, Convolution, Gemm, Matrix, Scratch
+from cudaep.plan.sizes import Dim, Shape, at_least, hint, hints, multiple_of, product, same
+from cudaep.plan.steps import Address, Convolution, Gemm, Launch, Matrix, Scratch, Step
 from cudaep.plan.traits import Traits
+from cudaep.plan.weights import Weight
 from cudaep.schedule.linear import Linear
 from cudaep.schedule.tensors import Tensors, dense_load, describe
 from cudaep.schedule.weights import is_weight
 
 WORKSPACE_BYTES = 4 << 20
 EXPANSION_BYTES = 256 << 20  # of a quantized weight, at one time
+PART_BYTES = 256 << 20  # a larger weight is read in parts, resident or not, so that a small ring can stream it
 
 
 def _as_matrix(load: Load, old: Shape, new: Shape, may_transpose: bool = True) -> Matrix | None:
@@ -51,21 +53,54 @@ def _bias(tensors: Tensors, value: MatMul | Conv) -> Address | None:
     return tensors.dense(bias, (0,)).address if bias else None
 
 
-def _expansions(tensors: Tensors, weight: Quantized, needed: Dim) -> Iterator[tuple[int, int, Matrix]]:
-    """Queues the weight's features as plain numbers in scratch, some at a time: their first, count and place.
+def _cut(features: int, nbytes: int, most_bytes: int) -> list[tuple[int, int]]:
+    """The first and the count of each of a few nearly equal parts, which all begin aligned."""
+    each = -(-features // (256 * -(-nbytes // most_bytes))) * 256
+    return [(first, min(each, features - first)) for first in range(0, features, each)]
+
+
+def _rows(w: Weights, first: int, count: int) -> Weights:
+    """Some features. The codes say which bytes they are, and the smaller planes count as read whole."""
+    if count == w.features:
+        return w
+
+    def row_bytes(plane: Address) -> int:
+        return hint(plane.buffer.nbytes) // w.features  # type: ignore[union-attr]
+
+    scales, zeros = (plane and Address(plane.buffer, first * row_bytes(plane)) for plane in (w.scales, w.zeros))
+    span = range(first * row_bytes(w.codes), (first + count) * row_bytes(w.codes))
+    codes = Address(w.codes.buffer, span.start, span=span)
+    return dataclasses.replace(w, features=count, codes=codes, scales=scales, zeros=zeros)
+
+
+def _confined(step: Step, codes: Address) -> Step:
+    """Declares that a generated kernel reads no more of a weight than `codes` spans."""
+    assert isinstance(step, Launch)
+    arguments = (
+        dataclasses.replace(each, span=codes.span)
+        if isinstance(each, Address) and each.buffer == codes.buffer
+        else each
+        for each in step.arguments
+    )
+    return dataclasses.replace(step, arguments=tuple(arguments))
+
+
+def _expansions(
+    tensors: Tensors, weight: Quantized, start: int, part: Weights, needed: Dim
+) -> Iterator[tuple[int, int, Matrix]]:
+    """Queues a part's features as plain numbers in scratch, some at a time: their first, count and place.
 
     `needed` is 0 for the sizes that our own kernel serves, which then take no such scratch.
     """
-    depth, features = hints(weight.shape)
-    turns = -(-depth * features * weight.dtype.itemsize // EXPANSION_BYTES)
-    each = -(-features // (256 * turns)) * 256
-    for first in range(0, features, each):
-        count = min(each, features - first)
-        plain = dequantized([views.narrow(plane, 0, first, count) for plane in weight.inputs], format_of(weight))
+    for first, count in _cut(part.features, part.depth * part.features * part.dtype.itemsize, EXPANSION_BYTES):
+        planes = [views.narrow(plane, 0, start + first, count) for plane in weight.inputs]
+        plain = dequantized(planes, format_of(weight))
         out = dense_load(
             plain.dtype, plain.shape, row_major(plain.rank), Scratch(needed * plain.size * plain.dtype.itemsize)
         )
         tensors.generate(Generated(tensors.expression(plain), plain.shape, out), "expand quantized weights")
+        if part.codes.span:
+            tensors.steps[-1] = _confined(tensors.steps[-1], part.codes)
         yield first, count, Matrix(out.address, product(plain.shape[1:]), transposed=True)
 
 
@@ -81,7 +116,7 @@ def _weights(tensors: Tensors, weight: Value) -> Weights:
     return dataclasses.replace(found, zeros=zeros[0], zero_bits=zero_bits)
 
 
-def _own_product(tensors: Tensors, value: MatMul, step: Gemm) -> OwnProduct | None:
+def _own_product(value: MatMul, w: Weights, step: Gemm) -> OwnProduct | None:
     """The same for our own kernel, which reads rows 16 bytes at a time."""
     dtype, weight = value.dtype, value.inputs[1]
     sizes = step.a.address.offset, step.a.leading * dtype.itemsize, step.k * dtype.itemsize
@@ -92,7 +127,7 @@ def _own_product(tensors: Tensors, value: MatMul, step: Gemm) -> OwnProduct | No
     def matrix(address: Address, row_stride: Dim) -> Load:
         strides = dense_strides((step.m, step.n), (0, 1))
         at = Affine(address.offset // dtype.itemsize, (0 if same(step.m, 1) else row_stride, strides[1]))
-        return Load(dtype, (), at, address.buffer, step.m * step.n)
+        return Load(dtype, (), at, address.buffer, step.m * step.out.leading)
 
     result: Expression = Accumulator(dtype, (), 0)
     if step.alpha != 1:
@@ -102,7 +137,7 @@ def _own_product(tensors: Tensors, value: MatMul, step: Gemm) -> OwnProduct | No
     if step.residual:
         result = Apply(dtype, (result, matrix(step.residual.address, step.residual.leading)), fn.ADD)
     out = matrix(step.out.address, step.out.leading)
-    return OwnProduct(step.a.address, step.a.leading, step.m, _weights(tensors, weight), 1, result, out, step.tf32)
+    return OwnProduct(step.a.address, step.a.leading, step.m, w, 1, result, out, step.tf32)
 
 
 def _columns(step: Gemm, first: int, count: int, b: Matrix) -> Gemm:
@@ -115,16 +150,16 @@ def _columns(step: Gemm, first: int, count: int, b: Matrix) -> Gemm:
     return dataclasses.replace(step, n=count, b=b, out=out, residual=residual, bias=bias, workspace=workspace)
 
 
-def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> Linear | None:
+def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> list[Linear]:
     """For a product with a weight, also says what our own kernel could do in place of these steps."""
     a, b = value.inputs[:2]
     k, n = b.shape[-2:]
     batch = product(b.shape[:-2])
     m = product(value.shape[:-1]) if b.rank == 2 else value.shape[-2]
     left = _matrix(tensors, a, (batch, m, k))
-    weighted = isinstance(b, Quantized) or (b.rank == 2 and is_weight(b))
+    w = _weights(tensors, b) if isinstance(b, Quantized) or (b.rank == 2 and is_weight(b)) else None
     # With each output's weights in a row, tensor cores read both operands along k.
-    right = Matrix(_weights(tensors, b).codes, k, transposed=True) if weighted else _matrix(tensors, b, (batch, k, n))
+    right = Matrix(w.codes, k, transposed=True) if w else _matrix(tensors, b, (batch, k, n))
     bias = _bias(tensors, value)
     residual = _matrix(tensors, value.residual, (batch, m, n), may_transpose=False) if value.residual else None
     out = Matrix(tensors.allocate(value, row_major(value.rank)).address, n, m * n)
@@ -132,14 +167,25 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> 
         value.dtype, batch, m, n, k, left, right, out, Address(Scratch(WORKSPACE_BYTES)), WORKSPACE_BYTES,
         value.alpha, bias, residual, tf32 and value.dtype == dtypes.FLOAT32, describe("cuBLASLt", value.origins),
     )  # fmt: skip
-    own, start = _own_product(tensors, value, step) if weighted else None, len(tensors.steps)
-    if isinstance(b, Quantized):
-        most = max((most or 0 for most, _ in variants(own.w, 1, traits, tf32)), default=0) if own else 0
-        for first, count, expansion in _expansions(tensors, b, at_least(m, most + 1)):
-            tensors.steps.append(_columns(step, first, count, expansion))
-    else:
+    if w is None:
         tensors.steps.append(step)
-    return own and Linear(own, tensors.steps[start:], describe("own product", value.origins))
+        return []
+    linears = []
+    stored = all(isinstance(plane.buffer, Weight) for plane in (w.codes, w.scales, w.zeros) if plane)
+    nbytes = -(-w.features * w.depth * w.bits // 8)
+    for first, count in _cut(w.features, nbytes, PART_BYTES if stored else nbytes):
+        part, start = _rows(w, first, count), len(tensors.steps)
+        product_of_part = _columns(step, first, count, Matrix(part.codes, k, transposed=True))
+        own = _own_product(value, part, product_of_part)
+        if isinstance(b, Quantized):
+            most = max((most or 0 for most, _ in variants(part, 1, traits, tf32)), default=0) if own else 0
+            for expansion in _expansions(tensors, b, first, part, at_least(m, most + 1)):
+                tensors.steps.append(_columns(product_of_part, *expansion))
+        else:
+            tensors.steps.append(product_of_part)
+        if own:
+            linears.append(Linear(own, tensors.steps[start:], describe("own product", value.origins)))
+    return linears
 
 
 def emit_conv(tensors: Tensors, value: Conv, tf32: bool) -> None:

@@ -36,7 +36,7 @@ def schedule(
         elif value in groups:
             tensors.run(groups[value])
         elif isinstance(value, MatMul):
-            linears += filter(None, [emit_matmul(tensors, value, traits, tf32)])
+            linears += emit_matmul(tensors, value, traits, tf32)
         elif isinstance(value, Conv):
             emit_conv(tensors, value, tf32)
         elif isinstance(value, Attention | Present):

@@ -12,6 +12,7 @@ cdef class Context:
     cdef bint forked
     cdef readonly int ordinal
     cdef readonly str description
+    cdef readonly bytes uuid
     cdef readonly object traits
     cdef object capture_lock
 

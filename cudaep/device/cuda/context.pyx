@@ -90,6 +90,7 @@ cdef class Context:
 
     def __init__(self, int ordinal):
         cdef char name[256]
+        cdef cydriver.CUuuid uuid
         count = count_gpus()
         if not 0 <= ordinal < count:
             raise DeviceError(
@@ -99,8 +100,10 @@ cdef class Context:
         with nogil:
             check(cydriver.cuDeviceGet(&self.device, ordinal), "find the GPU")
             check(cydriver.cuDeviceGetName(name, sizeof(name), self.device), "name the GPU")
+            check(cydriver.cuDeviceGetUuid(&uuid, self.device), "identify the GPU")
         self.ordinal = ordinal
         self.description = name.decode()
+        self.uuid = uuid.bytes[:16]
         self.traits = Traits(
             arch=10 * self.attribute(cydriver.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
             + self.attribute(cydriver.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),

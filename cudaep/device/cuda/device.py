@@ -4,13 +4,15 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from cudaep.device import interface
 from cudaep.device.cuda.context import Context
 from cudaep.device.cuda.gemm import Multiplier
+from cudaep.device.cuda.lane import Lane
 from cudaep.device.cuda.loader import Loader
 from cudaep.device.cuda.memory import Memory
 from cudaep.device.cuda.program import Program
 from cudaep.device.cuda.stream import Event, Stream
-from cudaep.plan.steps import Convolution, Kernel, Launch, Operand, Step
+from cudaep.plan.steps import Command, Convolution, Kernel, Launch, Operand
 
 if TYPE_CHECKING:
     from cudaep.device.cuda.convolution import Convolutions
@@ -32,11 +34,19 @@ class CudaDevice(Memory):
         self._convolutions: Convolutions | None = None
         self._convolutions_lock = threading.Lock()
 
+    def used_bytes(self) -> int:
+        from cudaep.device.cuda import nvml
+
+        return nvml.used_bytes(self._context.uuid)
+
     def event(self) -> Event:
         return Event(self._context)
 
     def stream(self) -> Stream:
         return Stream(self._context)
+
+    def lane(self, stream: interface.Stream, events: list[interface.Event]) -> Lane:
+        return Lane(self._context, self._loader, stream, events)
 
     def borrow_stream(self, handle: int) -> Stream:
         return Stream(self._context, handle)
@@ -48,7 +58,7 @@ class CudaDevice(Memory):
         _, compiled = self._loader.load(kernels)
         return compiled
 
-    def program(self, steps: Sequence[Step], register: Callable[[Operand], int]) -> Program:
+    def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
         functions, _ = self._loader.load(step.kernel for step in steps if isinstance(step, Launch))
         return Program(
             self._context, steps, register, functions, self._multipliers, self._prepare_convolution, self._recording

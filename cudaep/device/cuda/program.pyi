@@ -6,13 +6,13 @@ from cudaep.device.cuda.function import Function
 from cudaep.device.cuda.gemm import Multiplier
 from cudaep.device.cuda.graph import Graph
 from cudaep.device.cuda.stream import Stream
-from cudaep.plan.steps import Convolution, Kernel, Operand, Step
+from cudaep.plan.steps import Command, Convolution, Kernel, Operand
 
 class Program:
     def __init__(
         self,
         context: Context,
-        steps: Sequence[Step],
+        steps: Sequence[Command],
         register: Callable[[Operand], int],
         functions: dict[Kernel, Function],
         multipliers: list[Multiplier],

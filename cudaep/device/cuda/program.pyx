@@ -11,22 +11,48 @@ from cudaep.device.cuda.function cimport Function
 from cudaep.device.cuda.gemm cimport Multiplier, Product, describe
 from cudaep.device.cuda.graph cimport Graph
 from cudaep.device.cuda.launch cimport MOST_ARGUMENTS, Call, point_at_arguments, values_of
-from cudaep.device.cuda.stream cimport Stream
+from cudaep.device.cuda.stream cimport Event, Stream
 
 import gc
 
 from cudaep.errors import CaptureError, DeviceError
-from cudaep.plan.steps import Gemm, Launch
+from cudaep.plan.steps import Convolution, Gemm, Track, Launch, Record, Upload
 
 cdef enum Kind:
     KERNEL
     PRODUCT
     CONVOLUTION
+    UPLOAD
+    RECORD
+    WAIT
 
 
 cdef struct Instruction:
     Kind kind
     size_t index  # among the steps of its kind
+
+
+cdef struct Copy:
+    cydriver.CUdeviceptr target
+    uintptr_t source
+    size_t nbytes
+
+
+cdef struct Fence:
+    cydriver.CUevent event
+    cydriver.CUstream stream  # NULL is the caller's
+
+
+cdef int upload(const Copy* copy, cydriver.CUstream stream) except -1 nogil:
+    return check(cydriver.cuMemcpyHtoDAsync(copy.target, <void*>copy.source, copy.nbytes, stream), "copy to the GPU")
+
+
+cdef int order(Kind kind, const Fence* fence, cydriver.CUstream stream) except -1 nogil:
+    if fence.stream != NULL:
+        stream = fence.stream
+    if kind == RECORD:
+        return check(cydriver.cuEventRecord(fence.event, stream), "record an event")
+    return check(cydriver.cuStreamWaitEvent(stream, fence.event, 0), "order two streams")
 
 
 cdef int refuse_grid(int64_t blocks) except -1 with gil:
@@ -75,6 +101,10 @@ cdef class Program:
     cdef vector[Instruction] instructions
     cdef vector[Call] calls
     cdef vector[Product] products
+    cdef vector[Copy] copies
+    cdef vector[Fence] fences
+    cdef Stream copy_stream  # None until a step needs it
+    cdef dict events
     cdef list convolutions
     cdef list labels
     cdef Py_ssize_t register_count
@@ -94,6 +124,7 @@ cdef class Program:
         self.recording = recording
         self.multipliers = multipliers
         self.functions = functions
+        self.events = {}
         self.convolutions = []
         self.labels = []
 
@@ -111,10 +142,13 @@ cdef class Program:
                 self.instructions.push_back(Instruction(PRODUCT, self.products.size()))
                 self.products.push_back(describe(step, counted))
                 self.labels.append(step.label or "a matrix product")
-            else:
+            elif isinstance(step, Convolution):
                 self.instructions.push_back(Instruction(CONVOLUTION, len(self.convolutions)))
                 self.convolutions.append(prepare_convolution(step, counted))
                 self.labels.append(step.label or "a convolution")
+            else:
+                self.add_paging(step)
+                self.labels.append("streaming weights")
         self.put_back(self.take_multiplier())  # a missing cuBLASLt shows now, and not in the middle of a run
 
     def launch(self, Stream stream not None, registers):
@@ -122,6 +156,10 @@ cdef class Program:
         multiplier = self.take_multiplier()
         try:
             self.walk(stream.opened(), registers, multiplier, None)
+        except BaseException:
+            if self.copy_stream is not None:
+                self.copy_stream.wait()  # the caller's stream may not have been told to wait for it
+            raise
         finally:
             self.put_back(multiplier)
         del functions  # held until here, in case another thread closed the program
@@ -173,6 +211,24 @@ cdef class Program:
         self.calls.push_back(call)
         return 0
 
+    cdef int add_paging(self, step) except -1:
+        cdef Fence fence
+        if self.copy_stream is None:
+            self.copy_stream = Stream(self.context)
+        if isinstance(step, Upload):
+            self.instructions.push_back(Instruction(UPLOAD, self.copies.size()))
+            self.copies.push_back(Copy(step.target, step.source, step.nbytes))
+            return 0
+        if step.fence not in self.events:
+            self.events[step.fence] = Event(self.context)
+        fence.event = (<Event>self.events[step.fence]).opened()
+        fence.stream = NULL
+        if step.track is Track.COPY:
+            fence.stream = self.copy_stream.opened()
+        self.instructions.push_back(Instruction(RECORD if isinstance(step, Record) else WAIT, self.fences.size()))
+        self.fences.push_back(fence)
+        return 0
+
     cdef Multiplier take_multiplier(self):
         if self.products.empty():
             return None
@@ -219,6 +275,10 @@ cdef class Program:
                             multiplier.launch(&self.products[instruction.index], values, stream)
                         elif instruction.kind == CONVOLUTION:
                             launch_convolution(self.convolutions, instruction.index, registers, stream)
+                        elif instruction.kind == UPLOAD:
+                            upload(&self.copies[instruction.index], self.copy_stream.stream)
+                        elif instruction.kind != KERNEL:
+                            order(instruction.kind, &self.fences[instruction.index], stream)
                         elif values[self.calls[instruction.index].blocks] != 0:
                             call = &self.calls[instruction.index]
                             launch_kernel(call, values, stream)

@@ -19,9 +19,6 @@ cdef bint finished(cydriver.CUresult status, const char* action) except -1:
 @cython.final
 @cython.no_gc
 cdef class Event:
-    cdef Context context
-    cdef cydriver.CUevent event
-
     def __init__(self, Context context not None):
         self.context = context
         with nogil:
@@ -32,6 +29,10 @@ cdef class Event:
 
     def __dealloc__(self):
         self.destroy()
+
+    @property
+    def handle(self):
+        return <uintptr_t>self.opened()
 
     def passed(self):
         event = self.opened()

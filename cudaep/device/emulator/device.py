@@ -6,13 +6,15 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from cudaep.device import interface
 from cudaep.device.emulator import compiler
 from cudaep.device.emulator.calls import Calls
 from cudaep.device.emulator.memory import GRANULE, Memory
 from cudaep.device.emulator.program import Machine, Program
 from cudaep.device.emulator.streams import Event, Queue, Scheduler, Stream
+from cudaep.device.lane import Lane
 from cudaep.errors import DeviceError, Error
-from cudaep.plan.steps import Kernel, Launch, Operand, Step
+from cudaep.plan.steps import Command, Kernel, Launch, Operand
 from cudaep.plan.traits import Traits
 
 H100 = Traits(arch=90, multiprocessors=132, shared_bytes=227 << 10)
@@ -35,7 +37,7 @@ class Emulator:
         self._memory = Memory(capacity)
         self._scheduler = Scheduler(generator)
         self._kernels: dict[Kernel, compiler.HostKernel] = {}
-        self._machine = Machine(traits, self._memory, self._kernels, generator)
+        self._machine = Machine(traits, self._memory, self._kernels, generator, self._scheduler)
         self._default_queue = Queue()
         self._handles = itertools.count(_FIRST_HANDLE)
         self._streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
@@ -52,6 +54,9 @@ class Emulator:
     def memory_info(self) -> tuple[int, int]:
         with self._calls.enter("memory_info"):
             return self._memory.capacity - self._memory.used, self._memory.capacity
+
+    def used_bytes(self) -> int:
+        return self._memory.used
 
     def allocate(self, nbytes: int) -> int:
         with self._calls.enter("allocate"):
@@ -109,6 +114,9 @@ class Emulator:
             self._streams[stream.handle] = stream
             return stream
 
+    def lane(self, stream: interface.Stream, events: list[interface.Event]) -> Lane:
+        return Lane(self, stream, events)
+
     def borrow_stream(self, handle: int) -> Stream:
         with self._calls.enter("borrow_stream"):
             if handle in (0, 1):
@@ -128,7 +136,7 @@ class Emulator:
         with self._calls.enter("load"):
             return self._load(kernels)
 
-    def program(self, steps: Sequence[Step], register: Callable[[Operand], int]) -> Program:
+    def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
         with self._calls.enter("program"):
             self._load([step.kernel for step in steps if isinstance(step, Launch)])
             return Program(self._calls, self._machine, steps, register)

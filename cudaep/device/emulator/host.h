@@ -29,6 +29,7 @@ __forceinline__ void __syncthreads() { cudaep_sync_block(); }
 __forceinline__ void __syncwarp() { cudaep_sync_warp(); }
 __forceinline__ void wait_for_inputs() { cudaep_thread.waited_for_inputs = true; }
 __forceinline__ void start_next_kernel() {}
+__forceinline__ long long nanoseconds() { return cudaep_nanoseconds(); }
 __forceinline__ unsigned char* dynamic_shared() { return cudaep_thread.dynamic_shared; }
 
 // Every lane of the warp hands in a value, and gets all 32. They last until this lane's next exchange.

@@ -1,23 +1,27 @@
 """Steps bound to registers, and their recordings."""
 
+import ctypes
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from cudaep.device import interface
 from cudaep.device.emulator import libraries
 from cudaep.device.emulator.calls import Calls, Handle
 from cudaep.device.emulator.compiler import HostKernel
 from cudaep.device.emulator.memory import Memory
-from cudaep.device.emulator.streams import Stream, Work
+from cudaep.device.emulator.streams import Fence, Queue, Scheduler, Stream, Work
 from cudaep.device.interface import Registers
 from cudaep.errors import CaptureError, DeviceError
-from cudaep.plan.steps import Convolution, Gemm, Kernel, Launch, Operand, Step
+from cudaep.plan.steps import Command, Convolution, Gemm, Kernel, Launch, Operand, Record, Track, Upload, Wait
 from cudaep.plan.traits import Traits
 
 _MAX_BLOCKS = 2**31 - 1
 _MAX_THREADS = 1024
+
+Bound: TypeAlias = Work | Upload | Record | Wait
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,34 @@ class Machine:
     memory: Memory
     kernels: Mapping[Kernel, HostKernel]
     generator: random.Random
+    scheduler: Scheduler
+
+    def submit(self, stream: interface.Stream, work: Sequence[Bound]) -> None:
+        """Each launch has a copy track of its own, so that only fences order it."""
+        if not isinstance(stream, Stream):
+            raise DeviceError("the stream belongs to another device than the emulator.")
+        stream.require_open()
+        tracks = {Track.COMPUTE: stream.queue, Track.COPY: Queue()}
+        fences: dict[int, Fence] = {}
+        for item in work:
+            if isinstance(item, Record):
+                fences[item.fence] = tracks[item.track].fence()
+            elif isinstance(item, Wait):
+                self.scheduler.submit(tracks[item.track], fences[item.fence])
+            elif isinstance(item, Upload):
+                self.scheduler.submit(tracks[Track.COPY], functools.partial(self._upload, item))
+            else:
+                self.scheduler.submit(stream.queue, item)
+
+    def _upload(self, step: Upload) -> None:
+        for address in step.target, step.source:
+            self.memory.require(address, step.nbytes, "upload")
+        ctypes.memmove(step.target, step.source, step.nbytes)
 
 
-def _operands(step: Step) -> Iterator[Operand | None]:
+def _operands(step: Command) -> Iterator[Operand | None]:
+    if isinstance(step, Upload | Record | Wait):
+        return
     if isinstance(step, Launch):
         yield from (step.blocks, *step.arguments)
         return
@@ -46,7 +75,7 @@ def _operands(step: Step) -> Iterator[Operand | None]:
 
 class Program(Handle):
     def __init__(
-        self, calls: Calls, machine: Machine, steps: Sequence[Step], register: Callable[[Operand], int]
+        self, calls: Calls, machine: Machine, steps: Sequence[Command], register: Callable[[Operand], int]
     ) -> None:
         super().__init__(calls, "program")
         self._machine = machine
@@ -57,7 +86,7 @@ class Program(Handle):
     def launch(self, stream: interface.Stream, registers: Registers) -> None:
         with self._call("program_launch"):
             values = self._snapshot(registers)
-            _submit(stream, self._bind(values, values))
+            self._machine.submit(stream, self._bind(values, values))
 
     def capture(self, registers: Registers) -> "Graph":
         with self._call("capture"):
@@ -66,16 +95,18 @@ class Program(Handle):
                 self._bind(captured, captured)
             except DeviceError as error:
                 raise CaptureError(f"the steps could not be captured: {error}") from error
-            return Graph(self._calls, lambda current: self._bind(captured, self._snapshot(current)))
+            return Graph(self._calls, self._machine, lambda current: self._bind(captured, self._snapshot(current)))
 
     def _snapshot(self, registers: Registers) -> libraries.Values:
         values: list[int] = registers.tolist()
         return lambda operand: values[self._slots[id(operand)]]
 
-    def _bind(self, fixed: libraries.Values, moved: libraries.Values) -> list[Work]:
-        work: list[Work] = []
+    def _bind(self, fixed: libraries.Values, moved: libraries.Values) -> list[Bound]:
+        work: list[Bound] = []
         for step in self._steps:
-            if isinstance(step, Gemm):
+            if isinstance(step, Upload | Record | Wait):
+                work.append(step)
+            elif isinstance(step, Gemm):
                 work.append(functools.partial(libraries.gemm, step, fixed, self._machine.memory))
             elif isinstance(step, Convolution):
                 work.append(functools.partial(libraries.convolution, step, fixed, self._machine.memory))
@@ -97,17 +128,10 @@ class Program(Handle):
 
 
 class Graph(Handle):
-    def __init__(self, calls: Calls, bind: Callable[[Registers], list[Work]]) -> None:
+    def __init__(self, calls: Calls, machine: Machine, bind: Callable[[Registers], list[Bound]]) -> None:
         super().__init__(calls, "graph")
-        self._bind = bind
+        self._machine, self._bind = machine, bind
 
     def launch(self, stream: interface.Stream, registers: Registers) -> None:
         with self._call("graph_launch"):
-            _submit(stream, self._bind(registers))
-
-
-def _submit(stream: interface.Stream, work: Sequence[Work]) -> None:
-    if not isinstance(stream, Stream):
-        raise DeviceError("the stream belongs to another device than the emulator.")
-    for item in work:
-        stream.submit(item)
+            self._machine.submit(stream, self._bind(registers))

@@ -21,6 +21,7 @@ struct CudaepKernel {
 };
 
 CUDAEP_EXPORT CudaepThread cudaep_thread;
+CUDAEP_EXPORT long long cudaep_nanoseconds();
 CUDAEP_EXPORT void cudaep_sync_block();
 CUDAEP_EXPORT void cudaep_sync_warp();
 // An exchange has two halves: the lane writes its element of the warp's array, and then waits for the others.

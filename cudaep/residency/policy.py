@@ -1,0 +1,81 @@
+"""The default placement policy.
+
+A run reads its weights in a fixed order, so there is nothing to predict: every byte that is not kept crosses the link
+once a run. Weights are given up in one order whatever the budget, so that a change of budget moves only the last few.
+"""
+
+from collections import Counter
+
+from cudaep.kernels.clock import RUN_BYTES
+from cudaep.plan.weights import Weight
+from cudaep.residency.placement import Demand, Place, Placement
+from cudaep.residency.uses import aligned
+
+SMALL_BYTES = 256 << 10  # starting a smaller copy takes about as long as the copy
+BRIEF_STEPS = 16  # a product's variants lie closer together than this
+_GOLDEN = 0.6180339887498949  # any run of its multiples spreads evenly over [0, 1)
+
+_REASONS = {
+    Place.KEEP: "it fits",
+    Place.STREAM: "it does not fit, and smaller weights go first, spread over the run",
+    Place.MAP: "steps only look up rows of it",
+    Place.DISK: "it fits neither memory_limit nor host_memory_limit",
+}
+
+
+def _order(demand: Demand) -> tuple[list[Weight], list[Weight]]:
+    """The weights that are cheap to give up, cheapest first; then those that are small or needed for long."""
+    tables: list[Weight] = []
+    ranks: dict[Weight, tuple[int, float]] = {}
+    costly: list[Weight] = []
+    alike: Counter[int] = Counter()
+    host = demand.host_bytes
+    for weight, uses in demand.uses.items():
+        if weight.nbytes < SMALL_BYTES or any(use.steps[-1] - use.steps[0] > BRIEF_STEPS for use in uses):
+            costly.append(weight)
+        elif demand.is_table(weight) and aligned(weight.nbytes) <= host:
+            tables.append(weight)
+            host -= aligned(weight.nbytes)
+        else:
+            # The ring grows with the largest streamed weight, and is taken from what could be kept.
+            ranks[weight] = weight.nbytes, -(alike[weight.nbytes] * _GOLDEN % 1)
+            alike[weight.nbytes] += 1
+    for group in tables, costly:
+        group.sort(key=lambda weight: -weight.nbytes)
+    return tables + sorted(ranks, key=ranks.__getitem__), costly
+
+
+def _placement(places: dict[Weight, Place], ring_bytes: int) -> Placement:
+    return Placement(places, ring_bytes, {weight: _REASONS[place] for weight, place in places.items()})
+
+
+def keep_all(demand: Demand) -> Placement:
+    cheap, costly = _order(demand)
+    return _placement(dict.fromkeys(reversed(cheap + costly), Place.KEEP), 0)
+
+
+def by_bytes(demand: Demand) -> Placement:
+    """Keeps as many bytes as fit beside a ring of two weights, so that one is copied while the other is read."""
+    resident = keep_all(demand)
+    kept = resident.device_bytes
+    if kept <= demand.device_bytes:
+        return resident
+    cheap, costly = _order(demand)
+    places, host = dict(resident.places), demand.host_bytes
+    widest = flowing = 0
+    for count, weight in enumerate(cheap + costly, 1):
+        size = aligned(weight.nbytes)
+        kept -= size
+        if size > host:
+            places[weight] = Place.DISK
+        else:
+            places[weight] = Place.MAP if demand.is_table(weight) else Place.STREAM
+            host -= size
+        if places[weight] is not Place.MAP:
+            widest, flowing = max(widest, *(use.nbytes for use in demand.uses[weight])), flowing + size
+        room = (demand.device_bytes - kept - RUN_BYTES * bool(widest)) // aligned(1) * aligned(1)
+        ample = min(2 * widest, flowing)
+        # A ring too small to overlap the copies with the steps is still better than giving up the costly weights.
+        if room >= (ample if count < len(cheap) else widest) and room >= (least := demand.least_ring(places)):
+            return _placement(places, max(least, min(ample, room)))
+    return min(resident, _placement(places, demand.least_ring(places)), key=lambda each: each.device_bytes)
