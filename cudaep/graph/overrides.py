@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from cudaep.cancellation import checkpoint
 from cudaep.dtypes import SUPPORTED, Array
 from cudaep.errors import OptionError
 from cudaep.graph.model import Stored
@@ -42,6 +43,7 @@ def replacements(
 ) -> dict[str, Stored]:
     found = {}
     for name, value in given.items():
+        checkpoint()
         if name not in own:
             close = get_close_matches(str(name), own, 1)
             advice = f"Did you mean {close[0]!r}?" if close else "Feed inputs through run."

@@ -78,8 +78,11 @@ class TensorReader:
                 )
             return file, offset, length
         if EMBEDDED in entries and self.serialised is not None:
-            start, _, size = entries[EMBEDDED].partition(" ")
-            return self.serialised, _count(start), _count(size)
+            start, size, number = map(_count, f"{entries[EMBEDDED]}  ".split(" ")[:3])
+            own = getattr(tensor, f"{onnx.helper.tensor_dtype_to_field(tensor.data_type).upper()}_FIELD_NUMBER")
+            if number not in (own, tensor.RAW_DATA_FIELD_NUMBER):
+                raise ModelError("its data is in the field of another element type.")
+            return self.serialised, start, size
         data = tensor.raw_data if tensor.HasField("raw_data") else _typed_bytes(tensor)
         return MemorySource(data), 0, len(data)
 

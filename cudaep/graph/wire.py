@@ -1,8 +1,8 @@
 """Reads a serialised model without its weights, by walking the protobuf wire format.
 
-A large `raw_data` of the main graph, in an initializer or in a node's attribute, is skipped. The
-tensor gets an `external_data` entry in its place, whose key is `EMBEDDED` and whose value is
-"offset length". Everything else is copied as it is, for protobuf to parse.
+Large data of the main graph, in an initializer or in a node's attribute, is skipped if it lies as
+plain numbers. The tensor gets an `external_data` entry in its place, whose key is `EMBEDDED` and whose
+value is "offset length field". Everything else is copied as it is, for protobuf to parse.
 """
 
 from collections.abc import Mapping
@@ -18,9 +18,9 @@ _LONGEST_HEADER = 20  # two varints
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
-# The fields that lead to a `raw_data`, by their numbers in onnx.proto. None marks the `raw_data` itself.
+# The fields that lead to such data, by their numbers in onnx.proto. None marks the data itself.
 _Routes: TypeAlias = Mapping[int, "_Routes | None"]
-_TENSOR: _Routes = {9: None}
+_TENSOR: _Routes = {4: None, 9: None, 10: None}  # float_data, raw_data, double_data
 _NODE: _Routes = {5: {5: _TENSOR}}  # attribute, t
 _MODEL: _Routes = {7: {1: _NODE, 5: _TENSOR}}  # graph, then node or initializer
 _EXTERNAL_DATA, _KEY, _VALUE = 13, 1, 2
@@ -66,7 +66,8 @@ class _Walker:
     def _replacement(self, number: int, start: int, end: int, routes: _Routes | None) -> bytes:
         if routes is not None:
             return _field(number, self.message(start, end, routes))
-        return _field(_EXTERNAL_DATA, _field(_KEY, EMBEDDED.encode()) + _field(_VALUE, b"%d %d" % (start, end - start)))
+        where = b"%d %d %d" % (start, end - start, number)
+        return _field(_EXTERNAL_DATA, _field(_KEY, EMBEDDED.encode()) + _field(_VALUE, where))
 
     def _field_at(self, at: int) -> tuple[int, int, int]:
         """The field's number, and where its payload starts and ends."""

@@ -19,7 +19,7 @@ _TILE_ROWS = 128, 16, 1  # cuts between whole tiles of the kernel keep its write
 
 
 class Read(NamedTuple):
-    """`count` runs of `nbytes`, which lie `stride` apart in the source, and side by side from `place` on in the slot.
+    """So many `runs` of `nbytes`, which lie `stride` apart in the source, and side by side from `place` on in the slot.
 
     If it is `paged`, its whole pages have room in the slot, at multiples of the page size.
     """
@@ -28,7 +28,7 @@ class Read(NamedTuple):
     position: int
     nbytes: int
     place: int
-    count: int = 1
+    runs: int = 1
     stride: int = 0
     paged: bool = False
 

@@ -15,7 +15,9 @@ import pytest
 
 import cudaep
 from cudaep.device import open_device
+from cudaep.graph.files import File
 from cudaep.graph.model import MemorySource
+from cudaep.graph.read import open_model
 from cudaep.memory.governor import Tier, governor_for
 from cudaep.memory.pinned import pinned_pool
 from cudaep.residency import landing, loader, progress
@@ -90,6 +92,19 @@ def test_preferred_falls_back_and_says_why_where_required_raises(call, path, emu
         assert np.array_equal(session.run(X)["y"], expected)
         assert session.metrics().load_fallbacks == 1
         assert "Loaded ordinarily instead: refused here." in session.explain()
+
+
+@pytest.mark.parametrize("kind", [onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE])
+def test_typed_data_in_the_models_file_is_a_range_too(kind, tmp_path):
+    graph = model("(int64[N] i) => (y) { y = Gather(w, i) }")
+    graph.graph.initializer.append(onnx.helper.make_tensor("w", kind, W.shape, W.ravel().tolist()))
+    onnx.save(graph, tmp_path / "model.onnx")
+    assert isinstance(open_model(tmp_path).model.constants["w"].source, File)
+    with cudaep.Session(tmp_path) as session:
+        assert np.array_equal(session.run({"i": np.arange(300)})["y"], W)
+    graph.graph.initializer[0].data_type = onnx.TensorProto.INT32
+    with pytest.raises(cudaep.ModelError, match="another element type"):
+        cudaep.Session(graph.SerializeToString())
 
 
 def test_off_needs_no_pinned_memory_and_no_kernel(path, emulator):
