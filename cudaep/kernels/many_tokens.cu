@@ -113,7 +113,7 @@ __device__ __forceinline__ void multiply(Sum (&sums)[ROW_TILES][TOKEN_TILES], co
             }
 #pragma unroll
             for (int n = 0; n < TOKEN_TILES; ++n) {
-                if (n && n % 2 == 0 && 8 * n >= tokens) break;
+                if (TOKEN_TILES > 4 && n == TOKEN_TILES / 2 && 8 * n >= tokens) break;  // more would stall the loads
                 const u8* token = x + Tokens::place(8 * n + lane / 4, x_byte + word * 4 * X_WORDS);
                 const auto words = load<X_WORDS>((const u32*)token);
 #pragma unroll

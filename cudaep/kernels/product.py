@@ -106,6 +106,16 @@ def _few_tokens(w: Weights, parts: int, traits: Traits, most_tokens: int) -> Few
     return FewTokens(warps, max(ahead // parts, 1), max(resident_warps // warps, 1), most_tokens)
 
 
+def _quantized_tiles(w: Weights, parts: int, traits: Traits) -> list[tuple[int | None, ManyTokens]]:
+    """Each tile reads its tokens again from the L2 cache, so it is as wide as still leaves work for all."""
+    if parts > 1:
+        tiles = ManyTokens(2, 1, 4, 2, 4, 1, 4), ManyTokens(4, 1, 2, 1, 8, 2, 3), ManyTokens(4, 2, 1, 1, 8, 4, 2)
+    else:
+        narrow, wide = ManyTokens(2, 1, 4, 1, 8, 1, 5), ManyTokens(2, 1, 4, 2, 8, 1, 4)
+        tiles = ManyTokens(1, 1, 8, 2, 4, 1, 4), narrow if w.features <= 32 * traits.multiprocessors else wide, wide
+    return list(zip((32, 64, 128), tiles, strict=True))
+
+
 def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[int | None, FewTokens | ManyTokens]]:
     """Each with the most tokens that it serves, or None for any. Beyond the last, cuBLASLt is faster."""
     if not (w.dtype == FLOAT16 or (w.dtype in (BFLOAT16, FLOAT32) and traits.arch >= 80)):
@@ -116,7 +126,7 @@ def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[i
         few *= 4  # too few tiles, or too short ones, to fill a ring
     elif w.scales is not None:  # expanding the weights for cuBLASLt moves nine times their bytes
         few *= 2
-        tiled = [(32, ManyTokens(2, 1, 4, 1, 4, 1, stages=4)), (128, ManyTokens(2, 1, 4, 1, 8, 1, stages=3))]
+        tiled = _quantized_tiles(w, parts, traits)
     elif w.dtype == FLOAT32:
         if w.features * w.depth <= SMALL_WEIGHT:
             # A multiprocessor reads about 50 KB a microsecond, so 128 tokens should reach them all, and each once.

@@ -51,8 +51,13 @@ __device__ __forceinline__ Pack<u32, 4> load_once(const u8* source) {
     return load<4>((const u32*)source);
 #else
     Pack<u32, 4> words;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.v[0]), "=r"(words.v[1]), "=r"(words.v[2]), "=r"(words.v[3]) : "l"(source));
+#define CUDAEP_LOAD(HINT)                                                           \
+    asm volatile("ld.global.L1::no_allocate" HINT ".v4.u32 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(words.v[0]), "=r"(words.v[1]), "=r"(words.v[2]), "=r"(words.v[3]) : "l"(source))
+    // A warp reads half a line of each row. Fetching the whole pays, unless its other half is needed only much later.
+    if (QUANTIZED && PARTS > 1) CUDAEP_LOAD("");
+    else CUDAEP_LOAD(".L2::128B");
+#undef CUDAEP_LOAD
     return words;
 #endif
 }

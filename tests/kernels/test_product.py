@@ -102,7 +102,7 @@ def test_quantized_weights_in_every_format(dtype, bits, block, zeros, depth):
     inputs, w = quantized(depth, 40, dtype, bits, block, zeros)
     body, initializers = n_bits("y", depth, 40, inputs, bits, block)
     with open_session(body, depth, dtype, **initializers) as session:
-        check(session, depth, dtype, lambda x: x @ w, [(1, 1), (1, 7), (2, 9), (1, 67), (1, 131)])
+        check(session, depth, dtype, lambda x: x @ w, [(1, 1), (1, 7), (2, 9), (1, 41), (1, 67), (1, 131)])
 
 
 @pytest.mark.gpu
@@ -158,7 +158,7 @@ def test_a_gated_block_is_two_kernels_for_one_token(dtype, bits):
         return x + (gate / (1 + np.exp(-gate)) * (n @ matrices[1])) @ matrices[2]
 
     with open_session(body + "y = Add(x, d)", depth, dtype, **initializers) as session:
-        check(session, depth, dtype, expected, [(1, 1), (2, 1), (1, 20), (1, 260)])
+        check(session, depth, dtype, expected, [(1, 1), (2, 1), (1, 20), (1, 40), (1, 77), (1, 260)])
         fused = [line for line in session.explain().splitlines() if "for 1 token" in line]
         assert len(fused) == 1
         assert "SimplifiedLayerNormalization" in fused[0] and "Sigmoid" in fused[0]
