@@ -16,6 +16,7 @@ from cudaep.plan.traits import Traits
 FULL_RATE_TF32 = frozenset({80, 90, 100})  # elsewhere three TF32 products are slower than one in plain float32
 SMALL_WEIGHT = 1 << 22  # elements: such a product waits on latency, even for a few hundred tokens
 SHORT_DEPTH = 1024
+ROOMY_SHARED_BYTES = 160 << 10
 PROLOGUE_BYTES = 32 << 10  # the longest token that a prologue may leave in shared memory
 PROLOGUE_TURNS = (
     4  # every block repeats the prologue: beyond this many a multiprocessor, a kernel of its own is cheaper
@@ -108,6 +109,8 @@ def _few_tokens(w: Weights, parts: int, traits: Traits, most_tokens: int) -> Few
 
 def _quantized_tiles(w: Weights, parts: int, traits: Traits) -> list[tuple[int | None, ManyTokens]]:
     """Each tile reads its tokens again from the L2 cache, so it is as wide as still leaves work for all."""
+    if traits.shared_bytes < ROOMY_SHARED_BYTES:
+        return [(64, ManyTokens(2, 2, 1, 1, 2, 4, 3))]
     if parts > 1:
         tiles = ManyTokens(2, 1, 4, 2, 4, 1, 4), ManyTokens(4, 1, 2, 1, 8, 2, 3), ManyTokens(4, 2, 1, 1, 8, 4, 2)
     else:

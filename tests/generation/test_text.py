@@ -179,9 +179,9 @@ def test_a_damaged_file_is_named(opened, folder, name, content, error, message):
         opened(folder).chat([{"role": "user", "content": "Hi"}])
 
 
-def test_a_missing_library_names_the_extra(opened, folder, monkeypatch):
+def test_a_missing_library_is_named(opened, folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(cudaep.UnsupportedError, match=r"cudaep\[text\]"):
+    with pytest.raises(cudaep.UnsupportedError, match="pip install tokenizers"):
         opened(folder).generate("Hi")
 
 

@@ -2,10 +2,14 @@
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 
 import cudaep
+from cudaep.graph.read import open_model
+from cudaep.kernels.nvrtc import compile_kernels
+from cudaep.plan.steps import Launch
+from cudaep.plan.traits import Traits
+from cudaep.runtime.planner import Planner
 from tests.models import declare, draw, model
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -22,7 +26,6 @@ def either_size(request, monkeypatch):
 
 def open_session(body, depth, dtype, **initializers):
     proto = model(f"({declare('x', np.zeros(0, dtype), ['B', 'S', depth])}) => (y) {{ {body} }}", **initializers)
-    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     return cudaep.Session(proto)
 
 
@@ -73,6 +76,27 @@ def test_bias_and_activation_are_right_for_any_number_of_tokens_from_one_plan(dt
         counts = [(1, 1), (1, 3), (2, 4), (3, 3), (1, 70), (3, 89)]
         check(session, depth, dtype, lambda x: np.tanh(x @ w.astype(np.float64) + b.astype(np.float64)), counts)
         assert session.metrics().plans <= 2
+
+
+@pytest.mark.parametrize(("arch", "shared_kib"), [(75, 64), (80, 163), (89, 99), (90, 227), (120, 99)])
+@pytest.mark.parametrize("either_size", ["large"], indirect=True)
+def test_every_variant_compiles_and_fits(arch, shared_kib, either_size):
+    dtype = {75: np.float16, 80: np.float32}.get(arch, BFLOAT16)
+    node, initializers = n_bits("p", 512, 64, quantized(512, 64, dtype, zeros="packed")[0], x="n")
+    body = f"n = SimplifiedLayerNormalization(x, scale) {node} y = MatMul(p, w)"
+    initializers |= {"scale": draw(512, dtype=dtype), "w": weight(64, 72, dtype)}
+    proto = model(f"({declare('x', np.zeros(0, dtype), ['N', 512])}) => (y) {{ {body} }}", **initializers)
+    planner = Planner(open_model(proto).model, Traits(arch, 64, shared_kib << 10), tf32=False)
+    launches = [step for step in planner.plan(planner.nominal()).steps if isinstance(step, Launch)]
+    assert {"few_tokens", "many_tokens"} <= {launch.kernel.name for launch in launches}
+    assert max(launch.shared_bytes for launch in launches) <= shared_kib << 10
+    assert all(compile_kernels([launch.kernel for launch in launches], arch)[0])
+
+
+@pytest.mark.parametrize("either_size", ["large"], indirect=True)
+def test_the_tile_for_cards_with_little_shared_memory(either_size, monkeypatch):
+    monkeypatch.setattr("cudaep.kernels.product.ROOMY_SHARED_BYTES", 1 << 30)
+    test_a_gated_block_is_two_kernels_for_one_token(np.float16, 4)
 
 
 def test_a_block_takes_several_tiles():
