@@ -1,6 +1,7 @@
 """Computes equal values once, such as a mask that an exporter builds again in each layer."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 
 import numpy as np
@@ -12,17 +13,22 @@ from cudaep.plan.sizes import Size
 
 def _key(part: object) -> Hashable:
     if isinstance(part, tuple):
-        return tuple(map(_key, part))
+        return tuple([each if type(each) is int else _key(each) for each in part])
     if isinstance(part, np.ndarray):
         return _key(tuple(part.flat)) if part.dtype == object else part.tobytes()
     return part.terms if isinstance(part, Size) else part
+
+
+@functools.cache
+def _compared(kind: type[Value]) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.name != "origins"]
 
 
 def share_repeats(outputs: list[Value]) -> list[Value]:
     first: dict[Hashable, Value] = {}
 
     def earliest(value: Value, _: object) -> Value:
-        parts = (getattr(value, field.name) for field in dataclasses.fields(value) if field.name != "origins")
+        parts = [getattr(value, name) for name in _compared(type(value))]
         return first.setdefault(_key((type(value), *parts)), value)
 
     return rewrite(outputs, earliest)

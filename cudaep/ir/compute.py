@@ -10,7 +10,7 @@ from cudaep.ir import views
 from cudaep.ir.fold import folded, known, peek, uniform
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Iota, Map, MatMul, Reduce, Value, View
-from cudaep.plan.sizes import bounds, hints, product, same
+from cudaep.plan.sizes import bounds, hints, is_empty, product, same
 
 
 def require(x: Value, accepted: frozenset[DType]) -> None:
@@ -31,7 +31,7 @@ def apply(function: Function, *arguments: Value | float, dtype: DType | None = N
     require_alike(*operands[function is fn.WHERE :])
     dtype = dtype or function.result or last.dtype
     shape = views.broadcast_shapes(*(x.shape for x in operands))
-    if any(same(size, 0) for size in shape):
+    if is_empty(shape):
         return views.full(shape, 0, dtype)
     # Work is done before repeating, where it is least and may fold.
     operands = [views.compact(x) for x in operands]

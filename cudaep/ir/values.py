@@ -11,7 +11,7 @@ from typing import TypeAlias
 from cudaep.dtypes import Array, DType
 from cudaep.graph.model import Node, Stored
 from cudaep.ir.functions import Function
-from cudaep.plan.sizes import Dim, Shape, product, same
+from cudaep.plan.sizes import Dim, Shape, is_empty, product, same
 
 
 @dataclass(eq=False, repr=False)
@@ -31,7 +31,7 @@ class Value:
 
     @property
     def empty(self) -> bool:
-        return any(same(size, 0) for size in self.shape)
+        return is_empty(self.shape)
 
 
 @dataclass(eq=False, repr=False)
@@ -239,12 +239,13 @@ def in_order(outputs: Iterable[Value]) -> list[Value]:
     stack = [(value, iter(value.inputs)) for value in reversed(list(outputs))]
     while stack:
         value, rest = stack[-1]
-        needed = next((operand for operand in rest if operand not in done), None)
-        if needed is None:
+        for operand in rest:
+            if operand not in done:
+                stack.append((operand, iter(operand.inputs)))
+                break
+        else:
             done[value] = None
             stack.pop()
-        else:
-            stack.append((needed, iter(needed.inputs)))
     return list(done)
 
 

@@ -10,7 +10,7 @@ from cudaep.graph.model import Stored
 from cudaep.ir.fold import folded, known, uniform
 from cudaep.ir.values import Concat, Constant, Iota, Reshape, Source, Take, Value, View
 from cudaep.plan.layout import reshape_groups
-from cudaep.plan.sizes import Dim, Shape, Size, hints, product, same, same_shape
+from cudaep.plan.sizes import Dim, Shape, Size, hints, is_empty, product, same, same_shape
 
 EAGER_FLOATS = 64  # scalars and the like; longer vectors are weights
 CONCAT_WIDTH = 16  # a kernel tests each part in turn, and has an argument for each
@@ -58,7 +58,7 @@ def view(x: Value, shape: Sequence[Dim], sources: Sequence[Source], starts: Sequ
         None if same(n, 1) or s is None or same(x.shape[s[0]], 1) else s for n, s in zip(shape, sources, strict=True)
     ]
     starts = list(starts or [0] * x.rank)
-    if x.empty or any(same(size, 0) for size in shape):
+    if x.empty or is_empty(shape):
         return folded(View(x.dtype, shape, (known(0, x.dtype),), (None,) * len(shape), ()))
     if isinstance(x, View):
         inner = list(x.starts)

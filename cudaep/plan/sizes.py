@@ -6,7 +6,7 @@ bounds cannot decide is answered from the sizes at hand, and recorded in the tra
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn, TypeAlias
 
@@ -49,6 +49,9 @@ class Trace:
     guards: dict[object, Guard] = field(default_factory=dict)
     expected: dict[str, int] = field(default_factory=dict)  # the only value that a symbol may have
     _derived: dict[object, "Size"] = field(default_factory=dict)
+    # A model's layers repeat the same arithmetic, so each answer is kept.
+    _results: dict[object, "Dim"] = field(default_factory=dict)
+    _bounds: dict[Terms, tuple[int, int]] = field(default_factory=dict)
 
     def symbol(self, name: str, hint: int) -> "Size":
         """A new size, known to be positive, which is `hint` for the inputs at hand."""
@@ -71,6 +74,17 @@ class Trace:
         return Size(self, (((len(self.atoms) - 1,), 1),))
 
 
+def _remembered(operation: Callable[["Size", "Dim"], "Dim"]) -> Callable[["Size", "Dim"], "Dim"]:
+    def remembering(a: "Size", b: "Dim") -> "Dim":
+        name = operation, a.terms, b.terms if type(b) is Size else b
+        result = a.trace._results.get(name)
+        if result is None:
+            result = a.trace._results[name] = operation(a, b)
+        return result
+
+    return remembering
+
+
 class Size:
     """Deliberately no `int`: indexing, hashing or formatting one would fix a plan to a single shape."""
 
@@ -81,6 +95,7 @@ class Size:
         self.trace = trace
         self.terms = terms
 
+    @_remembered
     def __add__(self, other: "Dim") -> "Dim":
         if same(other, 0):
             return self
@@ -89,6 +104,7 @@ class Size:
             total[monomial] = total.get(monomial, 0) + factor
         return _make(self.trace, total)
 
+    @_remembered
     def __mul__(self, other: "Dim") -> "Dim":
         if not isinstance(other, Size):  # which keeps the terms in order
             factor = int(other)
@@ -109,12 +125,14 @@ class Size:
     def __neg__(self) -> "Dim":
         return self * -1
 
+    @_remembered
     def __sub__(self, other: "Dim") -> "Dim":
         return self + -other
 
     def __rsub__(self, other: int) -> "Dim":
         return -self + other
 
+    @_remembered
     def __floordiv__(self, other: "Dim") -> "Dim":
         return _divide(self.trace, self, other)
 
@@ -233,6 +251,8 @@ def bounds(size: Dim) -> tuple[int, int]:
     """The least and the most that `size` can be, for any inputs."""
     if not isinstance(size, Size):
         return size, size
+    if (found := size.trace._bounds.get(size.terms)) is not None:
+        return found
     low = high = 0
     for monomial, factor in size.terms:
         ends = [factor, factor]
@@ -241,6 +261,7 @@ def bounds(size: Dim) -> tuple[int, int]:
             corners = [end * bound for end in ends for bound in (atom.low, atom.high)]
             ends = [min(corners), max(corners)]
         low, high = low + ends[0], high + ends[1]
+    size.trace._bounds[size.terms] = low, high
     return low, high
 
 
@@ -272,6 +293,11 @@ def same(a: Dim, b: Dim) -> bool:
 
 def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
     return a is b or (len(a) == len(b) and all(map(same, a, b)))
+
+
+def is_empty(shape: Iterable[Dim]) -> bool:
+    """For all inputs. It records no guard."""
+    return 0 in [size for size in shape if type(size) is not Size]
 
 
 def multiple_of(size: Dim, factor: int) -> bool:
