@@ -3,7 +3,6 @@
 Imports are inside the functions, since they are part of what is timed.
 """
 
-import ctypes
 import json
 import resource
 import sys
@@ -57,7 +56,6 @@ def _ort(path: str) -> Any:
 
 
 def _ort_token(session: Any, head_size: int) -> tuple[int, list[float]]:
-    import numpy as np
     from onnxruntime import OrtValue
 
     kind = ONNX_TYPES[session.get_inputs()[2].type]
@@ -67,9 +65,7 @@ def _ort_token(session: Any, head_size: int) -> tuple[int, list[float]]:
         for name, array in feeds.items()
     }
     [logits] = session.run_with_ort_values(["logits"], values)
-    raw = ctypes.string_at(logits.data_ptr(), 2 * int(np.prod(logits.shape())))
-    bits = np.frombuffer(raw, "u2").reshape(len(PROMPT), -1)[-1]
-    last = bits.view("f2") if kind == 10 else (bits.astype("u4") << 16).view("f4")
+    last = logits.numpy()[0, -1].astype("f4")
     return int(last.argmax()), last[:256].tolist()
 
 

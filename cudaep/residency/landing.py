@@ -14,20 +14,19 @@ import numpy as np
 from cudaep.device.interface import Device
 from cudaep.graph.files import File
 from cudaep.graph.model import Source, Stored
-from cudaep.memory.arena import ALIGNMENT, Allocator, Arena, open_fixed_arena, round_up
+from cudaep.memory.arena import ALIGNMENT, open_arena, round_up
 from cudaep.memory.governor import Account, Role
 from cudaep.residency.boxes import Box
 from cudaep.residency.transfer import SCATTER_OPERANDS, Transfer, scatter_step, scatter_values
 
 LEAST_MODEL_BYTES = 256 << 20  # a smaller model is read in a few milliseconds
-LEAST_TENSOR_BYTES = 1 << 16
-_AREA_BYTES = 512 << 20  # mapped at a time, so that reading begins after the first
+LEAST_TENSOR_BYTES = 1 << 18
 _LEAD_BYTES = 256 << 20  # keeps the readers busy while the rest is sorted out and submitted
 
 
 @dataclass(frozen=True)
 class _Landed:
-    box: Box
+    box: Box  # whose target is its place in the area
     through: int  # the bytes submitted, up to and including its own
 
 
@@ -49,7 +48,7 @@ def worth_landing(tensors: Iterable[Stored], free_bytes: int) -> list[Stored]:
     return chosen if total >= LEAST_MODEL_BYTES else []
 
 
-def _address_in(landed: list[Box], box: Box) -> int | None:
+def _place_in(landed: list[Box], box: Box) -> int | None:
     """Where the box's first element lands, if all of it does."""
     index = bisect.bisect_right(landed, box.position, key=lambda each: each.position) - 1
     if index < 0 or box.end > landed[index].end:
@@ -58,26 +57,33 @@ def _address_in(landed: list[Box], box: Box) -> int | None:
 
 
 class Landing:
-    """Unless it is completed, it must be closed after its transfer."""
+    """It must be closed after its transfer."""
 
-    def __init__(self, device: Device, account: Account, allocator: Allocator) -> None:
-        self._device, self._account, self._allocator = device, account, allocator
-        self._areas: list[Arena] = []
+    def __init__(self, device: Device, account: Account) -> None:
+        self._device = device
+        self._area = open_arena(device, account, Role.TRANSFERS, "plain")  # one call, where mapping takes hundreds
         self._tensors: list[_Landed] = []
         self._stream = device.stream()  # its own, so that laying out does not hold up the transfer
 
     def begin(self, transfer: Transfer, tensors: list[Stored]) -> None:
-        batch: list[Stored] = []
-        nbytes = 0
+        """Tensors that adjoin in their file land as one range."""
+        ranges: list[Box] = []
+        place = through = 0
         for tensor in tensors:
-            batch.append(tensor)
-            nbytes += round_up(tensor.nbytes, ALIGNMENT)
-            if nbytes >= _AREA_BYTES or tensor is tensors[-1]:
-                self._land(transfer, batch, nbytes)
-                batch, nbytes = [], 0
+            if ranges and (ranges[-1].source, ranges[-1].end) == (tensor.source, tensor.offset):
+                ranges[-1] = ranges[-1]._replace(shape=(ranges[-1].nbytes + tensor.nbytes,))
+            else:
+                place = round_up(place, ALIGNMENT)
+                ranges.append(Box.plain(tensor.source, tensor.offset, tensor.nbytes, place))
+            through += tensor.nbytes
+            self._tensors.append(_Landed(Box.plain(tensor.source, tensor.offset, tensor.nbytes, place), through))
+            place += tensor.nbytes
+        self._area.grow(round_up(place, ALIGNMENT), self._stream)
+        for box in ranges:
+            transfer.submit_range(box.source, box.position, box.nbytes, self._area.address + box.target)
 
     def complete(self, transfer: Transfer, boxes: list[Box], report: Callable[[int], None]) -> None:
-        """Lay out the boxes that have landed or soon will, submit the others, and give back the memory."""
+        """Lay out the boxes that have landed or soon will, and submit the others."""
         last = bisect.bisect_left(self._tensors, transfer.begun_bytes + _LEAD_BYTES, key=lambda each: each.through)
         del self._tensors[last + 1 :]
         transfer.keep(self._tensors[-1].through)
@@ -85,8 +91,8 @@ class Landing:
         by_source: dict[Source, list[Box]] = {}
         for landed in self._tensors:
             by_source.setdefault(landed.box.source, []).append(landed.box)
-        found = [(_address_in(by_source.get(box.source, []), box), box) for box in boxes]
-        transfer.submit(box for address, box in found if address is None)
+        found = [(_place_in(by_source.get(box.source, []), box), box) for box in boxes]
+        transfer.submit(box for place, box in found if place is None)
         with ExitStack() as cleanup:
             fence = cleanup.enter_context(closing(self._device.event()))
             program = cleanup.enter_context(closing(self._device.program([scatter_step()], SCATTER_OPERANDS.index)))
@@ -94,22 +100,10 @@ class Landing:
             transfer.wait(kept_bytes, report)
             transfer.stream.record(fence)
             self._stream.wait_for(fence)
-            for address, box in found:
-                if address is not None:
-                    program.launch(self._stream, np.array(scatter_values(box, address), np.int64))
-        self.close()
+            for place, box in found:
+                if place is not None:
+                    program.launch(self._stream, np.array(scatter_values(box, self._area.address + place), np.int64))
 
     def close(self) -> None:
-        while self._areas:
-            self._areas.pop().close(self._stream)
+        self._area.close(self._stream)
         self._stream.close()
-
-    def _land(self, transfer: Transfer, tensors: list[Stored], nbytes: int) -> None:
-        self._areas.append(open_fixed_arena(self._device, self._account, Role.TRANSFERS, self._allocator, nbytes))
-        address, through, boxes = self._areas[-1].address, transfer.submitted_bytes, []
-        for tensor in tensors:
-            through += tensor.nbytes
-            boxes.append(Box.plain(tensor.source, tensor.offset, tensor.nbytes, address))
-            self._tensors.append(_Landed(boxes[-1], through))
-            address += round_up(tensor.nbytes, ALIGNMENT)
-        transfer.submit(boxes)

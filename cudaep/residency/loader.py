@@ -120,8 +120,8 @@ class Loader:
         started = time.perf_counter()
         _yield_to_needs(self._device)
         try:
-            landing = self._undo.enter_context(closing(Landing(self._device, self._account, self._options.allocator)))
-            transfer = self._open_transfer(sum(tensor.nbytes for tensor in tensors))
+            landing = self._undo.enter_context(closing(Landing(self._device, self._account)))
+            transfer = self._open_transfer(sum(tensor.nbytes for tensor in tensors), spare_cores=True)
             landing.begin(transfer, tensors)
             self._head_start = transfer, landing, started
         except CancelledError:
@@ -129,8 +129,8 @@ class Loader:
         except Error:
             self._stop()  # only time is lost: if the cause lasts, `load` meets it again
 
-    def _open_transfer(self, nbytes: int) -> Transfer:
-        return self._undo.enter_context(closing(Transfer(self._device, nbytes, self.ring_bytes)))
+    def _open_transfer(self, nbytes: int, spare_cores: bool = False) -> Transfer:
+        return self._undo.enter_context(closing(Transfer(self._device, nbytes, self.ring_bytes, spare_cores)))
 
     def _stop(self) -> None:
         self._head_start = None

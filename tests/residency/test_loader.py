@@ -185,7 +185,6 @@ def test_no_slot_is_refilled_before_the_device_has_read_it(seed):
 def test_a_head_start_gives_the_same_bytes_and_its_memory_back(lead, device, tmp_path, monkeypatch):
     for name, value in ("LEAST_MODEL_BYTES", 0), ("LEAST_TENSOR_BYTES", 2000), ("_LEAD_BYTES", lead):
         monkeypatch.setattr(landing, name, value)
-    monkeypatch.setattr(landing, "_AREA_BYTES", 200_000)
     device = open_device(device)
     cases = on_disk(layouts("u2"), tmp_path)
     account = governor_for(device).account(None)

@@ -25,7 +25,7 @@ from cudaep.runtime import linked
 from tests.models import draw, model
 
 TEXT = "(float[N, 300] x) => (y) { h = MatMul(x, w) y = Add(h, b) }"
-W, B, X = draw(300, 200), draw(200), {"x": draw(3, 300)}
+W, B, X = draw(300, 240), draw(240), {"x": draw(3, 300)}
 WAYS = ["off", "preferred", "required"]
 
 
@@ -127,9 +127,10 @@ def test_a_long_load_makes_the_kernels_ready_meanwhile(path, emulator, monkeypat
 
 def test_a_head_start_gives_way_when_the_device_is_full(path, emulator, head_start):
     expected = answer(path)
-    emulator.fail("map", 2)  # the first is the head start's own
+    emulator.fail("map")
+    before = emulator.calls["free"]
     with cudaep.Session(path, weight_load="required") as session:
-        assert session.metrics().device_bytes == session.metrics().peak_device_bytes // 2
+        assert emulator.calls["free"] == before + 1
         assert np.array_equal(session.run(X)["y"], expected)
 
 
@@ -184,10 +185,10 @@ def test_a_slow_load_stops_within_a_tenth_of_a_second(weight_load, monkeypatch):
 
 def test_weights_that_wait_for_the_first_call_can_be_cancelled_too():
     graph = model("(float[N, 300] x, int64[2] s) => (y) { h = MatMul(x, w) y = Reshape(h, s) }", w=W)
-    feed, cancel = {**X, "s": np.array([6, 100])}, threading.Event()
+    feed, cancel = {**X, "s": np.array([6, 120])}, threading.Event()
     with pytest.raises(cudaep.CancelledError):
         cudaep.run(graph, feed, cancel=cancel, progress=lambda *_: cancel.set())
-    assert cudaep.run(graph, feed, cancel=threading.Event())["y"].shape == (6, 100)
+    assert cudaep.run(graph, feed, cancel=threading.Event())["y"].shape == (6, 120)
     cudaep.clear_sessions()
 
 
@@ -245,7 +246,7 @@ def test_only_a_long_load_on_a_terminal_draws_a_bar(terminal, long, options, dra
 @pytest.mark.parametrize("weight_load", WAYS)
 @pytest.mark.parametrize("form", ["path", "bytes", "proto"])
 def test_initializers_replace_the_models_own_unread(form, weight_load, path, head_start):
-    other = np.asfortranarray(draw(300, 200, seed=1))
+    other = np.asfortranarray(draw(300, 240, seed=1))
     expected = answer(model(TEXT, w=other, b=B))
     (path.parent / "w").unlink(missing_ok=True)
     graph = {"path": path, "bytes": path.read_bytes(), "proto": onnx.load(path, load_external_data=False)}[form]
@@ -281,7 +282,7 @@ def test_run_never_serves_stale_initializers(path):
     [
         ({"initializers": {"ww": W}}, "Did you mean 'w'"),
         ({"initializers": {"x": X["x"]}}, "none of the model's initializers"),
-        ({"initializers": {"w": W.T}}, r"shape \[200, 300\], where"),
+        ({"initializers": {"w": W.T}}, r"shape \[240, 300\], where"),
         ({"initializers": {"w": W.astype("f8")}}, "float64"),
         ({"initializers": {"w": W.astype(">f4")}}, "where the model's is float32"),
         ({"initializers": {"b": [1.0]}}, "is a list"),
