@@ -75,23 +75,23 @@ class Stepper:
         sizes = 8, 8 * CHUNK, SLOTS * SEQUENCE.itemsize, SLOTS * self._seen_bytes, SLOTS * summaries
         *offsets, total = itertools.accumulate((round_up(size, ALIGNMENT) for size in sizes), initial=0)
         with ExitStack() as undo:
+            arena = open_arena(device, account, Role.ACTIVATIONS, options.allocator)
+            undo.callback(arena.close, stream)
+            self._workspace = Workspace(arena, stream, holder, self._forget)
+            first = self._shaped(Extent(1, 1, 0, True))  # refuses a model that cannot run
+            first_page = round_up(planner.token_bytes, device.granule or 1)
+            first.linked.admit(total + arena.rounded(self._arena_bytes(first, 1)) + first_page)
             state = open_fixed_arena(device, account, Role.ACTIVATIONS, "plain", total)
             undo.callback(state.close, stream)
             self._fault, self._prompt, self._sequences, self._seen, self._summaries = (
                 state.address + offset for offset in offsets
             )
-            arena = open_arena(device, account, Role.ACTIVATIONS, options.allocator)
-            undo.callback(arena.close, stream)
-            self._workspace = Workspace(arena, stream, holder, self._forget)
             self._ring = metrics.count_pinned(pinned_pool(device).take(SLOTS * RING * RESULT.itemsize))
             undo.callback(self._ring.release)
             undo.callback(self._plans.entries.clear)
             undo.callback(self._replays.clear)
             undo.callback(stream.wait)
             self.results = self._ring.array.view(RESULT).reshape(SLOTS, RING)
-            first = self._shaped(Extent(1, 1, 0, True))  # refuses a model that cannot run
-            first_page = round_up(planner.token_bytes, device.granule or 1)
-            first.linked.admit(arena.rounded(self._arena_bytes(first, 1)) + first_page)
             self.close = undo.pop_all().close
 
     @property
