@@ -1,16 +1,19 @@
 """Turn a results file into tables: `python -m benchmarks.report FILE` rewrites them in docs/performance.md.
 
+The paging results go to docs/memory.md instead, with their picture beside it.
 The page marks each table's place with `<!-- begin NAME -->` and `<!-- end NAME -->`.
 """
 
 import argparse
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.paging import report as paging
 from benchmarks.results import COUNTERS, DECODER_PEERS, DEVICE_PEERS, NUMPY_PEERS, Record
 from benchmarks.rows import DECODER_KINDS, KV_SLACK, KV_SLACK_BYTES
+from benchmarks.tables import table
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
@@ -38,14 +41,6 @@ def _time(row: Record, way: str, figure: str = "ms", scale: float = 1) -> str:
 def _error(row: Record, ways: Sequence[str]) -> str:
     errors = (max(row["engines"][way]["errors"]) for way in ways if "errors" in row["engines"].get(way, {}))
     return _number(next(errors, None), ".1e")
-
-
-def _table(lines: Iterable[dict[str, str]]) -> str:
-    cells = list(lines)
-    if not cells:
-        return ""
-    rows = [list(cells[0]), ["---"] * len(cells[0]), *(list(line.values()) for line in cells)]
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def _comparison(row: Record, peers: Sequence[str]) -> dict[str, str]:
@@ -160,24 +155,24 @@ def tables(results: Record) -> dict[str, str]:
     machine = ", ".join(f"{name} {value}" for name, value in results["machine"].items())
     return {
         "machine": f"Measured on {results['date']} at commit {results['commit']}: {machine}.\n",
-        "forward": _table(_comparison(row, DEVICE_PEERS) for row in rows("forward")),
-        "untuned": _table(_comparison(row, ("ort-graph", "ort-bound")) for row in rows("untuned")),
-        "numpy": _table(map(_numpy, rows("forward", "untuned"))),
-        "numpy-mean": _table(map(_mean, results["numpy_means"])),
-        "requests": _table(_comparison(row, NUMPY_PEERS) for row in rows("requests")),
-        "memory": _table(line for row in rows("requests") for line in _memory(row)),
-        "call": _table(map(_call, rows("call"))),
-        "startup": _table(map(_startup, rows("startup"))),
-        "decoder": _table(_decoder(row) for row in rows(*DECODER_KINDS) if row["target"]),
-        "decoder-untuned": _table(_decoder(row) for row in rows(*DECODER_KINDS) if not row["target"]),
-        "generate": _table(map(_generate, rows("greedy", "sampled"))),
-        "kv-cache": _table(line for row in rows("growth", "prefix") for line in _cache(row)),
+        "forward": table(_comparison(row, DEVICE_PEERS) for row in rows("forward")),
+        "untuned": table(_comparison(row, ("ort-graph", "ort-bound")) for row in rows("untuned")),
+        "numpy": table(map(_numpy, rows("forward", "untuned"))),
+        "numpy-mean": table(map(_mean, results["numpy_means"])),
+        "requests": table(_comparison(row, NUMPY_PEERS) for row in rows("requests")),
+        "memory": table(line for row in rows("requests") for line in _memory(row)),
+        "call": table(map(_call, rows("call"))),
+        "startup": table(map(_startup, rows("startup"))),
+        "decoder": table(_decoder(row) for row in rows(*DECODER_KINDS) if row["target"]),
+        "decoder-untuned": table(_decoder(row) for row in rows(*DECODER_KINDS) if not row["target"]),
+        "generate": table(map(_generate, rows("greedy", "sampled"))),
+        "kv-cache": table(line for row in rows("growth", "prefix") for line in _cache(row)),
     }
 
 
 def rewrite(page: str, results: Record) -> str:
     """The page with every marked table made anew, so that no figure of an earlier run is left."""
-    made = tables(results)
+    made = (paging.tables if "curves" in results else tables)(results)
     marked = {match[2] for match in MARKED.finditer(page)}
     if not marked or marked - made.keys():
         raise ValueError(f"the page marks {sorted(marked)}; mark some of {list(made)} with <!-- begin/end NAME -->")
@@ -187,9 +182,13 @@ def rewrite(page: str, results: Record) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     parser.add_argument("results", type=Path, help="the JSON that `python -m benchmarks` wrote")
-    parser.add_argument("--page", type=Path, default=PAGE)
+    parser.add_argument("--page", type=Path)
     args = parser.parse_args()
-    args.page.write_text(rewrite(args.page.read_text("utf-8"), json.loads(args.results.read_text())), "utf-8")
+    results = json.loads(args.results.read_text())
+    page = args.page or (PAGE.with_name("memory.md") if "curves" in results else PAGE)
+    page.write_text(rewrite(page.read_text("utf-8"), results), "utf-8")
+    if "curves" in results:
+        page.with_name("paging.svg").write_text(paging.picture(results))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,9 @@
-"""Rank sentences against a query with all-MiniLM-L6-v2, a 90 MB download from the Hugging Face hub."""
+"""Rank sentences against a query with all-MiniLM-L6-v2, a 90 MB download from the Hugging Face hub.
+
+Then do it again in a third of the memory that the model takes, with the same bits for an answer.
+"""
+
+import os
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -17,12 +22,13 @@ SENTENCES = [
 ]
 
 
-def open_session(path: str) -> cudaep.Session:
+def open_session(path: str) -> tuple[cudaep.Session, str | None]:
+    """And the device to ask for, where that is not the default."""
     try:
-        return cudaep.Session(path)
+        return cudaep.Session(path), None
     except cudaep.DeviceError as error:
         print(f"No GPU can be used: {error}\nUsing the emulator, which runs the same kernels slowly on the CPU.\n")
-        return cudaep.Session(path, device="emulator")
+        return cudaep.Session(path, device="emulator"), "emulator"
 
 
 def tokenize(tokenizer_path: str, texts: list[str]) -> dict[str, np.ndarray]:
@@ -44,15 +50,22 @@ def embed(session: cudaep.Session, batch: dict[str, np.ndarray]) -> np.ndarray:
 
 def main() -> None:
     batch = tokenize(hf_hub_download(REPOSITORY, "tokenizer.json"), [QUERY, *SENTENCES])
-    with open_session(hf_hub_download(REPOSITORY, "onnx/model.onnx")) as session:
+    path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
+    session, device = open_session(path)
+    with session:
+        embeddings = embed(session, batch)
+    print(QUERY)
+    for score, sentence in sorted(zip(embeddings[1:] @ embeddings[0], SENTENCES, strict=True), reverse=True):
+        print(f"  {score:6.3f}  {sentence}")
+
+    limit = os.path.getsize(path) // 3
+    with cudaep.Session(path, memory_limit=limit, device=device) as session:
         session.warm_up(batch)  # compiles and captures, so that the next call is one graph launch
-        query, *sentences = embed(session, batch)
-        print(QUERY)
-        for score, sentence in sorted(zip(np.dot(sentences, query), SENTENCES, strict=True), reverse=True):
-            print(f"  {score:6.3f}  {sentence}")
-        print("\nMetrics")
-        for name, value in session.metrics().as_dict().items():
-            print(f"  {name:20}{value:>12,}")
+        same = np.array_equal(embed(session, batch), embeddings)
+        print(f"\nUnder a limit of {limit:,} bytes, the answer is {'the same, bit for bit' if same else 'DIFFERENT'}.")
+        metrics = session.metrics()
+    for name in "resident_bytes", "streamed_bytes", "mapped_bytes", "peak_device_bytes", "captures", "replays":
+        print(f"  {name:20}{getattr(metrics, name):>12,}")
 
 
 if __name__ == "__main__":

@@ -52,4 +52,5 @@ def test_the_quickstart_ranks_sentences(device):
     printed = subprocess.check_output([sys.executable, QUICKSTART], env=environment, text=True)
     assert ("Using the emulator" in printed) == (device == "emulator")
     assert "A GPU speeds up" in re.findall(r"^ +-?\d\.\d{3} .*", printed, re.MULTILINE)[0]
+    assert "the same, bit for bit" in printed and re.search(r"streamed_bytes +[1-9]", printed)
     assert re.search(r"replays +1\n", printed)

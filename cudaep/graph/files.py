@@ -1,5 +1,6 @@
 """A model's file, held open, that notices when it is no longer what was opened."""
 
+import contextlib
 import os
 import stat
 import time
@@ -55,6 +56,12 @@ class File:
             return not self._stamp_tells or _stamp(os.stat(self.path)) != self._stamp
         except OSError:
             return True
+
+    def refuse_if_replaced(self) -> None:
+        """The open bytes would still be right, but are no longer the model that the path names."""
+        with contextlib.suppress(OSError):
+            if not os.path.samestat(os.stat(self.path), self._opened):
+                raise ModelError(f"{self.path} was replaced after the model was opened. Open the model again.")
 
     def descriptor(self) -> int:
         """For reading without `read_into`, until the file is closed. Call `verify` afterwards."""

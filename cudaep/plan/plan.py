@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from cudaep.dtypes import DType
 from cudaep.plan.sizes import Dim, Guard, Shape, Size
-from cudaep.plan.steps import Address, Given, Scratch, Step, buffers_of
-from cudaep.plan.weights import Weight
+from cudaep.plan.steps import Address, Given, Scratch, Step
 
 SCRATCH = Given("scratch")
 
@@ -30,8 +29,3 @@ class Plan:
     updated: frozenset[int] = frozenset()  # the outputs that are written through the input bound to them
     # For each symbol that is the size of one axis of one input and nothing else, by its index: that input and axis.
     lone_axes: Mapping[int, tuple[int, int]] = field(default_factory=dict)
-
-    @property
-    def weights(self) -> list[Weight]:
-        """In order of first use."""
-        return list({b: None for step in self.steps for b in buffers_of(step) if isinstance(b, Weight)})

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from cudaep.device.interface import Device, Graph, Program, Registers, Stream
 from cudaep.errors import CaptureError
+from cudaep.graph.files import File
 from cudaep.kernels import clock
 from cudaep.plan.steps import Given, Kernel, Launch, Operand, Step
 from cudaep.plan.weights import Weight
@@ -30,8 +31,12 @@ class _FromDisk:
     def __init__(self, loader: Loader, segments: Sequence[Segment], programs: Sequence[Program]) -> None:
         self._loader, self._programs = loader, programs
         self._loads = [_loads(segment.fetches) for segment in segments]
+        pieces = (piece for segment in segments for visit in segment.fetches for piece in visit.use.weight.pieces)
+        self._files = {piece.stored.source for piece in pieces if isinstance(piece.stored.source, File)}
 
     def launch(self, stream: Stream, registers: Registers) -> None:
+        for file in self._files:
+            file.refuse_if_replaced()
         for loads, program in zip(self._loads, self._programs, strict=True):
             for addresses in loads:
                 stream.wait()

@@ -240,7 +240,7 @@ def test_weights_past_the_host_limit_stay_on_disk(emulator):
     assert "'table': steps only look up rows" in text and "fits neither" in text
 
 
-@pytest.mark.parametrize("harm", ["truncate", "overwrite", "unreadable"])
+@pytest.mark.parametrize("harm", ["truncate", "overwrite", "replace", "unreadable"])
 def test_a_file_that_fails_during_paging_raises(harm, tmp_path):
     path, data = tmp_path / "model.onnx", tmp_path / "weights"
     onnx.save(layers((256,) * 5), path, save_as_external_data=True, location=data.name)
@@ -250,6 +250,9 @@ def test_a_file_that_fails_during_paging_raises(harm, tmp_path):
             os.truncate(data, 600_000)
         elif harm == "overwrite":
             data.write_bytes(bytes(data.stat().st_size))
+        elif harm == "replace":
+            (tmp_path / "new").write_bytes(data.read_bytes())
+            (tmp_path / "new").replace(data)
         else:
             for weight in session._engine._holder.placement.weights(Place.DISK):
                 if isinstance(source := weight.pieces[0].stored.source, File):
@@ -272,6 +275,14 @@ def test_a_model_that_does_not_fit_the_card_pages_and_says_so_once(emulator):
             assert np.array_equal(session.run(feed)["y"], wanted)
         assert session.metrics().moves == 1
     assert len(said) == 1
+
+
+def test_run_closes_its_kept_sessions_before_it_pages(emulator, recwarn):
+    device = emulator(capacity=24 * MIB)
+    for graph in layers((512,) * 6, np.float64), layers((512,) * 7, np.float64):
+        cudaep.run(graph, ids(2))
+    assert device.used_bytes() == 20 * MIB and not recwarn
+    cudaep.clear_sessions()
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from cudaep.plan.plan import output_buffer
 from cudaep.plan.sizes import key
 from cudaep.plan.steps import Address, buffers_of, operands_of
 from cudaep.plan.traits import Traits
+from cudaep.residency.uses import uses_of
 from cudaep.runtime.planner import Example, Planner
 from tests.models import draw, model
 
@@ -48,7 +49,7 @@ def plan(proto, past, total, traits=H100):
 def test_a_symbolic_head_size_still_gives_a_plan_at_load():
     with contextlib.closing(open_model(decoder())) as opened:
         _, nominal = Planner(opened.model, H100, False).try_out()
-    assert len(nominal.weights) == 2
+    assert [use.looked_up for use in uses_of(nominal.steps)] == [True, True]  # the rotary tables
 
 
 def test_a_shared_buffer_is_written_through_its_input_whatever_the_total():

@@ -1,0 +1,25 @@
+"""The peer: one token of the 8B model under Accelerate's offloading, with drawn weights."""
+
+import torch
+import transformers as hf
+from accelerate import dispatch_model, infer_auto_device_map
+
+from benchmarks.paging.curve import median_ms
+
+LLAMA_8B = hf.LlamaConfig(
+    hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8,
+    num_hidden_layers=32, vocab_size=128256,
+)  # fmt: skip
+
+
+@torch.no_grad()
+def token_ms(limit: int, context: int) -> float:
+    with torch.device("cuda"):
+        model = hf.AutoModelForCausalLM.from_config(LLAMA_8B, dtype=torch.bfloat16).eval()
+    model = model.cpu()
+    torch.cuda.empty_cache()
+    places = infer_auto_device_map(model, {0: limit, "cpu": "100GiB"}, model._no_split_modules)
+    model = dispatch_model(model, places)
+    cache = model(torch.randint(1000, 20_000, (1, context - 1), device="cuda")).past_key_values
+    token = torch.tensor([[1000]], device="cuda")
+    return median_ms(lambda: model(token, past_key_values=cache).logits.cpu())[0]

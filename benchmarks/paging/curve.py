@@ -1,0 +1,127 @@
+"""One workload under limits from the smallest that works to a full fit."""
+
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+import cudaep
+from benchmarks import decoding, feeds
+from benchmarks.decoding import Case, Tensors
+from benchmarks.results import Record
+from benchmarks.rows import DECODER_KINDS, Row
+
+SHARES = (0.25, 0.5, 0.75, 0.9)  # of the weights that a run reads whole
+SLOWDOWN = 1.15
+OVERHEAD_DRIFT_BYTES = 32 << 20  # graphs with copies are larger, and NVML counts in granules
+SAMPLE_SECONDS = 0.05
+FEWEST_SAMPLES = 3
+
+
+def median_ms(run: Callable[[], object]) -> tuple[float, int]:
+    """And the number of calls."""
+    times: list[float] = []
+    while sum(times) < SAMPLE_SECONDS or len(times) < FEWEST_SAMPLES:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3, len(times)
+
+
+def link_rate(nbytes: int = 256 << 20) -> float:
+    """Bytes a second, from pinned memory."""
+    source = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+    target = source.to(decoding.DEVICE)
+    return nbytes / median_ms(lambda: target.copy_(source))[0] * 1e3
+
+
+def _tensors(row: Row, path: Path) -> tuple[Tensors, Tensors]:
+    if row.kind in DECODER_KINDS:
+        return Case.of(row, path).tensors()
+    inputs, outputs = (
+        {name: torch.from_numpy(array).to(decoding.DEVICE) for name, array in arrays.items()}
+        for arrays in (feeds.random_feed(row, path), feeds.blank_output(row, path))
+    )
+    return inputs, outputs
+
+
+class Curve:
+    """The resident run is measured first, and every other is held to its bits."""
+
+    def __init__(self, row: Row, path: Path, rate: float) -> None:
+        self._path, self._rate = path, rate
+        self._inputs, self._outputs = _tensors(row, path)
+        self.resident = self._measure(None)
+        self._expected = self._bits()
+
+    def points(self, limits: Sequence[int] = ()) -> Iterator[Record]:
+        """At those limits, or else along the whole curve."""
+        if not limits:
+            least = self._least()
+            yield least
+            whole = self.resident["resident_bytes"] - least["mapped_bytes"]
+            shares = (self._scratch_bytes + int(share * whole) for share in SHARES)
+            limits = [*(limit for limit in shares if limit > least["limit"]), self.resident["full_fit"]]
+        for limit in limits:
+            yield self._judged(self._measure(limit))
+
+    @property
+    def _scratch_bytes(self) -> int:
+        return int(self.resident["device_bytes"] - self.resident["resident_bytes"])
+
+    def _bits(self) -> list[torch.Tensor]:
+        return [tensor.cpu().view(torch.uint8) for tensor in self._outputs.values()]
+
+    def _least(self) -> Record:
+        """A refusal names the limit for the nominal shapes, and a second one that for these."""
+        limit = 1
+        while True:
+            try:
+                return self._judged(self._measure(limit))
+            except cudaep.OutOfMemoryError as error:
+                found = re.search(r"smallest limit that works is ([\d,]+)", str(error))
+                if not found or (named := int(found[1].replace(",", ""))) <= limit:
+                    raise
+                limit = named
+
+    def _measure(self, limit: int | None) -> Record:
+        with cudaep.Session(self._path, memory_limit=limit, progress=False) as session:
+
+            def run() -> None:
+                session.run(self._inputs, out=self._outputs)
+
+            run()
+            run()
+            next(iter(self._outputs.values())).fill_(torch.nan)
+            for _ in range(2):  # again if the weights took back what the nominal shapes had reserved
+                before = session.metrics()
+                ms, runs = median_ms(run)
+                after = session.metrics()
+                if after.invalidations == before.invalidations:
+                    break
+        return {
+            "limit": limit,
+            "ms": ms,
+            "waited_ms": (after.weight_wait_microseconds - before.weight_wait_microseconds) / runs / 1e3,
+            "one_launch": after.replays - before.replays == runs,
+            "full_fit": after.device_bytes * 101 // 100 + (8 << 20),  # with room for the nominal shapes' scratch
+            **{name: value for name, value in after.as_dict().items() if "bytes" in name},
+        }
+
+    def _judged(self, point: Record) -> Record:
+        resident = self.resident
+        unavoidable = resident["resident_bytes"] - point["mapped_bytes"] - (point["limit"] - self._scratch_bytes)
+        floor_ms = max(resident["ms"], unavoidable / self._rate * 1e3)
+        overheads = point["overhead_bytes"], resident["overhead_bytes"]
+        checks = {
+            "the outputs differ from the resident run's": all(map(torch.equal, self._bits(), self._expected)),
+            "a run took more than one launch": point["one_launch"],
+            "the ledger passed the limit": point["peak_device_bytes"] <= point["limit"],
+            "NVML disagrees with the ledger": None not in overheads
+            and abs(overheads[0] - overheads[1]) <= OVERHEAD_DRIFT_BYTES,
+        }
+        failures = [failure for failure, holds in checks.items() if not holds]
+        return point | {"floor_ms": floor_ms, "within_target": point["ms"] <= SLOWDOWN * floor_ms, "failures": failures}
