@@ -1,5 +1,6 @@
 """How a decoder's rows are fed and timed: tensors on the GPU, and a cache that is updated in place."""
 
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -133,6 +134,7 @@ def _rehearse(case: Case, bind: Bind) -> None:
 def _time(case: Case, bind: Bind) -> tuple[float, list[Array]]:
     step, calls, outputs = bound(case, bind)
     if case.stepwise:
+        gc.collect()  # a full collection in a process with PyTorch takes as long as eighty steps
         start = time.perf_counter()
         for call in calls:
             step(call)

@@ -125,7 +125,7 @@ def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[i
         return []
     tiled: list[tuple[int | None, ManyTokens]] = []
     few = FewTokens.tokens
-    if w.scales is not None and (w.features * w.depth <= 4 * SMALL_WEIGHT or w.depth <= SHORT_DEPTH):
+    if w.scales is not None and (w.features * w.depth < 4 * SMALL_WEIGHT or w.depth <= SHORT_DEPTH):
         few *= 4  # too few tiles, or too short ones, to fill a ring
     elif w.scales is not None:  # expanding the weights for cuBLASLt moves nine times their bytes
         few *= 2
