@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from cudaep.cancellation import checkpoint
 from cudaep.device.interface import Device, Stream
 from cudaep.memory.arena import Allocator, Arena, open_arena, round_up, unit_of
 from cudaep.memory.governor import Account, Role
@@ -69,6 +70,7 @@ class Heaps:
                     if block in intact:
                         self.filled.add(block)
         for heap in self._heaps:
+            checkpoint()
             if heap.arena is None:
                 most = max(heap.nbytes, HEAP_BYTES)
                 heap.arena = open_arena(self._device, self._account, Role.WEIGHTS, self._allocator, most)

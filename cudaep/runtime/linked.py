@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cudaep.cancellation import checkpoint
 from cudaep.device.interface import Device, Program, Registers
 from cudaep.dtypes import DType
 from cudaep.errors import OutOfMemoryError
@@ -61,6 +62,7 @@ class Linked:
         _require_addressable(hint(plan.scratch_bytes))
         for dtype, shape in plan.outputs:
             _require_addressable(math.prod(hints(shape)) * dtype.itemsize)
+        checkpoint()
         bases: dict[Reading, Given] = {}
 
         def locate(address: Address) -> Operand:
@@ -87,6 +89,7 @@ class Linked:
         for reading in clock.READINGS.values():
             for operand in operands_of(reading):
                 tape.register(operand)
+        checkpoint()
         self.arithmetic = tape.finish()
         self._bases, self.uses = bases, uses_of(self._steps)
         self._binding: Binding | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cudaep import dtypes
+from cudaep.cancellation import checkpoint
 from cudaep.dtypes import Array
 from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.fusion import fuse
@@ -146,6 +147,7 @@ class Planner:
     def finish(self, outputs: list[Value], input_names: Sequence[str], trace: Trace, symbols: Sequence[Size]) -> Plan:
         outputs = fuse(outputs, self._traits)
         steps, in_place, updated = schedule(outputs, input_names, self._traits, self._tf32, self.faults)
+        checkpoint()
         offsets, scratch_bytes = place(steps, in_place)
         homes = {buffer: Address(SCRATCH, offset) for buffer, offset in offsets.items()}
         homes |= {buffer: Address(output) for buffer, output in in_place.items()}

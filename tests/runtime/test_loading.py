@@ -45,6 +45,14 @@ def head_start(monkeypatch):
     monkeypatch.setattr(landing, "LEAST_MODEL_BYTES", 0)
 
 
+@pytest.fixture
+def interruptible():
+    """A job that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def answer(graph, **options):
     with cudaep.Session(graph, **options) as session:
         return session.run(X)["y"]
@@ -137,6 +145,7 @@ def test_a_head_start_gives_way_when_the_device_is_full(path, emulator, head_sta
 @pytest.mark.parametrize("weight_load", WAYS)
 @pytest.mark.parametrize("moment", ["before", "first report", "last report"])
 @pytest.mark.parametrize("interruption", [cudaep.CancelledError, KeyboardInterrupt])
+@pytest.mark.usefixtures("interruptible")
 def test_cancelling_is_never_a_fallback_or_a_success(interruption, moment, weight_load, path, device, head_start):
     answer(path)
     before, cancel = held(device), threading.Event()
