@@ -17,6 +17,7 @@ from benchmarks.rows import DECODER_KINDS, Row
 SHARES = (0.25, 0.5, 0.75, 0.9)  # of the weights that a run reads whole
 SLOWDOWN = 1.15
 OVERHEAD_DRIFT_BYTES = 32 << 20  # graphs with copies are larger, and NVML counts in granules
+SLACK_BYTES = 8 << 20  # a full fit's heaps may round differently
 SAMPLE_SECONDS = 0.05
 FEWEST_SAMPLES = 3
 
@@ -64,7 +65,7 @@ class Curve:
             yield least
             whole = self.resident["resident_bytes"] - least["mapped_bytes"]
             shares = (self._scratch_bytes + int(share * whole) for share in SHARES)
-            limits = [*(limit for limit in shares if limit > least["limit"]), self.resident["full_fit"]]
+            limits = [*(limit for limit in shares if limit > least["limit"]), self.resident["device_bytes"] + SLACK_BYTES]
         for limit in limits:
             yield self._judged(self._measure(limit))
 
@@ -96,18 +97,14 @@ class Curve:
             run()
             run()
             next(iter(self._outputs.values())).fill_(torch.nan)
-            for _ in range(2):  # again if the weights took back what the nominal shapes had reserved
-                before = session.metrics()
-                ms, runs = median_ms(run)
-                after = session.metrics()
-                if after.invalidations == before.invalidations:
-                    break
+            before = session.metrics()
+            ms, runs = median_ms(run)
+            after = session.metrics()
         return {
             "limit": limit,
             "ms": ms,
             "waited_ms": (after.weight_wait_microseconds - before.weight_wait_microseconds) / runs / 1e3,
             "one_launch": after.replays - before.replays == runs,
-            "full_fit": after.device_bytes * 101 // 100 + (8 << 20),  # with room for the nominal shapes' scratch
             **{name: value for name, value in after.as_dict().items() if "bytes" in name},
         }
 

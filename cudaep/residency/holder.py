@@ -112,11 +112,11 @@ class Holder:
     def would_take_back(self, freed: int) -> bool:
         """Whether, with so many more bytes, a move would be worth its while."""
         room = self._bounds(-freed)[0]
-        return room > self._room and (room >= self._room + 2 * self._step or self._all_fit(room))
+        return room > self._room and (room >= self._room + 2 * self._margin or self._all_fit(room))
 
     def take_back(self) -> None:
         room = self._bounds(0)[0]
-        choice = self._choose(self._runs, room if self._all_fit(room) else room - self._step)
+        choice = self._choose(self._runs, room if self._all_fit(room) else room - self._margin)
         if choice.footprint <= room:
             self._move(choice)
         self._room = room
@@ -137,6 +137,11 @@ class Holder:
         free, total = host_memory()
         limit = self._options.host_limit_bytes(total)
         return free // 2 if limit is None else limit
+
+    @property
+    def _margin(self) -> int:
+        """What the weights leave alone, where the room keeps changing by a little."""
+        return self._step if self._account.limit is None or self._account.held(Tier.DEVICE, Role.KV) else 0
 
     @property
     def _held(self) -> int:

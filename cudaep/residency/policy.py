@@ -49,6 +49,16 @@ def _placement(places: dict[Weight, Place], ring_bytes: int) -> Placement:
     return Placement(places, ring_bytes, {weight: _REASONS[place] for weight, place in places.items()})
 
 
+def _filled(places: dict[Weight, Place], room: int) -> dict[Weight, Place]:
+    """The last weight to go seldom frees just what was lacking, so smaller ones stay in the rest."""
+    places = dict(places)
+    for weight, place in places.items():
+        if place in (Place.STREAM, Place.DISK) and aligned(weight.nbytes) <= room:
+            places[weight] = Place.KEEP
+            room -= aligned(weight.nbytes)
+    return places
+
+
 def keep_all(demand: Demand) -> Placement:
     cheap, costly = _order(demand)
     return _placement(dict.fromkeys(reversed(cheap + costly), Place.KEEP), 0)
@@ -77,5 +87,7 @@ def by_bytes(demand: Demand) -> Placement:
         ample = min(2 * widest, flowing)
         # A ring too small to overlap the copies with the steps is still better than giving up the costly weights.
         if room >= (ample if count < len(cheap) else widest) and room >= (least := demand.least_ring(places)):
-            return _placement(places, max(least, min(ample, room)))
+            ring = max(least, min(ample, room))
+            filled = _filled(places, room - ring)
+            return _placement(filled if demand.least_ring(filled) <= ring else places, ring)
     return min(resident, _placement(places, demand.least_ring(places)), key=lambda each: each.device_bytes)

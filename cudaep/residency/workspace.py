@@ -15,6 +15,7 @@ class Workspace:
     def __init__(self, arena: Arena, stream: Stream, holder: Holder, forget: Callable[[], None]) -> None:
         self._arena, self._stream, self._holder, self._forget = arena, stream, holder, forget
         self._runs = self._most = 0
+        self._first = True
 
     def address(self, nbytes: int) -> int:
         """Of at least so many bytes. Their contents last for one run."""
@@ -24,6 +25,10 @@ class Workspace:
         finally:
             if self._arena.address != before:
                 self._forget()
+        if self._first:  # until now, the weights have left room for the nominal shapes
+            self._first = False
+            if self._holder.paging and self._holder.would_take_back(0):
+                self._holder.take_back()
         return self._arena.address
 
     def count_run(self, nbytes: int) -> None:

@@ -47,12 +47,14 @@ def placed(device_bytes, host_bytes=1 << 40):
 def test_little_more_than_the_unavoidable_bytes_are_streamed(budget):
     placement = placed(budget * MIB)
     assert placement.device_bytes <= budget * MIB and placement.nbytes(Place.MAP) == 1002 * MIB
-    assert placement.nbytes(Place.STREAM) <= 1.12 * (WHOLE - budget * MIB)
+    assert placement.nbytes(Place.STREAM) <= 1.1 * (WHOLE - budget * MIB)
 
 
-def test_a_smaller_budget_only_takes_the_last_kept_weights():
+def test_a_smaller_budget_only_changes_the_last_kept_weights():
     kept = [placed(budget * MIB).weights(Place.KEEP) for budget in range(300, 16000, 500)]
-    assert all(fewer == more[: len(fewer)] for fewer, more in itertools.pairwise(kept))
+    for fewer, more in itertools.pairwise(kept):
+        changed = [own for own, other in zip(fewer, more, strict=False) if own != other]
+        assert sum(own.nbytes for own in changed) < 1002 * MIB and set(changed) <= set(fewer[-12:])
 
 
 def test_few_streamed_weights_are_spread_over_the_run():
