@@ -4,6 +4,9 @@
 // memory. Its warps form a grid of QUERY_WARPS by KEY_WARPS: each has ROW_TILES times 16 queries, and
 // KEY_GROUPS times 16 keys of every tile. attention.py defines the tile's constants.
 //
+// With WARPGROUPS, four warps multiply together, straight from swizzled tiles. Other warpgroups on the
+// multiprocessor keep the tensor cores busy while one weighs its scores.
+//
 // In every fragment of sums, element i of a lane lies in row lane / 4 + 8 * (i / 2) and in column
 // 2 * (lane % 4) + i % 2. So a lane has two rows of each 16, which it shares with three others.
 
@@ -12,8 +15,11 @@
 constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS;
 constexpr int WARP_QUERIES = 16 * ROW_TILES, TILE_QUERIES = WARP_QUERIES * QUERY_WARPS;
 constexpr int WARP_KEYS = 16 * KEY_GROUPS, TILE_KEYS = WARP_KEYS * KEY_WARPS;
+constexpr int TEAM_QUERIES = WARPGROUPS ? 64 : WARP_QUERIES;  // of the warps that multiply together
 constexpr int VALUE_TILES = VALUE_SIZE / 8;
-constexpr int V_PITCH = (PADDED<VALUE_CHUNKS> + 1) * CHUNK, Q_PITCH = K_PITCH > V_PITCH ? K_PITCH : V_PITCH;
+constexpr int K_PITCH = WARPGROUPS ? HEAD_SIZE : ODD_PITCH<HEAD_CHUNKS>;
+constexpr int V_PITCH = WARPGROUPS ? VALUE_SIZE : ODD_PITCH<VALUE_CHUNKS>;
+constexpr int Q_PITCH = K_PITCH > V_PITCH ? K_PITCH : V_PITCH;
 
 // One warp's softmax over the keys that it has seen so far.
 struct alignas(16) Partial {
@@ -29,11 +35,11 @@ struct Stage {
 
 struct Shared {
     T q[TILE_QUERIES][Q_PITCH];  // and in the end the output
-    f32 key_mask[2][TILE_KEYS];
     union {
         Stage stages[STAGES];
         Partial partials[KEY_WARPS > 1 ? THREADS - 32 * QUERY_WARPS : 1];
     };
+    f32 key_mask[2][TILE_KEYS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "attention.py counts shared memory differently");
 
@@ -103,8 +109,21 @@ __device__ __forceinline__ void weigh(f32 (&scores)[ROW_TILES][TILES][4], Partia
     }
 }
 
-// Adds weights times values. Sums of one product already lie as the left operand of the next needs
-// them, except that TF32 takes a lane's two columns as depths t and t + 4: v's rows are read to match.
+// The weights as one step's left operand. Sums of one product already lie as the next needs them, except
+// that TF32 takes a lane's two columns as depths t and t + 4: v's rows are read to match.
+template <int TILES>
+__device__ __forceinline__ void pack(u32 (&words)[4], const f32 (&weights)[TILES][4], int step) {
+    EACH(i, 4) {
+        if constexpr (NARROW) {
+            const f32* pair = &weights[2 * step + i / 2][i % 2 * 2];
+            words[i] = bit_cast<u32>(narrow<T>({pair[0], pair[1]}));
+        } else {
+            words[i] = bit_cast<u32>(weights[step][i % 2 * 2 + i / 2]);
+        }
+    }
+}
+
+// Adds weights times values.
 template <int GROUPS>
 __device__ __forceinline__ void gather(const f32 (&weights)[ROW_TILES][2 * GROUPS][4], Partial& partial,
                                        const Stage& stage, int at) {
@@ -116,15 +135,7 @@ __device__ __forceinline__ void gather(const f32 (&weights)[ROW_TILES][2 * GROUP
     for (int m = 0; m < ROW_TILES; ++m)
 #pragma unroll
         for (int step = 0; step < STEPS; ++step) {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) {
-                if constexpr (NARROW) {
-                    const f32* pair = &weights[m][2 * step + i / 2][i % 2 * 2];
-                    words[i] = bit_cast<u32>(narrow<T>({pair[0], pair[1]}));
-                } else {
-                    words[i] = bit_cast<u32>(weights[m][step][i % 2 * 2 + i / 2]);
-                }
-            }
+            pack(words, weights[m], step);
             left[m][step] = Left(words);
         }
 #pragma unroll
@@ -157,15 +168,13 @@ __device__ __forceinline__ void gather(const f32 (&weights)[ROW_TILES][2 * GROUP
     }
 }
 
-// Takes in GROUPS times 16 keys: those from `at` in the tile that begins with key `first`. Only a
-// single group may hold keys that some of the warp's queries do not see.
-template <int GROUPS>
-__device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const Stage& stage, const f32* key_mask,
-                                       int first, int at) {
-    f32 scores[ROW_TILES][2 * GROUPS][4];
-    score<GROUPS>(scores, in, stage, at);
+// Turns products into scores, for the keys from `at` in the tile that begins with key `first`. Only at an EDGE
+// may there be keys that some of the warp's queries do not see.
+template <bool EDGE, int TILES>
+__device__ __forceinline__ void apply_rules(f32 (&scores)[ROW_TILES][TILES][4], const Inputs& in, const f32* key_mask,
+                                            int first, int at) {
 #pragma unroll
-    for (int n = 0; n < 2 * GROUPS; ++n) {
+    for (int n = 0; n < TILES; ++n) {
         const int column = at + 8 * n + threadIdx.x % 4 * 2;
         Pack<f32, 2> biases = {};
         if (KEY_MASK) biases = load<2>(key_mask + column);
@@ -173,16 +182,50 @@ __device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const
         for (int i = 0; i < 4 * ROW_TILES; ++i) {
             const int key = first + column + i % 2;
             const int query = in.first_query + i / 2 * 8;
-            const bool live = GROUPS > 1 || (key < in.sequence.until(query) &&
-                                             (LEFT < 0 || key >= in.sequence.from(query)));
+            const bool live = !EDGE || (key < in.sequence.until(query) && (LEFT < 0 || key >= in.sequence.from(query)));
             f32 bias = biases.v[i % 2];
             if (FULL_MASK && live) bias = convert<f32>(in.mask_rows[i / 4][i / 2 % 2][key * in.mask_key_stride]);
             const bool filled = live && query < in.queries && in.choices.fills(query, key);
             scores[i / 4][n][i % 4] = score_of(scores[i / 4][n][i % 4], bias, live, filled);
         }
     }
+}
+
+// Takes in GROUPS times 16 keys. Only a single group may be at an edge.
+template <int GROUPS>
+__device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const Stage& stage, const f32* key_mask,
+                                       int first, int at) {
+    f32 scores[ROW_TILES][2 * GROUPS][4];
+    score<GROUPS>(scores, in, stage, at);
+    apply_rules<GROUPS == 1>(scores, in, key_mask, first, at);
     weigh(scores, partial);
     gather<GROUPS>(scores, partial, stage, at);
+}
+
+// The same for a warpgroup and a whole stage. It calls `meanwhile` while the first product runs.
+template <class Work>
+__device__ __forceinline__ void attend_together(Partial& partial, const Inputs& in, Descriptor<T, Q_PITCH> q,
+                                                const Stage& stage, const f32* key_mask, int first, bool edge,
+                                                Work meanwhile) {
+    const Descriptor k(stage.k);
+    f32 scores[ROW_TILES][2 * KEY_GROUPS][4] = {};
+    open_products();
+    EACH(step, DEPTH_STEPS) start_product<T>(scores[0], q.at(0, 16 * step), k.at(0, 16 * step), step > 0);
+    commit_products();
+    meanwhile();
+    wait_for_products(scores[0]);
+
+    if (edge) apply_rules<true>(scores, in, key_mask, first, 0);
+    else apply_rules<false>(scores, in, key_mask, first, 0);
+    weigh(scores, partial);
+
+    const Descriptor v(stage.v);
+    u32 weights[KEY_GROUPS][4];
+    EACH(step, KEY_GROUPS) pack(weights[step], scores[0], step);
+    open_products(partial.values[0], weights);
+    EACH(step, KEY_GROUPS) start_product<T>(partial.values[0], weights[step], v.at(16 * step, 0));
+    commit_products();
+    wait_for_products(partial.values[0]);
 }
 
 // Adds another warp's share of the keys.
@@ -218,7 +261,8 @@ __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH
 #pragma unroll
         for (int n = 0; n < VALUE_TILES; ++n) {
             const f32* pair = &partial.values[row / 2][n][row % 2 * 2];
-            store(&tile[8 * row + lane / 4][8 * n + lane % 4 * 2], narrow<T>({pair[0] * factor, pair[1] * factor}));
+            store(place_in(tile + 8 * row, lane / 4, 8 * n + lane % 4 * 2),
+                  narrow<T>({pair[0] * factor, pair[1] * factor}));
         }
     }
     __syncwarp();
@@ -228,7 +272,7 @@ __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH
 #pragma unroll 1
             for (int i = 0; spoilt & 1 && i < 2 * VALUE_TILES; ++i) {
                 const int column = i / 2 * 8 + lane % 4 * 2 + i % 2;
-                tile[row][column] = convert<T>(zeros_times(v, keys, column));
+                *place_in(tile, row, column) = convert<T>(zeros_times(v, keys, column));
             }
         __syncwarp();
     }
@@ -241,13 +285,13 @@ __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH
 #pragma unroll
         for (int skip = 0; skip < VALUE_CHUNKS; skip += WIDTH)
             if (base + row < count && chunk + skip < VALUE_CHUNKS)
-                ((uint4*)target)[skip] = ((const uint4*)tile[base + row])[chunk + skip];
+                ((uint4*)target)[skip] = *(const uint4*)place_in(tile, base + row, (chunk + skip) * CHUNK);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention(PARAMETERS) {
     start_next_kernel();
     const Problem p = {ARGUMENTS};
-    Shared& shared = *(Shared*)dynamic_shared();
+    Shared& shared = *(Shared*)(WARPGROUPS ? swizzled_shared() : dynamic_shared());
     const int queries = p.queries;
 
     // Blocks of one head are neighbours, so that they find its keys and values in the L2 cache. But where later
@@ -264,7 +308,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     const int query_warp = threadIdx.x / 32 % QUERY_WARPS;
     const int key_warp = KEY_WARPS > 1 ? threadIdx.x / 32 / QUERY_WARPS : 0;
     const int warp_query = tile_query + query_warp * WARP_QUERIES;
-    const bool has_queries = warp_query < queries;
+    const int team_row = WARPGROUPS ? uniform(threadIdx.x / 128) * TEAM_QUERIES : query_warp * WARP_QUERIES;
+    const int team_query = tile_query + team_row;
     T(*const warp_tile)[Q_PITCH] = shared.q + query_warp * WARP_QUERIES;
 
     Inputs in = {warp_tile, {}, DENSE_MASK ? 1 : p.mask_key_stride, {p, {}}, {p, batch, head},
@@ -309,24 +354,36 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         EACH(i, 2 * ROW_TILES) start_with_sink(p, head, partial.peak[i / 2][i % 2], partial.total[i / 2][i % 2]);
     wait_for_copies<STAGES - 1>();
 
-    // Some of the warp's queries see the keys in the outer range, and all see those in the inner one.
-    const int last_query = min(warp_query + WARP_QUERIES, queries) - 1;
-    const int outer_from = sequence.from(warp_query), outer_until = sequence.until(last_query);
-    const int inner_from = sequence.from(last_query), inner_until = sequence.until(warp_query);
+    // Some of the team's queries see the keys in the outer range, and all see those in the inner one.
+    const int last_query = min(team_query + TEAM_QUERIES, queries) - 1;
+    const int outer_from = sequence.from(team_query);
+    const int outer_until = team_query < queries ? sequence.until(last_query) : 0;
+    const int inner_from = sequence.from(last_query), inner_until = sequence.until(team_query);
 #pragma unroll 1
     for (u32 tile = 0; begin + int(tile * TILE_KEYS) < end; ++tile) {
         const int first = begin + tile * TILE_KEYS;
         f32* key_mask = shared.key_mask[tile % 2];
         if (holds_mask) key_mask[threadIdx.x] = convert<f32>(next_mask);
         if (tile) wait_for_copies<STAGES - 2>();
+        if constexpr (WARPGROUPS) publish_tiles();
         __syncthreads();  // this tile has arrived, and no warp still reads the one before
-        fetch_mask(first + TILE_KEYS);
-        if (tile) fetch_keys(shared.stages[(tile - 1) % STAGES], first + (STAGES - 1) * TILE_KEYS);
-        if (!has_queries) continue;
-
+        const auto fetch_ahead = [&] {
+            fetch_mask(first + TILE_KEYS);
+            if (tile) fetch_keys(shared.stages[(tile - 1) % STAGES], first + (STAGES - 1) * TILE_KEYS);
+        };
         const Stage& stage = shared.stages[tile % STAGES];
         const int start = key_warp * WARP_KEYS;
-        if (KEY_GROUPS > 1 && first + start + WARP_KEYS <= inner_until && (LEFT < 0 || first + start >= inner_from)) {
+        const bool edge = first + start + WARP_KEYS > inner_until || (LEFT >= 0 && first + start < inner_from);
+        if constexpr (WARPGROUPS) {
+            const Descriptor q_tile(shared.q + team_row);
+            if (uniform(first < outer_until && (LEFT < 0 || first + TILE_KEYS > outer_from)))
+                attend_together(partial, in, q_tile, stage, key_mask, first, edge, fetch_ahead);
+            else
+                fetch_ahead();
+            continue;
+        }
+        fetch_ahead();
+        if (KEY_GROUPS > 1 && !edge && team_query < queries) {
             attend<KEY_GROUPS>(partial, in, stage, key_mask, first, start);
         } else {
 #pragma unroll 1
@@ -344,6 +401,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         for (int other = 0; other < KEY_WARPS - 1; ++other)
             merge(partial, shared.partials[threadIdx.x + other * 32 * QUERY_WARPS]);
     }
-    if (!has_queries) return;
-    finish(partial, warp_tile, {out[warp_query], out.stride}, last_query + 1 - warp_query, v, sequence.keys);
+    const int count = min(WARP_QUERIES, queries - warp_query);
+    if (count > 0) finish(partial, warp_tile, {out[warp_query], out.stride}, count, v, sequence.keys);
 }

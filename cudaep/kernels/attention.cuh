@@ -1,8 +1,8 @@
 // What the attention kernels share. attention_problem.py defines T and the constants not defined here.
 #pragma once
 
-#include "mma.cuh"
 #include "rows.cuh"
+#include "wgmma.cuh"
 
 constexpr bool NARROW = sizeof(T) == 2;
 
@@ -12,7 +12,7 @@ constexpr int CHUNK = 16 / sizeof(T);
 constexpr int HEAD_CHUNKS = HEAD_SIZE / CHUNK, VALUE_CHUNKS = VALUE_SIZE / CHUNK;
 template <int CHUNKS> constexpr int PADDED = CHUNKS + CHUNKS % 2;
 constexpr int DEPTH_STEPS = PADDED<HEAD_CHUNKS> / 2;
-constexpr int K_PITCH = (PADDED<HEAD_CHUNKS> + 1) * CHUNK;
+template <int CHUNKS> constexpr int ODD_PITCH = (PADDED<CHUNKS> + 1) * CHUNK;
 
 constexpr f32 LOG2E = 1.4426950408889634f, LOWEST = -3.4028234663852886e38f;
 
@@ -173,6 +173,7 @@ struct Fetcher {
     // Starts copying `count` rows, and fills the rest of the tile with zeros. The next tile is `step` rows on.
     template <int ROWS, int PITCH>
     __device__ __forceinline__ void fetch(T (&tile)[ROWS][PITCH], int count, int step = ROWS) {
+        static_assert(PITCH / CHUNK % 2 || AT_ONCE % 8 == 0, "rows are swizzled in eights");
         if (TEAM % WIDTH && row() >= AT_ONCE) return;
 #pragma unroll
         for (int left = 0; left < PADDED<CHUNKS>; left += WIDTH) {
@@ -182,7 +183,7 @@ struct Fetcher {
 #pragma unroll
             for (int base = 0; base < ROWS; base += AT_ONCE, source += AT_ONCE * stride)
                 if (base + AT_ONCE <= ROWS || base + row() < ROWS)
-                    copy_async(&tile[base + row()][at * CHUNK], source, base < wanted);
+                    copy_async(place_in(tile + base, row(), at * CHUNK), source, base < wanted);
         }
         skip(step);
     }

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 
 from cudaep.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
 from cudaep.kernels.attention_decode import decode
-from cudaep.kernels.attention_problem import Problem, Strided, padded_row_bytes
+from cudaep.kernels.attention_problem import Problem, padded_row_bytes
 from cudaep.plan.sizes import Dim, at_least, ceil_div, same
-from cudaep.plan.steps import Address, Launch, Scratch
+from cudaep.plan.steps import Address, Launch
 from cudaep.plan.traits import Traits
 
 LARGEST_HEAD = 256
 FEW_QUERIES = 8  # attention_decode.cu takes up to this many
+SHORT_QUERIES = 32  # up to here, a warpgroup's 64 rows would be too empty
+_TEAM_QUERIES = 2  # at most, in attention_append.cu
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Tile:
     key_groups: int  # and takes this many times 16 keys from each stage
     stages: int = 2
     resident_blocks: int = 1  # registers are capped so that this many blocks fit a multiprocessor
+    warpgroups: bool = False  # for Hopper's products. It takes one row tile, one key warp, and 64 or 128 keys
 
     @property
     def threads(self) -> int:
@@ -37,6 +40,8 @@ class Tile:
         """The size of `Shared` in attention.cu."""
         keys = 16 * self.key_groups * self.key_warps
         k_row, v_row = padded_row_bytes(dtype, head_size), padded_row_bytes(dtype, value_size)
+        if self.warpgroups:
+            k_row, v_row = head_size * dtype.itemsize, value_size * dtype.itemsize
         partials = (self.threads - 32 * self.query_warps) * self.row_tiles * (2 * value_size + 16)
         return self.queries * max(k_row, v_row) + 8 * keys + max(self.stages * keys * (k_row + v_row), partials)
 
@@ -76,6 +81,39 @@ def _shrunk(tile: Tile, dtype: DType, head_size: int, value_size: int, traits: T
     return tile
 
 
+def _warpgroup_tiles(problem: Problem, traits: Traits) -> list[Tile]:
+    """The usual tile, and any for the largest problems. There are none where Hopper's products do not apply."""
+    sizes = problem.dtype, problem.head_size, problem.value_size
+    if traits.arch != 90 or problem.dtype == FLOAT32 or sizes[1:] not in ((64, 64), (128, 128)):
+        return []
+    if problem.head_size == 64:
+        tiles = [Tile(4, 1, 1, 8, resident_blocks=3, warpgroups=True)]
+    else:
+        tiles = [Tile(4, 1, 1, 4, resident_blocks=2, warpgroups=True)]
+        if not (problem.full_mask or problem.choices):  # two warpgroups leave no registers for those
+            tiles.append(replace(tiles[0], query_warps=8))
+    return [tile for tile in tiles if tile.shared_bytes(*sizes) <= traits.shared_bytes]
+
+
+def _variants(problem: Problem, traits: Traits) -> list[tuple[Tile, Dim]]:
+    """Tiles, each with 1 where the sizes choose it and 0 elsewhere. A cache's capacity has no say."""
+    sizes = problem.dtype, problem.head_size, problem.value_size
+    small, large, large_from = _tiles(problem.dtype, problem.value_size, problem.rules.right >= 0)
+    small, large = _shrunk(small, *sizes, traits), _shrunk(large, *sizes, traits)
+
+    def loaded(share: int) -> Dim:
+        return at_least(problem.heads * ceil_div(problem.queries, 16), share * traits.multiprocessors)
+
+    is_long = at_least(problem.queries, SHORT_QUERIES + 1)
+    match _warpgroup_tiles(problem, traits):
+        case [usual, largest]:
+            is_largest = is_long * loaded(5 * LARGE_FROM)
+            return [(small, 1 - is_long), (usual, is_long - is_largest), (largest, is_largest)]
+        case [usual]:
+            return [(small, 1 - is_long), (usual, is_long)]
+    return [(small, 1 - loaded(large_from)), (large, loaded(large_from))]
+
+
 def supports(dtype: DType, head_size: int, value_size: int, traits: Traits) -> bool:
     return (
         (dtype == FLOAT16 or (dtype in (BFLOAT16, FLOAT32) and traits.arch >= 80))
@@ -94,40 +132,29 @@ def attention(problem: Problem, traits: Traits, arrivals: Callable[[], Address])
         launches.append(decode(problem, traits, 1 - many, arrivals()))
     if same(many, 0):
         return launches
+    variants = [(tile, fits) for tile, fits in _variants(problem, traits) if not same(fits, 0)]
     if problem.fresh:
-        append, q = _append(problem, many)
-        launches.append(append)
-        problem = replace(problem, q=q)
-    return launches + _flash(problem, traits, many)
+        # Blocks that start early pile up on the first free multiprocessors, which lone warpgroups pay dearly for.
+        piles_up = sum(fits for tile, fits in variants if tile.warpgroups and tile.query_warps == 4)
+        launches.append(_append(problem, many, starts_next=1 - piles_up))
+    if problem.changes_queries:
+        problem = replace(problem, q=problem.out)  # each block reads its own rows before it overwrites them
+    return launches + [_flash(problem, tile, many * fits) for tile, fits in variants]
 
 
-def _append(problem: Problem, chosen: Dim) -> tuple[Launch, Strided]:
-    """Also gives where the queries then lie."""
-    q, rows, size, threads = problem.q, 2, problem.head_size, 256
-    if problem.fresh and (problem.fresh.gains or problem.fresh.rotary):
-        rows += problem.group
-        token = problem.key_heads * problem.group * size
-        room = Scratch(problem.batch * problem.queries * token * problem.dtype.itemsize)
-        q = Strided(Address(room), (problem.queries * token, size, token))
-    blocks = ceil_div(problem.batch * problem.queries * problem.key_heads * rows, threads // problem.row_team)
-    label = "rotate and append to the cache"
-    return replace(problem, out=q).launch("attention_append", {"THREADS": threads}, chosen * blocks, threads, label), q
+def _append(problem: Problem, chosen: Dim, starts_next: Dim) -> Launch:
+    threads, parts, queries = 128, 1, 0
+    if problem.changes_queries:
+        parts = -(-problem.group // _TEAM_QUERIES)
+        queries = min(problem.group, _TEAM_QUERIES)
+    teams = problem.batch * problem.queries * problem.key_heads
+    blocks = chosen * parts * ceil_div(teams, threads // problem.row_team)
+    constants = {"THREADS": threads, "PARTS": parts, "TEAM_QUERIES": queries}
+    return problem.launch("attention_append", constants, blocks, threads, "rotate and append to the cache", starts_next)
 
 
-def _flash(problem: Problem, traits: Traits, chosen: Dim) -> list[Launch]:
-    sizes = problem.dtype, problem.head_size, problem.value_size
-    pairs = problem.batch * problem.key_heads * problem.group
-    small, large, large_from = _tiles(problem.dtype, problem.value_size, problem.rules.right >= 0)
-    small, large = _shrunk(small, *sizes, traits), _shrunk(large, *sizes, traits)
-    is_large = at_least(pairs * ceil_div(problem.queries, 16), large_from * traits.multiprocessors)
-    return [
-        problem.launch(
-            "attention",
-            {name.upper(): value for name, value in vars(tile).items()} | {"SHARED_BYTES": tile.shared_bytes(*sizes)},
-            chosen * fits * pairs * ceil_div(problem.queries, tile.queries),
-            tile.threads,
-            "flash attention",
-        )
-        for tile, fits in ((small, 1 - is_large), (large, is_large))
-        if not same(fits, 0)
-    ]
+def _flash(problem: Problem, tile: Tile, chosen: Dim) -> Launch:
+    constants = {name.upper(): value for name, value in vars(tile).items()}
+    constants["SHARED_BYTES"] = tile.shared_bytes(problem.dtype, problem.head_size, problem.value_size)
+    blocks = chosen * problem.heads * ceil_div(problem.queries, tile.queries)
+    return problem.launch("attention", constants, blocks, tile.threads, "flash attention")

@@ -11,7 +11,8 @@
 
 constexpr int ROWS = 8, THREADS = 32 * WARPS, TILE_KEYS = 16 * KEY_GROUPS, TEAMS = THREADS / ROW_TEAM;
 constexpr int STRIDE = WARPS * TILE_KEYS;  // from one of a warp's tiles to its next
-constexpr int VALUE_TILES = (VALUE_SIZE + 15) / 16, V_PITCH = 16 * VALUE_TILES + CHUNK;
+constexpr int VALUE_TILES = (VALUE_SIZE + 15) / 16;
+constexpr int K_PITCH = ODD_PITCH<HEAD_CHUNKS>, V_PITCH = 16 * VALUE_TILES + CHUNK;
 
 // One row's softmax over some keys. Its size spreads a warp's stores over all the banks.
 struct alignas(16) Part {

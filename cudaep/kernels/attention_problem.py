@@ -81,13 +81,26 @@ class Problem:
         return self.fresh and self.fresh.rotary
 
     @property
+    def changes_queries(self) -> bool:
+        return bool(self.fresh and (self.fresh.gains or self.fresh.rotary))
+
+    @property
+    def heads(self) -> Dim:
+        """Of queries, in the whole batch."""
+        return self.batch * self.key_heads * self.group
+
+    @property
+    def full_mask(self) -> bool:
+        """Whether each query has a mask of its own."""
+        return self.mask is not None and not same(self.mask.strides[2], 0)
+
+    @property
     def row_team(self) -> int:
         """The threads that norm and rotate a row, eight features each."""
         return 1 << (self.head_size // 8 - 1).bit_length()
 
     def _constants(self) -> dict[str, float]:
         rules, mask, rotary = self.rules, self.mask, self.rotary
-        key_mask = mask is not None and same(mask.strides[2], 0)
         return {
             "HEAD_SIZE": self.head_size,
             "VALUE_SIZE": self.value_size,
@@ -100,8 +113,8 @@ class Problem:
             "RIGHT": min(rules.right, _WIDEST_WINDOW),
             "ZERO_NAN_ROWS": rules.zero_nan_rows,
             "ZERO_EMPTY_ROWS": rules.zero_empty_rows,
-            "KEY_MASK": key_mask,
-            "FULL_MASK": mask is not None and not key_mask,
+            "KEY_MASK": mask is not None and not self.full_mask,
+            "FULL_MASK": self.full_mask,
             "DENSE_MASK": mask is not None and same(mask.strides[3], 1),
             "CHOICES": self.choices is not None,
             "FILLS_IF": rules.fills_if,

@@ -24,8 +24,8 @@ struct Slice {
     __device__ bool turns() const { return kind <= Kind::KEY && column < ROTARY; }
     __device__ bool fits(const Problem& p) const { return !POSITIONS || u64(position) < u64(p.table_rows); }
 
-    __device__ __forceinline__ void find(const Problem& p, const Sequence& sequence, Kind row_kind, i64 batch, i64 head,
-                                         int token) {
+    // Moves to another row. One of the same token has the same angles.
+    __device__ __forceinline__ void aim(const Problem& p, Kind row_kind, i64 batch, i64 head, int token) {
         column = threadIdx.x % ROW_TEAM * 8;
         kind = column < HEAD_SIZE ? row_kind : Kind::NONE;
         if (!exists()) column = 0;
@@ -34,23 +34,34 @@ struct Slice {
               : CACHED && kind == Kind::VALUE ? p.new_v.rows(batch, head)[token]
                                               : p.q.base;
         other = !turns() ? 0 : column < ROTARY / 2 ? column + ROTARY / 2 : column - ROTARY / 2;
+    }
+
+    __device__ __forceinline__ void find(const Problem& p, const Sequence& sequence, Kind row_kind, i64 batch, i64 head,
+                                         int token) {
+        aim(p, row_kind, batch, head, token);
         const bool placed = turns() && token < sequence.count;
         given_position = POSITIONS && placed ? p.positions + batch * p.queries + token : nullptr;
         position = !POSITIONS && placed ? sequence.offset + token : 0;
         angle = position * (ROTARY / 2) + (!turns() ? 0 : INTERLEAVED ? column / 2 : min(column, other));
     }
 
-    __device__ __forceinline__ void read(const Problem& p) {
+    __device__ __forceinline__ void read_row(const Problem& p) {
         const T* gains = kind == Kind::QUERY ? p.q_gains : p.k_gains;
         own = raw<8>(row + column);
         if (NORM) own_gains = raw<8>(gains + column);
         if (!ROTARY) return;
         if (!INTERLEAVED) partner = raw<8>(row + other);
         if (!INTERLEAVED && NORM) partner_gains = raw<8>(gains + other);
+    }
+
+    __device__ __forceinline__ void read_angles(const Problem& p) {
+        if (!ROTARY) return;
         if (POSITIONS && given_position) position = *given_position;
         const i64 at = angle + (POSITIONS && fits(p) ? position * (ROTARY / 2) : 0);
         cos = raw<ANGLES>(p.cos + at), sin = raw<ANGLES>(p.sin + at);
     }
+
+    __device__ __forceinline__ void read(const Problem& p) { read_row(p), read_angles(p); }
 
     template <int WORDS> __device__ static f32 element(const Pack<u32, WORDS>& words, int i) {
         return convert<f32>(bit_cast<Pack<T, 4 / sizeof(T)>>(words.v[i * sizeof(T) / 4]).v[i % (4 / sizeof(T))]);

@@ -130,6 +130,9 @@ inline Copies& thread_copies() {
     return block.threads[threadIdx.x];
 }
 
+// As tensor cores round their sums.
+inline f32 truncated(f64 sum) { return sum != sum ? sum : bit_cast<f64>(bit_cast<u64>(sum) & ~0x1fffffffull); }
+
 template <bool TRANSPOSED>
 inline void read_matrices(u32* words, const void* row) {
     const Pack<u16, 8>* rows = warp_exchange(load<8>((const u16*)row));
@@ -186,7 +189,7 @@ void mma(f32* sums, const u32* left, const u32* right) {
         for (int word = 0; word < 8; ++word)
             for (int j = 0; j < N; ++j)
                 sum += f64(row[word % 4].words[word / 4 * 2 + i / 2][j]) * column[word % 4].words[4 + word / 4][j];
-        sums[i] = sum != sum ? sum : bit_cast<f64>(bit_cast<u64>(sum) & ~0x1fffffffull);  // tensor cores truncate
+        sums[i] = detail::truncated(sum);
     }
 }
 

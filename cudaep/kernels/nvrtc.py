@@ -13,7 +13,8 @@ from cudaep.plan.steps import Kernel
 
 def compile_kernels(kernels: Sequence[Kernel], arch: int) -> tuple[list[bytes], int]:
     """Each kernel's cubin for sm_`arch`, and how many were in no cache."""
-    options = (f"--gpu-architecture=sm_{arch}", "--std=c++17", "--device-as-default-execution-space")
+    target = "sm_90a" if arch == 90 else f"sm_{arch}"  # wgmma is in no other
+    options = (f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space")
     return cache.build(kernels, (_version(), *options), functools.partial(_compile, options=options))
 
 

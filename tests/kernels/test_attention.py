@@ -96,6 +96,7 @@ class Runner:
 def choose(monkeypatch, variant):
     monkeypatch.setattr("cudaep.kernels.attention.FEW_QUERIES", 10**6 if variant == "split" else 0)
     monkeypatch.setattr("cudaep.kernels.attention.LARGE_FROM", 0 if variant == "large" else 10**6)
+    monkeypatch.setattr("cudaep.kernels.attention.SHORT_QUERIES", 0 if variant == "large" else 10**6)
 
 
 @pytest.fixture(params=VARIANTS)
@@ -117,7 +118,9 @@ def draw(dtype, *shape):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
-def inputs(dtype, queries, keys, head_size=32, value_size=32, batch=1, heads=1):
+def inputs(dtype, queries, keys, head_size=None, value_size=None, batch=1, heads=1):
+    usual = 128 // dtype.itemsize  # so that large problems of narrow floats take Hopper's products
+    head_size, value_size = head_size or usual, value_size or usual
     q, k = np.split(draw(dtype, batch, heads, queries + keys, head_size), [queries], axis=2)
     return q, k, draw(dtype, batch, heads, keys, value_size)
 
@@ -130,7 +133,7 @@ def test_any_lengths(run, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "head_size", "value_size"),
-    [(FLOAT16, 8, 24), (FLOAT16, 40, 40), (FLOAT16, 64, 64), (BFLOAT16, 128, 80), (FLOAT32, 256, 40)],
+    [(FLOAT16, 8, 24), (FLOAT16, 40, 40), (FLOAT16, 128, 128), (BFLOAT16, 128, 80), (FLOAT32, 256, 40)],
     ids=str,
 )
 def test_head_sizes(run, dtype, head_size, value_size):
@@ -228,16 +231,19 @@ def symbolic_launches(traits, dtype, batch, length):
     return trace, attention(problem, traits, lambda: rows.address)
 
 
-@pytest.mark.parametrize(("batch", "chosen"), [(1, [True, False]), (32, [False, True])])
-def test_one_plan_serves_all_sizes(batch, chosen):
-    trace, launches = symbolic_launches(H100, FLOAT16, batch, 128)
+@pytest.mark.parametrize(("scale", "chosen"), [(1, [True, False]), (32, [False, True])])
+@pytest.mark.parametrize("traits", [T4, H100], ids=["by load", "by length"])
+def test_one_plan_serves_all_sizes(traits, scale, chosen):
+    trace, launches = symbolic_launches(traits, FLOAT16, scale, 16 * scale)
     assert not trace.guards
     assert [hint(launch.blocks) > 0 for launch in launches] == chosen
 
 
 @pytest.mark.parametrize(
-    ("arch", "dtype"), [(75, FLOAT16), (80, FLOAT32), (89, BFLOAT16), (90, FLOAT32), (120, FLOAT16)], ids=str
+    ("arch", "dtype"),
+    [(75, FLOAT16), (80, FLOAT32), (89, BFLOAT16), (90, FLOAT32), (90, BFLOAT16), (120, FLOAT16)],
+    ids=str,
 )
 def test_compiles_for_every_architecture(arch, dtype):
-    _, launches = symbolic_launches(dataclasses.replace(T4, arch=arch), dtype, 1, 1)
+    _, launches = symbolic_launches(H100 if arch == 90 else dataclasses.replace(T4, arch=arch), dtype, 1, 1)
     assert all(compile_kernels([launch.kernel for launch in launches], arch)[0])

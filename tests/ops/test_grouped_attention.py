@@ -14,6 +14,7 @@ CONSTANTS = ("cos", "sin", "sink", "q_gains", "k_gains")
 HEADS = {"num_heads": 6, "kv_num_heads": 2}
 # New tokens, lengths after the step, and head size.
 PATHS = {"decode": (1, [37, 5], 32), "few": (3, [40], 32), "flash": (19, [70], 32), "plain": (2, [9], 32)}
+PATHS["warpgroups"] = (19, [70], 64)
 
 
 def step(tokens, lengths, size, capacity=None, pairs=None, heads=6, key_heads=2):
@@ -56,6 +57,8 @@ def check(given, dtype=FLOAT16, reference=None, **attributes):
 def path(request, monkeypatch):
     if request.param == "plain":
         monkeypatch.setattr("cudaep.fusion.plain_attention.supports", lambda *_: False)
+    if request.param == "warpgroups":
+        monkeypatch.setattr("cudaep.kernels.attention.SHORT_QUERIES", 0)
     return PATHS[request.param]
 
 
@@ -124,17 +127,18 @@ def test_long_sequences_are_split_among_blocks(dtype, size, heads, key_heads):
     check(given, dtype, num_heads=heads, kv_num_heads=key_heads)
 
 
-@pytest.mark.parametrize("large_from", [0, 10**6])
-def test_long_prompts_skip_what_they_do_not_see(large_from, monkeypatch):
+@pytest.mark.parametrize(("large_from", "size"), [(0, 16), (10**6, 16), (0, 64), (0, 128), (10**6, 128)])
+def test_long_prompts_skip_what_they_do_not_see(large_from, size, monkeypatch):
     monkeypatch.setattr("cudaep.kernels.attention.LARGE_FROM", large_from)
-    given = step(150, [420], 16, heads=2, key_heads=1)
+    given = step(150, [620], size, heads=2, key_heads=1)
     for window in (-1, 200):
         check(given, num_heads=2, kv_num_heads=1, local_window_size=window)
 
 
-def test_the_capacity_changes_no_bit():
-    given = typed(step(1, [1400], 32, 1500), FLOAT16)
-    shorter = given | {name: given[name][:, :, :1399] for name in ("past_k", "past_v")}
+@pytest.mark.parametrize(("tokens", "size"), [(1, 32), (40, 64)])
+def test_the_capacity_changes_no_bit(tokens, size):
+    given = typed(step(tokens, [1400], size, 1500), FLOAT16)
+    shorter = given | {name: given[name][:, :, : 1400 - tokens] for name in ("past_k", "past_v")}
     first, second = (ours(OP, SLOTS, each, 1, **HEADS, do_rotary=1)[0] for each in (given, shorter))
     np.testing.assert_array_equal(first, second)
 
