@@ -98,7 +98,7 @@ def test_calls_of_any_kind_may_follow_each_other(opened, emulator, seed):
 def test_a_cache_that_cannot_grow_keeps_its_tokens(opened):
     probe = opened(wide(), memory_limit="1GiB")
     list(probe.generate(prompt_of(24), 2))
-    generator = opened(wide(), memory_limit=probe.metrics().device_bytes)
+    generator = opened(wide(), memory_limit=probe.metrics().device_bytes, paging=False)
     output = generator.generate(prompt_of(24), 30)
     with pytest.raises(cudaep.OutOfMemoryError, match=r"past 29 tokens.*KV cache.*Raise memory_limit") as caught:
         list(output)

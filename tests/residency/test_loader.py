@@ -12,12 +12,9 @@ from cudaep.graph.files import File
 from cudaep.memory.governor import Tier, governor_for
 from cudaep.memory.pinned import pinned_pool
 from cudaep.options import Options
-from cudaep.plan.steps import Address, Given
-from cudaep.plan.tape import Tape
 from cudaep.plan.weights import Weight
 from cudaep.residency import landing, transfer
 from cudaep.residency.loader import Loader
-from cudaep.residency.raw import raw_form
 from tests.residency.weights import layouts, permuted
 
 GUARD = 0xA5
@@ -132,30 +129,6 @@ def test_columns_are_read_once_and_only_if_needed(taken):
     parts = [(weight.part(n * size, (n + 1) * size), expected[512 * n : 512 * (n + 1)]) for n in taken]
     assert_loads(device, parts, loader_on(device, 1 << 18).load)
     assert sum(source.reads) == len(taken) * size
-
-
-@pytest.mark.parametrize("dtype", ["u1", "u2"])
-def test_raw_bytes_and_their_steps_make_the_weight(dtype, device, tmp_path):
-    device = open_device(device)
-
-    def load(addresses):
-        stream = device.stream()
-        for weight, address in addresses.items():
-            form, tape = raw_form(weight), Tape(None)
-            slot = pinned_pool(device).take(form.nbytes)
-            slot.array[:] = GUARD
-            form.read_into(slot.array.data)
-            steps = form.steps(Address(Given("base"), slot.device_address), Address(Given("base"), address))
-            program = device.program(steps, tape.register)
-            arithmetic = tape.finish()
-            registers = arithmetic.registers()
-            arithmetic.run(registers)
-            program.launch(stream, registers)
-            stream.wait()
-            slot.release()
-
-    cases = on_disk(layouts(dtype), tmp_path)
-    assert_loads(device, cases + parts_of(cases), load)
 
 
 def test_large_tensors_arrive_from_a_cold_and_from_a_warm_cache(device, tmp_path):

@@ -330,7 +330,9 @@ def test_weights_give_way_to_the_cache_and_come_back(monkeypatch):
         alone = list(generator.generate([3], 9))
         limit = generator.metrics().peak_device_bytes
         expected = generator.generate_batch(prompts, 4)
-    assert least_limit(graph, cudaep.Generator) < limit
+    least = least_limit(graph, cudaep.Generator)
+    with cudaep.Generator(graph, memory_limit=least) as generator:
+        assert least < limit and list(generator.generate([3], 9)) == alone
     with cudaep.Generator(graph, memory_limit=limit) as generator:
         assert generator.metrics().byte_hit_rate == 1
         assert generator.generate_batch(prompts, 4) == expected
