@@ -18,9 +18,7 @@ SMALL_WEIGHT = 1 << 22  # elements: such a product waits on latency, even for a 
 SHORT_DEPTH = 1024
 ROOMY_SHARED_BYTES = 160 << 10
 PROLOGUE_BYTES = 32 << 10  # the longest token that a prologue may leave in shared memory
-PROLOGUE_TURNS = (
-    4  # every block repeats the prologue: beyond this many a multiprocessor, a kernel of its own is cheaper
-)
+PROLOGUE_TURNS = 8  # each block repeats it: beyond this many a multiprocessor, a kernel of its own is cheaper
 
 
 @dataclass(frozen=True, eq=False)
