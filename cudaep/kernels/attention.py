@@ -104,14 +104,12 @@ def _variants(problem: Problem, traits: Traits) -> list[tuple[Tile, Dim]]:
     def loaded(share: int) -> Dim:
         return at_least(problem.heads * ceil_div(problem.queries, 16), share * traits.multiprocessors)
 
-    is_long = at_least(problem.queries, SHORT_QUERIES + 1)
-    match _warpgroup_tiles(problem, traits):
-        case [usual, largest]:
-            is_largest = is_long * loaded(5 * LARGE_FROM)
-            return [(small, 1 - is_long), (usual, is_long - is_largest), (largest, is_largest)]
-        case [usual]:
-            return [(small, 1 - is_long), (usual, is_long)]
-    return [(small, 1 - loaded(large_from)), (large, loaded(large_from))]
+    hopper = _warpgroup_tiles(problem, traits)
+    is_long = at_least(problem.queries, SHORT_QUERIES + 1) if hopper else 0
+    is_large = (1 - is_long) * loaded(large_from)
+    is_largest = is_long * loaded(5 * LARGE_FROM) if len(hopper) > 1 else 0
+    choices = 1 - is_long - is_large, is_large, is_long - is_largest, is_largest
+    return list(zip((small, large, *hopper), choices, strict=False))
 
 
 def supports(dtype: DType, head_size: int, value_size: int, traits: Traits) -> bool:

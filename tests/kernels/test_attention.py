@@ -231,12 +231,11 @@ def symbolic_launches(traits, dtype, batch, length):
     return trace, attention(problem, traits, lambda: rows.address)
 
 
-@pytest.mark.parametrize(("scale", "chosen"), [(1, [True, False]), (32, [False, True])])
-@pytest.mark.parametrize("traits", [T4, H100], ids=["by load", "by length"])
-def test_one_plan_serves_all_sizes(traits, scale, chosen):
-    trace, launches = symbolic_launches(traits, FLOAT16, scale, 16 * scale)
+@pytest.mark.parametrize(("batch", "length", "chosen"), [(1, 16, 0), (64, 16, 1), (1, 128, 2)])
+def test_one_plan_serves_all_sizes(batch, length, chosen):
+    trace, launches = symbolic_launches(H100, FLOAT16, batch, length)
     assert not trace.guards
-    assert [hint(launch.blocks) > 0 for launch in launches] == chosen
+    assert [i for i, launch in enumerate(launches) if hint(launch.blocks)] == [chosen]
 
 
 @pytest.mark.parametrize(
