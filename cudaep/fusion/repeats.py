@@ -1,7 +1,5 @@
 """Computes equal values once, such as a mask that an exporter builds again in each layer."""
 
-import dataclasses
-import functools
 from collections.abc import Hashable
 
 import numpy as np
@@ -19,16 +17,11 @@ def _key(part: object) -> Hashable:
     return part.terms if isinstance(part, Size) else part
 
 
-@functools.cache
-def _compared(kind: type[Value]) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind) if field.name != "origins"]
-
-
 def share_repeats(outputs: list[Value]) -> list[Value]:
     first: dict[Hashable, Value] = {}
 
     def earliest(value: Value, _: object) -> Value:
-        parts = [getattr(value, name) for name in _compared(type(value))]
+        parts = [getattr(value, name) for name in value.__dataclass_fields__ if name != "origins"]
         return first.setdefault(_key((type(value), *parts)), value)
 
     return rewrite(outputs, earliest)

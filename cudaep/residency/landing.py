@@ -1,7 +1,7 @@
 """A head start: a model's tensors come to the device as they lie in their files, while the model is being planned.
 
-Where a weight goes, and in what layout, is known only after planning, which for a large model takes half as long as
-reading it. What has landed by then is laid out from device memory, at many times the rate of the link.
+Where a weight goes, and in what layout, is known only after planning, which for a large model takes nearly as long
+as reading it. What has landed by then is laid out from device memory, at many times the rate of the link.
 """
 
 import bisect
