@@ -15,6 +15,7 @@ from benchmarks.results import Record
 from benchmarks.rows import DECODER_KINDS, Row
 
 SHARES = (0.25, 0.5, 0.75, 0.9)  # of the weights that a run reads whole
+GRANULE = 2 << 20  # the rest of a limit cannot be mapped
 SLOWDOWN = 1.15
 OVERHEAD_DRIFT_BYTES = 32 << 20  # graphs with copies are larger, and NVML counts in granules
 SLACK_BYTES = 8 << 20  # a full fit's heaps may round differently
@@ -64,8 +65,11 @@ class Curve:
             least = self._least()
             yield least
             whole = self.resident["resident_bytes"] - least["mapped_bytes"]
-            shares = (self._scratch_bytes + int(share * whole) for share in SHARES)
-            limits = [*(limit for limit in shares if limit > least["limit"]), self.resident["device_bytes"] + SLACK_BYTES]
+            shares = ((self._scratch_bytes + int(share * whole)) // GRANULE * GRANULE for share in SHARES)
+            limits = [
+                *(limit for limit in shares if limit > least["limit"]),
+                self.resident["device_bytes"] + SLACK_BYTES,
+            ]
         for limit in limits:
             yield self._judged(self._measure(limit))
 

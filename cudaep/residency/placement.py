@@ -9,7 +9,7 @@ from typing import TypeAlias
 from cudaep.errors import OptionError
 from cudaep.kernels.clock import RUN_BYTES
 from cudaep.plan.weights import Weight
-from cudaep.residency.ring import least_ring
+from cudaep.residency.ring import ample_ring, least_ring
 from cudaep.residency.uses import Use, aligned
 
 
@@ -77,6 +77,10 @@ class Demand:
 
     def least_ring(self, places: Mapping[Weight, Place]) -> int:
         return max((least_ring(through_ring(run, places)) for run in self.runs), default=0)
+
+    def ample_ring(self, places: Mapping[Weight, Place]) -> int:
+        """With this, copies overlap the steps."""
+        return max((ample_ring(through_ring(run, places)) for run in self.runs), default=0)
 
 
 # Where nothing fits the device's budget, a policy answers with its smallest placement.

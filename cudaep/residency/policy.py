@@ -49,13 +49,14 @@ def _placement(places: dict[Weight, Place], ring_bytes: int) -> Placement:
     return Placement(places, ring_bytes, {weight: _REASONS[place] for weight, place in places.items()})
 
 
-def _filled(places: dict[Weight, Place], room: int) -> dict[Weight, Place]:
+def _filled(demand: Demand, places: dict[Weight, Place], room: int, ring: int) -> dict[Weight, Place]:
     """The last weight to go seldom frees just what was lacking, so smaller ones stay in the rest."""
-    places = dict(places)
     for weight, place in places.items():
         if place in (Place.STREAM, Place.DISK) and aligned(weight.nbytes) <= room:
-            places[weight] = Place.KEEP
-            room -= aligned(weight.nbytes)
+            fuller = places | {weight: Place.KEEP}
+            # Without it, two large weights may follow each other.
+            if max(demand.least_ring(fuller), demand.ample_ring(fuller)) <= ring:
+                places, room = fuller, room - aligned(weight.nbytes)
     return places
 
 
@@ -65,14 +66,14 @@ def keep_all(demand: Demand) -> Placement:
 
 
 def by_bytes(demand: Demand) -> Placement:
-    """Keeps as many bytes as fit beside a ring of two weights, so that one is copied while the other is read."""
+    """Keeps as many bytes as fit beside a ring in which one weight is copied while another is read."""
     resident = keep_all(demand)
     kept = resident.device_bytes
     if kept <= demand.device_bytes:
         return resident
     cheap, costly = _order(demand)
     places, host = dict(resident.places), demand.host_bytes
-    widest = flowing = 0
+    widest = 0
     for count, weight in enumerate(cheap + costly, 1):
         size = aligned(weight.nbytes)
         kept -= size
@@ -82,12 +83,13 @@ def by_bytes(demand: Demand) -> Placement:
             places[weight] = Place.MAP if demand.is_table(weight) else Place.STREAM
             host -= size
         if places[weight] is not Place.MAP:
-            widest, flowing = max(widest, *(use.nbytes for use in demand.uses[weight])), flowing + size
+            widest = max(widest, *(use.nbytes for use in demand.uses[weight]))
         room = (demand.device_bytes - kept - RUN_BYTES * bool(widest)) // aligned(1) * aligned(1)
-        ample = min(2 * widest, flowing)
+        if room < widest or room < (least := demand.least_ring(places)):
+            continue
         # A ring too small to overlap the copies with the steps is still better than giving up the costly weights.
-        if room >= (ample if count < len(cheap) else widest) and room >= (least := demand.least_ring(places)):
-            ring = max(least, min(ample, room))
-            filled = _filled(places, room - ring)
-            return _placement(filled if demand.least_ring(filled) <= ring else places, ring)
+        ring = max(least, demand.ample_ring(places))
+        if room >= ring or count >= len(cheap):
+            ring = min(ring, room)
+            return _placement(_filled(demand, places, room - ring, ring), ring)
     return min(resident, _placement(places, demand.least_ring(places)), key=lambda each: each.device_bytes)

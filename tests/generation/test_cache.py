@@ -7,6 +7,7 @@ import random
 import pytest
 
 import cudaep
+import cudaep.device
 from cudaep.memory.governor import Tier, governor_for
 from tests.generation.decoders import assert_greedy, decoder, prompt_of
 
@@ -21,6 +22,7 @@ emulated = pytest.mark.skipif(ON_GPU, reason="it counts, fails or shuffles the e
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch, emulator):
     if not ON_GPU:
+        cudaep.device.open_device("emulator")  # the shared one must not be made with these pages
         monkeypatch.setattr("cudaep.device.emulator.memory.GRANULE", PAGE)
         monkeypatch.setattr("cudaep.device.emulator.device.GRANULE", PAGE)
         emulator()

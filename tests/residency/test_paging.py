@@ -158,7 +158,8 @@ def test_a_refusal_comes_before_any_loading(emulator):
     assert device.calls["map"] == device.calls["upload"] == device.calls["program_launch"] == 0
 
 
-def test_more_memory_keeps_more_and_a_steady_run_is_one_launch(emulator):
+def test_more_memory_keeps_more_and_a_steady_run_is_one_launch(emulator, monkeypatch):
+    monkeypatch.setattr(workspace, "PATIENCE", 2)
     device, kept = emulator(), []
     (expected,) = resident(WIDE, ids(2))
     for limit in range(least_limit(WIDE, allocator="plain"), 3 * MIB, 400_000):
@@ -167,7 +168,9 @@ def test_more_memory_keeps_more_and_a_steady_run_is_one_launch(emulator):
             before, earlier = device.calls.copy(), session.metrics()
             for _ in range(5):
                 assert np.array_equal(session.run(ids(2))["y"], expected)
-            assert device.calls - before == {"graph_launch": 5, "stream_wait": 5}
+            calls = device.calls - before
+            del calls["memory_info"]  # whether the weights could have more room
+            assert calls == {"graph_launch": 5, "stream_wait": 5}
             metrics = session.metrics()
         assert metrics.peak_device_bytes <= limit and metrics.overhead_bytes == 0
         assert metrics.htod_bytes - earlier.htod_bytes == 5 * (metrics.streamed_bytes + 16)

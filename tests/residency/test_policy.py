@@ -64,6 +64,12 @@ def test_few_streamed_weights_are_spread_over_the_run():
     assert len(firsts) == 9 and gaps.max() <= 24 and firsts[0] > 4
 
 
+@pytest.mark.parametrize("budget", [1400, 4096, 8192, 12000, 13500])
+def test_no_copy_waits_for_the_weight_just_before_it(budget):
+    visits = visits_of(USES, placed(budget * MIB), 0)
+    assert all(late.free_after < early.use.steps[0] for early, late in itertools.pairwise(visits))
+
+
 def test_where_nothing_fits_the_answer_is_the_smallest_placement():
     assert placed(1).device_bytes < 251 * MIB
 
