@@ -1,18 +1,17 @@
 """`Session`: a model, loaded and ready to run."""
 
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from cudaep.cancellation import cancellable
 from cudaep.device import open_device
-from cudaep.errors import Error
 from cudaep.graph.model import TensorInfo
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.runtime import process
+from cudaep.runtime.handle import Handle
 from cudaep.runtime.meanwhile import meanwhile
 
 if TYPE_CHECKING:
@@ -20,11 +19,12 @@ if TYPE_CHECKING:
     from cudaep.runtime.engine import Engine
 
 
-class Session:
+class Session(Handle["Engine"]):
     """Any thread may call it; calls take turns. docs/api.md lists the options."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    _engine: "Engine"
 
     def __init__(self, graph: "GraphLike", **options: Any) -> None:
         checked = Options.of(options)
@@ -38,23 +38,10 @@ class Session:
 
                     self._source = open_model(graph, checked.data_folder, checked.initializers)
                     undo.callback(self._source.close)
-                self._engine = Engine(self._source.model, checked)
-                undo.callback(self._engine.close)
-            self._finalizer = weakref.finalize(self, process.release, undo.pop_all())
-        self._finalizer.atexit = False  # other threads and exit handlers may still be running it
-        self._closed = False
+                engine = Engine(self._source.model, checked)
+                undo.callback(engine.close)
+            super().__init__("session", engine, undo.pop_all(), threading.Lock())
         self.inputs, self.outputs = self._source.model.inputs, self._source.model.outputs
-        self._lock = threading.Lock()
-
-    def _turn(self) -> "threading.Lock":
-        if process.forked:
-            process.refuse_if_forked()  # before the lock, which a thread of the parent may have held
-        return self._lock
-
-    def _open(self) -> "Engine":
-        if self._closed:
-            raise Error("the session is closed. Open a new one.")
-        return self._engine
 
     def run(
         self,
@@ -93,16 +80,3 @@ class Session:
     def model_changed(self) -> bool:
         """Whether the model's files may differ from what this session loaded."""
         return self._source.changed()
-
-    def close(self) -> None:
-        """Give back all device memory. Arrays that were returned stay valid."""
-        if not process.forked:
-            with self._lock:
-                self._closed = True
-                self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

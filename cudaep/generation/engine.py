@@ -87,7 +87,7 @@ class Engine:
             f"{self._context:,} tokens. {spelled(metrics.kv_bytes)} mapped, {spelled(metrics.kv_used_bytes)} used.",
             f"Prompts: launched step by step, {stepper.CHUNK:,} tokens at a time, with logits for the last token only.",
             f"Graphs for decoding: {graphs}.",
-            *(f"Not captured: {reason}" for reason in sorted(self._stepper.fallback_reasons)),
+            *(f"Not captured: {reason}" for reason in sorted(self._stepper.capturer.fallback_reasons)),
             f"Plans: {len(plans)} kept of {metrics.plans} made.",
             *explain_plan(plans[-1]),
         ])  # fmt: skip

@@ -2,11 +2,10 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Ordered
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 from cudaep.cancellation import cancellable
 from cudaep.device import open_device
@@ -24,6 +23,7 @@ from cudaep.generation.text import Tokenizer, Transcript
 from cudaep.graph.read import GraphLike, open_model
 from cudaep.options import Options
 from cudaep.runtime import process
+from cudaep.runtime.handle import Handle
 from cudaep.runtime.meanwhile import meanwhile
 
 _UNSTATED_CONTEXT = 32768
@@ -38,7 +38,7 @@ def _context_length(asked: object, *limits: int | None) -> int:
     return asked
 
 
-class Generator:
+class Generator(Handle[Engine]):
     """Any thread may call it; calls take turns. docs/generation.md lists the settings."""
 
     vocabulary: int
@@ -56,13 +56,10 @@ class Generator:
                 self._folder = Folder(graph, checked.data_folder)
                 self._stop_tokens = self._folder.stop_tokens()
                 self.context_length = _context_length(context_length, decoder.positions, self._folder.context_length())
-                self._engine = Engine(source.model, decoder, self.context_length, checked)
-                undo.callback(self._engine.close)
-            self._finalizer = weakref.finalize(self, process.release, undo.pop_all())
-        self._finalizer.atexit = False  # other threads and exit handlers may still be running it
-        self._closed = False
-        self.vocabulary = self._engine.vocabulary
-        self._lock = threading.RLock()
+                engine = Engine(source.model, decoder, self.context_length, checked)
+                undo.callback(engine.close)
+            super().__init__("generator", engine, undo.pop_all(), threading.RLock())
+        self.vocabulary = engine.vocabulary
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -71,16 +68,6 @@ class Generator:
     @functools.cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._folder, self._tokenizer)
-
-    def _turn(self) -> "threading.RLock":
-        if process.forked:
-            process.refuse_if_forked()  # before the lock, which a thread of the parent may have held
-        return self._lock
-
-    def _open(self) -> Engine:
-        if self._closed:
-            raise Error("the generator is closed. Open a new one.")
-        return self._engine
 
     def _settings(self, max_new_tokens: int, given: dict[str, Any]) -> Settings:
         return check_settings(max_new_tokens, given, self._open().vocabulary, self._stop_tokens)
@@ -147,16 +134,3 @@ class Generator:
         """The cache, the steps of the latest plan, and why anything is not captured."""
         with self._turn():
             return self._open().explain()
-
-    def close(self) -> None:
-        """Give back all device memory."""
-        if not process.forked:
-            with self._lock:
-                self._closed = True
-                self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

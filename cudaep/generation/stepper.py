@@ -10,7 +10,6 @@ import numpy as np
 
 from cudaep.device.interface import Device, Graph, Registers, Stream
 from cudaep.dtypes import Array
-from cudaep.errors import CaptureError
 from cudaep.generation.planning import FIRST_PAST, LENGTHS, TOKENS, Extent, StepPlanner
 from cudaep.kernels import sample
 from cudaep.kernels.sample import RESULT, RING, SEQUENCE
@@ -23,9 +22,9 @@ from cudaep.plan.plan import SCRATCH, Plan, input_buffer, output_buffer
 from cudaep.plan.steps import FAULT
 from cudaep.residency.holder import Holder
 from cudaep.residency.workspace import Workspace
+from cudaep.runtime.capture import Capturer
 from cudaep.runtime.linked import Linked, Shaped
-from cudaep.runtime.plans import CACHED_PLANS
-from cudaep.runtime.recent import Recent
+from cudaep.runtime.plans import PlanCache
 
 SLOTS = 64  # the most sequences at a time
 CHUNK = 2048  # the most tokens of a prompt in one step
@@ -64,12 +63,12 @@ class Stepper:
         link: Callable[[Plan], Linked],
         cache_address: int,
     ) -> None:
-        self._stream, self._holder, self._options, self._metrics = stream, holder, options, metrics
+        self._stream, self._holder, self._metrics = stream, holder, metrics
         self._planner, self._link, self._cache_address = planner, link, cache_address
-        self._plans: Recent[Linked, tuple[object, ...]] = Recent(CACHED_PLANS)
+        self._plans = PlanCache()
         self._replays: dict[int, _Bound] = {}  # by batch
         self._forget = functools.partial(_forget, self._replays, metrics)
-        self.fallback_reasons: set[str] = set()
+        self.capturer = Capturer(options, metrics)
         self._seen_bytes = sample.seen_bytes(planner.logits)
         summaries = sample.summary_bytes(planner.logits)
         sizes = 8, 8 * CHUNK, SLOTS * SEQUENCE.itemsize, SLOTS * self._seen_bytes, SLOTS * summaries
@@ -130,7 +129,7 @@ class Stepper:
             self._forget()
         if batch not in self._replays:
             bound = self._bind(0, Extent(batch, 1, 0, True))
-            self._replays[batch] = bound._replace(graph=self._capture(bound.linked, bound.registers))
+            self._replays[batch] = bound._replace(graph=self.capturer.capture(bound.linked.program, bound.registers))
         linked, registers, _, _, graph = bound = self._replays[batch]
         self._count(bound)
         if graph is not None:
@@ -139,20 +138,7 @@ class Stepper:
         else:
             linked.program.launch(self._stream, registers)
             self._metrics.launches += 1
-            self._metrics.fallbacks += self._options.capture != "off"
-
-    def _capture(self, linked: Linked, registers: Registers) -> Graph | None:
-        if self._options.capture == "off":
-            return None
-        try:
-            graph = linked.program.capture(registers)
-        except CaptureError as error:
-            self.fallback_reasons.add(str(error))
-            if self._options.capture == "required":
-                raise CaptureError(f"{error} Pass capture='preferred' to launch them one by one.") from error
-            return None
-        self._metrics.captures += 1
-        return graph
+            self._metrics.fallbacks += self.capturer.wanted
 
     def _upload(self, target: int, array: Array) -> None:
         self._stream.upload(target, array.ctypes.data, array.nbytes)
@@ -161,15 +147,7 @@ class Stepper:
     def _shaped(self, extent: Extent) -> Shaped:
         sizes = extent.varying()
         pattern, symbols = (*sizes, extent.samples), list(sizes.values())
-        for linked, its_pattern in reversed(self._plans.entries.items()):
-            if its_pattern == pattern and (shaped := linked.shaped(symbols, [])):
-                break
-        else:
-            linked = self._link(self._planner.plan(extent))
-            shaped = linked.shaped(symbols, [])
-            assert shaped is not None, "a plan's guards hold for the shapes that made it"
-        self._plans.put(linked, pattern)
-        return shaped
+        return self._plans.shaped(pattern, symbols, [], lambda: self._link(self._planner.plan(extent)))
 
     def _count(self, bound: _Bound) -> None:
         if self._holder.paging:

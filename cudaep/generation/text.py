@@ -15,7 +15,7 @@ def text_library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise UnsupportedError(f'text needs the {error.name} package. Run: pip install tokenizers jinja2') from error
+        raise UnsupportedError(f"text needs the {error.name} package. Run: pip install tokenizers jinja2") from error
 
 
 class Tokenizer:

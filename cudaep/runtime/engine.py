@@ -141,6 +141,6 @@ class Engine:
             [linked.plan for linked in self._plans.linked],
             metrics,
             [self._model.inputs[index].name for index in self._plans.host_inputs],
-            sorted(self._launcher.fallback_reasons),
+            sorted(self._launcher.capturer.fallback_reasons),
             explain_weights("session", metrics, self._holder),
         )

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from cudaep.device.interface import Device
-from cudaep.errors import CaptureError
 from cudaep.memory.arena import open_arena
 from cudaep.memory.governor import Account, Role
 from cudaep.observe.metrics import Metrics
@@ -16,6 +15,7 @@ from cudaep.plan.faults import Faults
 from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
 from cudaep.residency.workspace import Workspace
+from cudaep.runtime.capture import Capturer
 from cudaep.runtime.copier import Copier
 from cudaep.runtime.linked import Shaped
 from cudaep.runtime.ordering import Ordering
@@ -36,9 +36,9 @@ class Launcher:
     def __init__(
         self, device: Device, account: Account, loader: Loader, options: Options, faults: Faults, metrics: Metrics
     ) -> None:
-        self._options, self._faults, self._metrics = options, faults, metrics
+        self._faults, self._metrics = faults, metrics
         self._routes: Recent[tuple[Shaped, tuple[int, ...]], Route] = Recent(CACHED_ROUTES)
-        self.fallback_reasons: set[str] = set()
+        self.capturer = Capturer(options, metrics)
         with ExitStack() as undo:
             self.stream = stream = device.stream()
             undo.callback(stream.close)
@@ -102,16 +102,9 @@ class Launcher:
             self._capture(route)
 
     def _capture(self, route: Route) -> None:
-        if self._options.capture == "off" or route.uncapturable:
-            return
-        try:
-            route.graph = route.linked.program.capture(route.registers)
-            self._metrics.captures += 1
-        except CaptureError as error:
-            self.fallback_reasons.add(str(error))
-            if self._options.capture == "required":
-                raise CaptureError(f"{error} Pass capture='preferred' to launch them one by one.") from error
-            route.uncapturable = True
+        if self.capturer.wanted and not route.uncapturable:
+            route.graph = self.capturer.capture(route.linked.program, route.registers)
+            route.uncapturable = route.graph is None
 
     def wait(self) -> None:
         self.ordering.wait()

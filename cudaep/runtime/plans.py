@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import attrgetter
 
-from cudaep.dtypes import Array
+from cudaep.dtypes import Array, DType
 from cudaep.graph.model import Model
 from cudaep.ir.fold import NeedsHostValues
 from cudaep.plan.plan import Plan
@@ -18,11 +18,35 @@ CACHED_SHAPES = 256
 _shape_and_type = attrgetter("shape", "dtype")
 
 
+class PlanCache(Recent[Linked, Hashable]):
+    """The latest plans, each with its pattern: what a call must share with it before its guards are asked."""
+
+    def __init__(self) -> None:
+        super().__init__(CACHED_PLANS)
+
+    def shaped(
+        self,
+        pattern: Hashable,
+        symbols: list[int],
+        inputs: list[tuple[tuple[int, ...], DType]],
+        make: Callable[[], Linked],
+    ) -> Shaped:
+        for linked, its_pattern in reversed(self.entries.items()):
+            if its_pattern == pattern and (shaped := linked.shaped(symbols, inputs)):
+                break
+        else:
+            linked = make()
+            shaped = linked.shaped(symbols, inputs)
+            assert shaped is not None, "a plan's guards hold for the shapes that made it"
+        self.put(linked, pattern)
+        return shaped
+
+
 class Plans:
     def __init__(self, model: Model, planner: Planner, reader: FeedReader, link: Callable[[Plan], Linked]) -> None:
         self._model, self._planner, self._reader, self._link = model, planner, reader, link
         self.host_inputs: list[int] = []  # those whose contents decide shapes
-        self._plans: Recent[Linked, Hashable] = Recent(CACHED_PLANS)
+        self._plans = PlanCache()
         self._shapes: Recent[Hashable, Shaped] = Recent(CACHED_SHAPES)
 
     def try_out(self) -> Shaped | None:
@@ -66,15 +90,7 @@ class Plans:
             for example, info in zip(examples, self._model.inputs, strict=True)
             if info.dtype is not None
         ]
-        for linked, its_pattern in reversed(self._plans.entries.items()):
-            if its_pattern == pattern and (shaped := linked.shaped(symbols, inputs)):
-                break
-        else:
-            linked = self._link(self._planner.plan(examples))
-            shaped = linked.shaped(symbols, inputs)
-            assert shaped is not None, "a plan's guards hold for the shapes that made it"
-        self._plans.put(linked, pattern)
-        return shaped
+        return self._plans.shaped(pattern, symbols, inputs, lambda: self._link(self._planner.plan(examples)))
 
     def clear(self) -> None:
         self._plans.entries.clear()
