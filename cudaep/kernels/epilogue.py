@@ -54,7 +54,8 @@ def epilogue(root: Expression, out: Load, parameters: Parameters) -> str:
         *(f"{declaration};" for declaration in parameters.declarations),
         f"struct Operands {{ {' '.join(fields)} }};",
         f"__device__ __forceinline__ Operands fetch(i64 token, int feature) const {{ return {{{', '.join(reads)}}}; }}",
-        "__device__ __forceinline__ void finish(const Operands& operands, const f32* sums, i64 token, int feature) const {",
+        "__device__ __forceinline__ void finish("
+        "const Operands& operands, const f32* sums, i64 token, int feature) const {",
         *lines,
         "}};",
     ])  # fmt: skip

@@ -240,7 +240,8 @@ class _Writer:
                 if out.dtype in dtypes.NARROW_FLOATS
                 else f"bit_cast<Pack<{element}, {vector}>>(y)"
             )
-            write = f"{{ {type_of(out)} y[{vector}]; EACH(l, {vector}) y[l] = {result}; store<{vector}>({target}, {pack}); }}"
+            lanes = f"{type_of(out)} y[{vector}]; EACH(l, {vector}) y[l] = {result};"
+            write = f"{{ {lanes} store<{vector}>({target}, {pack}); }}"
         else:
             write = f"*({target}) = convert<{element}>({result});"
         if place.walks:

@@ -48,7 +48,8 @@ def test_gather_block_quantized(dtype, bits, with_zeros):
 
     constants = {"table": codes(150, 48 // per), "scales": draw(150, 3)}
     constants |= {"zeros": codes(150, -(-3 // per))} if with_zeros else {}
-    body = f"y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>(table, at, {', '.join(list(constants)[1:])})"
+    operands = "table, at, scales, zeros" if with_zeros else "table, at, scales"
+    body = f"y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>({operands})"
     agree(body, {"at": np.array([[0, 149, -1], [7, 8, -150]])}, **constants)
 
 
@@ -56,5 +57,4 @@ def test_gather_block_quantized_gives_zeros_out_of_range():
     at = {"at": np.array([2, 1, -3])}
     body = "y = com.microsoft.GatherBlockQuantized<bits=8, block_size=16>(table, at, scales)"
     proto = model_for(body, at, table=np.full((2, 16), 130, np.uint8), scales=np.array([[1], [3]], np.float32))
-    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     assert cudaep.run(proto, at)["y"].tolist() == [[0] * 16, [6] * 16, [0] * 16]
