@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from cudaep import dtypes
@@ -16,6 +16,7 @@ _SAME_NUMBERS = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze"
 # By operator and input of tokens or positions: the input that has a row for each. Positions can be implied by lengths.
 _TABLES = {("Gather", 1): 0, ("GatherBlockQuantized", 1): 0, ("RotaryEmbedding", 1): 2, ("RotaryEmbedding", 3): 1}
 _ROTARY_TABLE = 7
+_BIAS = 10
 
 
 class Feed(Enum):
@@ -137,6 +138,17 @@ def _feed(wiring: _Wiring, info: TensorInfo) -> Feed:
     if info.dtype in dtypes.SIGNED and rank == 2:
         return Feed.TOKENS
     raise _refusal(f"input {info.name!r} is not token ids, a mask or positions, and no output adds rows to it")
+
+
+def with_whole_caches(model: Model) -> Model:
+    """A cache that evicts gives the same logits as one that does not, and only the latter has prefixes to reuse."""
+
+    def whole(node: Node) -> Node:
+        if node.op != _RAGGED or any(node.inputs[_BIAS : _BIAS + 1]):  # a bias has a column for each row of the cache
+            return node
+        return replace(node, attributes={k: v for k, v in node.attributes.items() if k != "sliding_window_cache"})
+
+    return replace(model, nodes=tuple(map(whole, model.nodes)))
 
 
 def find_decoder(model: Model) -> Decoder:

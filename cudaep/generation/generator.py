@@ -13,7 +13,7 @@ from cudaep.errors import Error, InputError, OptionError
 from cudaep.generation import stepper
 from cudaep.generation.chat import ChatTemplate
 from cudaep.generation.completion import Completion, Reader
-from cudaep.generation.decoder import find_decoder
+from cudaep.generation.decoder import find_decoder, with_whole_caches
 from cudaep.generation.engine import Engine
 from cudaep.generation.folder import Folder
 from cudaep.generation.loop import Sequence
@@ -52,11 +52,12 @@ class Generator(Handle[Engine]):
                 with meanwhile(open_device, checked.device):
                     source = open_model(graph, checked.data_folder, checked.initializers)
                     undo.callback(source.close)
-                decoder = find_decoder(source.model)
+                model = with_whole_caches(source.model)
+                decoder = find_decoder(model)
                 self._folder = Folder(graph, checked.data_folder)
                 self._stop_tokens = self._folder.stop_tokens()
                 self.context_length = _context_length(context_length, decoder.positions, self._folder.context_length())
-                engine = Engine(source.model, decoder, self.context_length, checked)
+                engine = Engine(model, decoder, self.context_length, checked)
                 undo.callback(engine.close)
             super().__init__("generator", engine, undo.pop_all(), threading.RLock())
         self.vocabulary = engine.vocabulary

@@ -9,6 +9,7 @@ from cudaep.ir.compute import apply, cast, require, retype
 from cudaep.ir.fold import dims
 from cudaep.ir.values import AttentionRules, Value
 from cudaep.ops.registry import operator
+from cudaep.ops.windowed_cache import WindowedCache
 from cudaep.plan.sizes import Dim, Shape, hint, hints, product
 
 
@@ -91,8 +92,10 @@ def group_query_attention(
 ) -> list[Value]:
     if k_scale or v_scale or {k_quant_type.upper(), v_quant_type.upper()} != {"NONE"}:
         raise UnsupportedError("a quantized cache (k_quant_type, v_quant_type, k_scale, v_scale) is not implemented")
-    if sliding_window_cache:
-        raise UnsupportedError("sliding_window_cache is not implemented. Export with a cache of full length")
+    if sliding_window_cache and (bias or outputs > 3):
+        raise UnsupportedError("sliding_window_cache is not implemented with attention_bias or an output of scores")
+    if sliding_window_cache and (past_k is None or local_window_size < 1):
+        raise ModelError("sliding_window_cache needs a past and a local_window_size")
     if seqlens_k is None or total_length is None:
         raise ModelError("it needs seqlens_k and total_sequence_length")
     if (past_k is None) != (past_v is None) or (q_gains is None) != (k_gains is None):
@@ -112,9 +115,16 @@ def group_query_attention(
         raise InputError(f"the past keys {hints(past_k.shape)} and values {hints(past_v.shape)} differ in length")
     if bias is not None and (bias.rank != 4 or bias.shape[3] < total):
         raise InputError(f"attention_bias has the shape {hints(bias.shape)}, which does not cover {hint(total)} keys")
-    # A guard and no maximum, so that with a shared buffer no step depends on the total.
-    capacity = past_k.shape[2] if past_k is not None and past_k.shape[2] >= total else total
+    last_keys, counts = _integers(seqlens_k, "seqlens_k", (batch,)), _integers(query_seqlens, "query_seqlens", (batch,))
     rotary = _tables(cos, sin, head_size) if do_rotary else {}
+    window = None
+    if sliding_window_cache and past_k and last_keys:
+        window = WindowedCache(past_k.shape[2], local_window_size, queries, last_keys, counts)
+        capacity, last_keys = window.capacity, window.last_keys
+        rotary |= {"positions": window.positions} if do_rotary else {}
+    else:
+        # A guard and no maximum, so that with a shared buffer no step depends on the total.
+        capacity = past_k.shape[2] if past_k is not None and past_k.shape[2] >= total else total
     if do_rotary and position_ids is not None:
         rotary["positions"] = _positions(position_ids, batch, queries, query_seqlens is None and queries == total)
     if head_sink is None and smooth_softmax == 1:
@@ -126,14 +136,13 @@ def group_query_attention(
     )  # fmt: skip
     core = attend(
         q, k, v, rules, 0, capacity, mask=bias, past_k=past_k, past_v=past_v, **rotary,
-        last_keys=_integers(seqlens_k, "seqlens_k", (batch,)),
-        counts=_integers(query_seqlens, "query_seqlens", (batch,)),
+        last_keys=last_keys, counts=counts,
         sinks=_shaped(head_sink, "head_sink", (num_heads,)),
         q_gains=_shaped(q_gains, "q_norm_weight", (head_size,)),
         k_gains=_shaped(k_gains, "k_norm_weight", (head_size,)),
     )  # fmt: skip
     out, *present = results(core)
-    found = [join_heads(out), *present]
+    found = [join_heads(out), *(map(window.present, present) if window else present)]
     if outputs > 3:
         stages = spelled_out(core)
         scores = stages.weights if qk_output == 2 else apply(fn.WHERE, stages.seen, stages.masked, 0)

@@ -4,6 +4,7 @@ import itertools
 import threading
 
 import numpy as np
+import onnx
 import pytest
 
 import cudaep
@@ -42,6 +43,18 @@ def test_greedy_tokens_are_onnx_runtimes(graph, generator, length):
     assert_greedy(graph, prompt_of(length), list(output), 10)
     assert output.finish_reason == "length"
     assert list(generator.generate(prompt_of(length), 0)) == []
+
+
+def test_a_model_whose_cache_evicts_gives_the_tokens_of_its_window(opened):
+    def with_attributes(**attributes):
+        proto = onnx.load_from_string(decoder("grouped"))
+        node = next(node for node in proto.graph.node if node.op_type == "GroupQueryAttention")
+        node.attribute.extend(itertools.starmap(onnx.helper.make_attribute, attributes.items()))
+        return proto.SerializeToString()
+
+    generator = opened(with_attributes(local_window_size=4, sliding_window_cache=1))
+    assert_greedy(with_attributes(local_window_size=4), prompt_of(7), list(generator.generate(prompt_of(7), 10)), 10)
+    assert generator.metrics().replays
 
 
 def test_greedy_tokens_are_those_of_a_session_in_a_loop(graph, generator):

@@ -172,10 +172,29 @@ def test_a_length_or_position_out_of_range_is_reported(path, name, bad):
         np.testing.assert_array_equal(session.run(given)["y0"], before)
 
 
-@pytest.mark.parametrize("attributes", [{"k_quant_type": "PER_TENSOR"}, {"sliding_window_cache": 1}], ids=str)
-def test_what_is_not_implemented_is_refused_at_load(attributes):
-    with pytest.raises(cudaep.UnsupportedError, match=next(iter(attributes))):
-        cudaep.Session(node_model(OP, SLOTS, step(1, [3], 16), 3, **HEADS, **attributes))
+def test_what_is_not_implemented_is_refused_at_load():
+    with pytest.raises(cudaep.UnsupportedError, match="k_quant_type"):
+        cudaep.Session(node_model(OP, SLOTS, step(1, [3], 16), 3, **HEADS, k_quant_type="PER_TENSOR"))
+
+
+@pytest.mark.parametrize(("rows", "window", "padded"), [(8, 8, False), (11, 8, False), (11, 8, True), (80, 4, False)])
+def test_a_windowed_cache_evicts(path, rows, window, padded):
+    given = typed(step(*path, capacity=rows), FLOAT16)
+    counts = np.full_like(given["last"], path[0] - padded)
+    given |= {"counts": counts} if padded else {}
+    attributes = {**HEADS, "do_rotary": 1, "sliding_window_cache": 1, "local_window_size": window}
+    got, want = ours(OP, SLOTS, given, 3, CONSTANTS, **attributes), theirs(OP, SLOTS, given, 3, **attributes)
+    assert [x.shape for x in got] == [x.shape for x in want]
+    for row, (length, count) in enumerate(zip(path[1], counts, strict=True)):
+        held = length if length <= rows else window + (length - window) % (rows - window + 1)
+        assert_close(got[0][row, :count], want[0][row, :count])
+        for part in (1, 2):
+            assert_close(got[part][row, :, :held], want[part][row, :, :held])
+
+
+def test_a_windowed_cache_must_hold_its_window():
+    with pytest.raises(cudaep.Error, match="at least 8 rows, and not of 7"):
+        ours(OP, SLOTS, step(1, [3], 16, capacity=7), 3, **HEADS, sliding_window_cache=1, local_window_size=8)
 
 
 def test_a_sequence_without_keys_gives_zeros(path):
