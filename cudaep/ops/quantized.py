@@ -127,9 +127,11 @@ def gather_block_quantized(
         return views.full(shape, 0, scales.dtype)
     after, size = range(axis + indices.rank, len(shape)), known(sizes[axis])
     index = views.unsqueeze(cast(indices, dtypes.INT64), range(indices.rank, indices.rank + len(after)))
-    index = apply(fn.WHERE, apply(fn.LESS, index, 0), apply(fn.ADD, index, size), index)
-    valid = apply(fn.AND, apply(fn.LESS_EQUAL, 0, index), apply(fn.LESS, index, size))
-    at = [*(views.positions(shape, i) for i in range(axis)), apply(fn.WHERE, valid, index, 0)]
+    valid = apply(fn.AND, apply(fn.LESS_EQUAL, known(-sizes[axis]), index), apply(fn.LESS, index, size))
+    # It shares no value with `valid`, since each value that both read would take a kernel of its own.
+    row = apply(fn.MINIMUM, apply(fn.MAXIMUM, index, known(-sizes[axis])), known(sizes[axis] - 1))
+    row = apply(fn.WHERE, apply(fn.LESS, row, 0), apply(fn.ADD, row, size), row)
+    at = [*(views.positions(shape, i) for i in range(axis)), row]
     at += [views.positions(shape, i) for i in after]
     block = [apply(fn.DIVIDE, part, block_size) if i == along else part for i, part in enumerate(at)]
     zero = known(packed << bits - 1, scales.dtype) if zeros is None else _code(zeros, block, bits)

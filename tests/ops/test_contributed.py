@@ -7,12 +7,11 @@ import onnxruntime
 import pytest
 
 import cudaep
-from tests.models import draw, model_for
+from tests.models import draw, explained, model_for
 
 
 def agree(body, inputs, outputs="y", **initializers):
     proto = model_for(body, inputs, outputs=outputs, **initializers)
-    proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     for output in proto.graph.output:
         output.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)
@@ -58,3 +57,9 @@ def test_gather_block_quantized_gives_zeros_out_of_range():
     body = "y = com.microsoft.GatherBlockQuantized<bits=8, block_size=16>(table, at, scales)"
     proto = model_for(body, at, table=np.full((2, 16), 130, np.uint8), scales=np.array([[1], [3]], np.float32))
     assert cudaep.run(proto, at)["y"].tolist() == [[0] * 16, [6] * 16, [0] * 16]
+
+
+def test_a_quantized_embedding_takes_two_kernels():
+    body = "y = com.microsoft.GatherBlockQuantized<block_size=32>(table, at, scales)"
+    _, steps = explained(body, {"at": np.array([[5]])}, table=np.ones((300, 64), np.uint8), scales=draw(300, 4))
+    assert len(steps) == 2
