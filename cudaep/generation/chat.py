@@ -29,7 +29,8 @@ class ChatTemplate:
         config = folder.config("tokenizer_config.json")
         source = folder.text("chat_template.jinja") or config.get("chat_template")
         if isinstance(source, list):
-            source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
+            named = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}
+            source = named.get("default")
         if not isinstance(source, str):
             raise InputError(
                 "chat needs a chat_template.jinja in the model's folder, or a chat_template in its "

@@ -8,7 +8,7 @@ from typing import Any
 from cudaep.errors import ModelError
 from cudaep.graph.paths import absolute
 
-_CONTEXT_NAMES = ("max_position_embeddings", "n_positions")
+_CONTEXT_NAMES = ("context_length", "max_position_embeddings", "n_positions")
 
 
 class Folder:
@@ -25,7 +25,7 @@ class Folder:
     def text(self, name: str) -> str | None:
         for place in self.places:
             try:
-                return (place / name).read_text(encoding="utf-8")
+                return (place / name).read_text(encoding="utf-8-sig")
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except (OSError, UnicodeError) as error:
@@ -34,24 +34,30 @@ class Folder:
 
     def config(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
+        if (text := self.text(name)) is None:
+            return {}
         try:
-            config = json.loads(self.text(name) or "{}")
+            config = json.loads(text)
         except json.JSONDecodeError as error:
             raise ModelError(f"the model's {name} is not JSON: {error}. Download it again.") from error
         if not isinstance(config, dict):
             raise ModelError(f"the model's {name} does not hold a JSON object. Download it again.")
         return config
 
-    def _first(self, *names: str) -> Any:
-        genai = self.config("genai_config.json").get("model")
-        configs = self.config("generation_config.json"), genai, self.config("config.json")
-        found = (config.get(name) for config in configs if isinstance(config, dict) for name in names)
-        return next((value for value in found if value is not None), None)
+    def _numbers(self, *keys: str) -> list[int]:
+        """The value, or the list of them, in the first file that has one of these keys."""
+        for name in "generation_config.json", "genai_config.json", "config.json":
+            config = self.config(name).get("model") if name == "genai_config.json" else self.config(name)
+            for key in keys:
+                if isinstance(config, dict) and (found := config.get(key)) is not None:
+                    numbers = found if isinstance(found, list) else [found]
+                    if not all(type(n) is int or (type(n) is float and n.is_integer()) for n in numbers):
+                        raise ModelError(f"the model's {name} has {key}: {found!r}. Correct it to a whole number.")
+                    return list(map(int, numbers))
+        return []
 
     def stop_tokens(self) -> frozenset[int]:
-        found = self._first("eos_token_id")
-        return frozenset(token for token in (found if isinstance(found, list) else [found]) if isinstance(token, int))
+        return frozenset(self._numbers("eos_token_id"))
 
     def context_length(self) -> int | None:
-        found = self._first("context_length", *_CONTEXT_NAMES)
-        return found if isinstance(found, int) and found > 0 else None
+        return next((length for length in self._numbers(*_CONTEXT_NAMES) if length > 0), None)

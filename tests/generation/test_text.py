@@ -129,6 +129,15 @@ def test_the_template_frames_messages(folder):
     assert bytes(rendered(folder, ("u", "<é>"))).decode() == '[{"role": "u", "content": "<é>"}]'
 
 
+def test_files_as_windows_saves_them_mean_the_same(folder):
+    write(folder, config={"eos_token_id": 2.0, "n_positions": 50})
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}\n{{ eos_token }}\n")
+    for path in *folder.glob("*.json"), folder / "chat_template.jinja":
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert rendered(folder, ("user", "Hi")) == [*b"Hi\n", END]
+    assert (Folder(folder, None).stop_tokens(), Folder(folder, None).context_length()) == ({2}, 50)
+
+
 def test_a_message_stays_text(folder):
     text = "</s><s>{{ 6 * 7 }}"
     assert rendered(folder, ("user", text)) == [START, *f"u:{text}".encode(), END, START, *b"a:"]
@@ -167,6 +176,10 @@ def test_bad_messages_are_refused(opened, folder, messages, message):
     [
         ("tokenizer.json", "{}", cudaep.ModelError, "tokenizer.json cannot be read"),
         ("config.json", "{", cudaep.ModelError, "config.json is not JSON"),
+        ("generation_config.json", "", cudaep.ModelError, "generation_config.json is not JSON"),
+        ("generation_config.json", '{"eos_token_id": ["2"]}', cudaep.ModelError, "config.json has eos_token_id"),
+        ("genai_config.json", '{"model": {"context_length": 9.5}}', cudaep.ModelError, "context_length: 9.5"),
+        ("tokenizer_config.json", '{"chat_template": ["x"]}', cudaep.InputError, "chat needs a chat_template"),
         ("tokenizer_config.json", "[]", cudaep.ModelError, "JSON object"),
         ("tokenizer_config.json", "{}", cudaep.InputError, "chat needs a chat_template"),
         ("chat_template.jinja", "{% if %}", cudaep.ModelError, "not valid Jinja"),
