@@ -25,6 +25,7 @@ class Feed(Enum):
     POSITIONS = auto()
     LAST_POSITION = auto()
     TOTAL_LENGTH = auto()
+    KEPT_LOGITS = auto()
 
 
 _RAGGED_FEEDS = {5: Feed.LAST_POSITION, 6: Feed.TOTAL_LENGTH}
@@ -133,6 +134,8 @@ def _feed(wiring: _Wiring, info: TensorInfo) -> Feed:
     rank = 2 if info.shape is None else len(info.shape)
     if "mask" in info.name.lower() and rank == 2:
         return Feed.MASK
+    if info.dtype in dtypes.SIGNED and "logits_to_keep" in info.name and rank < 2:
+        return Feed.KEPT_LOGITS
     if info.dtype in dtypes.SIGNED and "position" in info.name.lower() and rank in (1, 2):
         return Feed.POSITIONS
     if info.dtype in dtypes.SIGNED and rank == 2:

@@ -70,6 +70,8 @@ def _feed(info: TensorInfo, feed: Feed, tokens: Value, lengths: Value, mask: Val
             value = apply(fn.SUBTRACT, lengths, 1)
         case Feed.TOTAL_LENGTH:
             value = views.full((1,) * rank, mask.shape[1], dtypes.INT64)
+        case Feed.KEPT_LOGITS:
+            value = views.full((1,) * rank, 1, dtypes.INT64)
     return cast(views.reshape(value, (value.size,)) if rank == 1 else value, info.dtype)
 
 

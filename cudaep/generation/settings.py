@@ -53,6 +53,7 @@ def _refusal(name: str, value: object, wanted: str) -> OptionError:
 
 
 def _several(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 

@@ -10,6 +10,7 @@ import pytest
 import cudaep
 from cudaep.generation import stepper
 from tests.generation.decoders import CONTEXT, VOCABULARY, assert_greedy, decoder, feeds, logits_for, prompt_of
+from tests.models import model
 
 FORMS = ["grouped", "concat", "multi-head"]
 SAMPLING = {"temperature": 1.5, "top_k": 40, "top_p": 0.95, "repetition_penalty": 1.2}
@@ -55,6 +56,23 @@ def test_a_model_whose_cache_evicts_gives_the_tokens_of_its_window(opened):
     generator = opened(with_attributes(local_window_size=4, sliding_window_cache=1))
     assert_greedy(with_attributes(local_window_size=4), prompt_of(7), list(generator.generate(prompt_of(7), 10)), 10)
     assert generator.metrics().replays
+
+
+def test_a_model_that_asks_how_many_logits_to_keep(opened, graph):
+    proto = onnx.load_from_string(graph)
+    proto.graph.input.append(onnx.helper.make_tensor_value_info("num_logits_to_keep", onnx.TensorProto.INT64, []))
+    proto.graph.node[-1].input[0] = "kept"
+    cut = "n = Neg(num_logits_to_keep) first = Unsqueeze(n, front) kept = Slice(final, first, end, axis)"
+    extra = model(f"() => (kept) {{ {cut} }}", front=[0], end=[2**63 - 1], axis=[1]).graph
+    proto.graph.node.extend([*extra.node, proto.graph.node.pop()])
+    proto.graph.initializer.extend(extra.initializer)
+    assert_greedy(graph, prompt_of(7), list(opened(proto).generate(prompt_of(7), 4)), 4)
+
+
+def test_stop_tokens_may_be_an_array(generator):
+    tokens = list(generator.generate([1], 4))
+    for stop in np.array(tokens[0]), np.array(tokens[:1]):
+        assert list(generator.generate([1], 4, stop_tokens=stop)) == tokens[:1]
 
 
 def test_greedy_tokens_are_those_of_a_session_in_a_loop(graph, generator):
