@@ -140,6 +140,11 @@ def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[i
     return [(few, _few_tokens(w, parts, traits, few)), *fitting]
 
 
+def surely_served(w: Weights, traits: Traits, tf32: bool) -> int:
+    """The most tokens that a variant takes, whatever is fused into it: tiles of two parts may not fit."""
+    return min(max((most or 0 for most, _ in variants(w, parts, traits, tf32)), default=0) for parts in (1, 2))
+
+
 @dataclass(frozen=True, eq=False)
 class OwnProduct:
     """`result` is an expression over (token, feature), of the sums of `parts` matrices that share the features."""

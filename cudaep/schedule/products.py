@@ -13,7 +13,7 @@ from cudaep.ir.values import Conv, MatMul, Quantized, Value
 from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, reshaped
 from cudaep.kernels.generator import Generated
-from cudaep.kernels.product import OwnProduct, Weights, variants
+from cudaep.kernels.product import OwnProduct, Weights, surely_served
 from cudaep.plan.layout import channels_last, dense_strides, row_major
 from cudaep.plan.sizes import Dim, Shape, at_least, hint, hints, multiple_of, product, same
 from cudaep.plan.steps import Address, Convolution, Gemm, Launch, Matrix, Scratch, Step
@@ -178,7 +178,7 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> 
         product_of_part = _columns(step, first, count, Matrix(part.codes, k, transposed=True))
         own = _own_product(value, part, product_of_part)
         if isinstance(b, Quantized):
-            most = max((most or 0 for most, _ in variants(part, 1, traits, tf32)), default=0) if own else 0
+            most = surely_served(part, traits, tf32) if own else 0
             for expansion in _expansions(tensors, b, first, part, at_least(m, most + 1)):
                 tensors.steps.append(_columns(product_of_part, *expansion))
         else:

@@ -156,7 +156,9 @@ def test_groups_choose_the_scales():
         check(session, 64, np.float32, lambda x: x @ w, [(1, 3)])
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [(np.float16, 16), (np.float16, 4), (BFLOAT16, 16), (np.float32, 32)])
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(np.float16, 16), (np.float16, 4), (BFLOAT16, 16), (np.float32, 32), (np.float32, 4)]
+)
 @pytest.mark.usefixtures("either_size")
 def test_a_gated_block_is_two_kernels_for_one_token(dtype, bits):
     depth, inner = 328 if bits > 4 else 352, 224
