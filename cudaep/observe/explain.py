@@ -8,11 +8,12 @@ from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
 from cudaep.plan.sizes import hint, spell
-from cudaep.plan.steps import Launch, Step
+from cudaep.plan.steps import Gemm, Launch, Step
 
 
 def _step(step: Step) -> str:
-    return step.label + (" (for other sizes)" if isinstance(step, Launch) and hint(step.blocks) == 0 else "")  # type: ignore[arg-type]
+    work = step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else 1
+    return step.label + (" (for other sizes)" if hint(work) == 0 else "")  # type: ignore[arg-type]
 
 
 def explain_plan(plan: Plan) -> list[str]:

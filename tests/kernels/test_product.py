@@ -99,6 +99,15 @@ def test_the_tile_for_cards_with_little_shared_memory(either_size, monkeypatch):
     test_a_gated_block_is_two_kernels_for_one_token(np.float16, 4)
 
 
+def test_explain_marks_the_variants_that_have_no_work():
+    proto = model("(float16[N, 96] x) => (y) { y = MatMul(x, w) }", w=weight(96, 96, np.float16))
+    with cudaep.Session(proto) as session:
+        session.run({"x": draw(2, 96, dtype=np.float16)})
+        library, own = session.explain().splitlines()[-2:]
+    assert "cuBLASLt" in library and library.endswith("(for other sizes)")
+    assert "own product" in own and not own.endswith("(for other sizes)")
+
+
 def test_a_block_takes_several_tiles():
     w = weight(136, 16 * 140, np.float32)
     with open_session("y = MatMul(x, w)", 136, np.float32, w=w) as session:
