@@ -1,7 +1,6 @@
 """What a call asks for, checked."""
 
 import dataclasses
-import math
 import numbers
 import secrets
 from collections.abc import Iterable
@@ -34,7 +33,7 @@ def _is_whole(value: object) -> bool:
 
 
 def _is_real(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and -math.inf < float(value) < math.inf
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and bool(abs(value) < 1e300)
 
 
 _NUMBERS = {
