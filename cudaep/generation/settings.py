@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def _is_whole(value: object) -> bool:
 
 
 def _is_real(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and bool(abs(value) < 1e300)
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and -1e300 < cast(float, value) < 1e300
 
 
 _NUMBERS = {

@@ -25,6 +25,8 @@ class Tokenizer:
             where = f"{folder.places[0]} has none" if folder.places else "this model was not opened from one"
             raise InputError(f"text needs a tokenizer.json in the model's folder, and {where}. Pass token ids.")
         library = text_library("tokenizers")
+        if library.__version__.startswith("0."):
+            raise UnsupportedError("text needs tokenizers 1.0 or later. Run: pip install --upgrade tokenizers")
         try:
             self._compiled = library.Tokenizer.from_str(source).compile()
         except (ValueError, RuntimeError) as error:

@@ -79,7 +79,7 @@ class _Writer:
             "using Index = i64; using Count = u64;" if tiling.wide else "using Index = i32; using Count = u32;",
             *([] if self.inline else ["start_next_kernel();"]),
             f"const Count row = {'0' if self.inline else f'Count(blockIdx.x) * {tiling.teams} + {team}'};",
-            f"const Count member = {member};",
+            f"const Count member = {member if tiling.team > 1 else 0};",
             f"const bool real = row < {rows};",
             # A team that has no row must still meet the others at shuffles and barriers: it repeats row 0.
             *(["if (!real) return;"] if tiling.team == 1 else []),

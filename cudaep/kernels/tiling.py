@@ -12,6 +12,7 @@ NARROW_INDICES = 1 << 30  # leaves room for the positions that padding computes 
 STEADY_LENGTH = 1 << 17  # up to here, a few rows that are read once keep one plan as they grow: a decoder's mask
 STEADY_ROWS = 256  # a block each, all on the GPU at once
 _WHOLE_BLOCK = 1024, 4, False
+MANY_ROWS = 1 << 14  # enough to fill the device with a thread for each vector of them
 SECTOR_BYTES = 32  # the least that the GPU moves to or from memory
 
 
@@ -89,10 +90,19 @@ def _along_rows(length: Dim) -> tuple[int, int, bool]:
     return (32, 8, True) if length <= 256 else (256, 4, True) if length <= 1024 else (1024, 4, True)
 
 
-def _across_rows(length: Dim) -> tuple[int, int, bool]:
+def _across_rows(length: Dim, rows: Dim, innermost: Dim) -> tuple[int, int, bool]:
     if isinstance(length, int) and length <= 16:
         return 1, length, True
+    if isinstance(length, int) and length <= 256 and bounds(rows)[0] >= MANY_ROWS:
+        return 1, innermost if isinstance(innermost, int) and 3 <= innermost <= 8 else 4, False
     return (8, 8, False) if length <= 256 else (32, 4, False)
+
+
+def _lies_across(placed: Sequence[Placed], main: Load, axis: int) -> bool:
+    """Whether neighbouring rows are neighbours in memory: for the main load, or for a factor where that repeats."""
+    if same(main.at.strides[axis], 0) and not main.lookups:
+        return any(isinstance(part, Load) and same(part.at.strides[axis], 1) for part in placed)
+    return same(main.at.strides[axis], 1)
 
 
 def _crossing(placed: Sequence[Placed], kept: list[tuple[Dim, int]], sector: int) -> tuple[Dim, int] | None:
@@ -111,10 +121,10 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
     shape, axes = (total.shape, total.axes) if total else (shape, ())
     placed = [out, *(part for part in found if isinstance(part, Placed))]
     layouts = [part.at.strides for part in placed]
-    leader = (main_load(found) or out).at.strides
+    main = main_load(found) or out
     kept = coalesce(shape, layouts, memory_order(out.at.strides, [i for i in range(len(shape)) if i not in axes]))
-    reduced = coalesce(shape, layouts, memory_order(leader, axes))
-    along = bool(reduced) and not (kept and same(leader[kept[-1][1]], 1))
+    reduced = coalesce(shape, layouts, memory_order(main.at.strides, axes))
+    along = bool(reduced) and not (kept and _lies_across(placed[1:], main, kept[-1][1]))
     size, axis = (reduced if along else kept or [(1, None)])[-1]  # type: ignore[list-item]
     points = product(shape)
     moving = [
@@ -126,7 +136,10 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
     steady = along and once and not isinstance(length, int)
     steady = steady and product(size for size, _ in kept) <= STEADY_ROWS and length <= STEADY_LENGTH
     vector = _vector(size, 0 if steady else points, moving or [out.dtype.itemsize])
-    team, unroll, cached = _WHOLE_BLOCK if steady else _along_rows(length // vector) if along else _across_rows(length)
+    if along:
+        team, unroll, cached = _WHOLE_BLOCK if steady else _along_rows(length // vector)
+    else:
+        team, unroll, cached = _across_rows(length, product(size for size, _ in kept), reduced[-1][0] if reduced else 1)
     if threads:
         team, unroll, cached = threads, -(-concrete(length // vector) // threads), True
     # A team that spans warps has its block to itself, as combine_team requires.

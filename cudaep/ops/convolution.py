@@ -67,21 +67,21 @@ def _on_patches(x: Value, w: Value, bias: Value | None, geometry: Windows) -> Va
 
 
 def _on_windows(x: Value, w: Value, bias: Value | None, geometry: Windows, group: int) -> Value:
-    """As a reduction over [batch, *positions, groups, a group's filters; *taps, a group's channels]."""
+    """As a reduction over [batch, *positions; *taps, a group's channels; groups, a group's filters].
+
+    With the filters innermost, as the result has them, a thread reads a vector of weights at once.
+    """
     zero, spatial = known(0, x.dtype), x.rank - 2
     slid = geometry.slide(geometry.padded(x, zero), zero)
     channels, filters = concrete(w.shape[1]), w.shape[0] // group
-    shape = (x.shape[0], *geometry.counts, group, filters, *geometry.kernel, channels)
-    positions, taps = ([(first + i, 1) for i in range(spatial)] for first in (2, x.rank))
-    values = views.view(slid, shape, [(0, 1), *positions, (1, channels), None, *taps, (1, 1)])
-    # With the filters innermost, as the result has them, a thread reads a vector of weights at once.
-    laid = views.laid_out(views.permute(w, [*range(2, x.rank), 1, 0]))
-    sources = [(spatial + 1, concrete(filters)), (spatial + 1, 1), *((i, 1) for i in range(spatial + 1))]
-    weights = views.view(laid, shape[1 + spatial :], sources)
-    summed = range(3 + spatial, len(shape))
-    total = reduce(fn.ADD, apply(fn.MULTIPLY, widen(values), widen(weights)), summed)
+    shape = (x.shape[0], *geometry.counts, *geometry.kernel, channels, group, filters)
+    values = views.view(
+        slid, shape, [(0, 1), *((axis, 1) for axis in range(2, slid.rank)), (1, 1), (1, channels), None]
+    )
+    weights = views.reshape(views.laid_out(views.permute(w, [*range(2, x.rank), 1, 0])), shape[1 + spatial :])
+    total = reduce(fn.ADD, apply(fn.MULTIPLY, widen(values), widen(weights)), range(1 + spatial, len(shape) - 2))
     if bias is not None:
-        total = apply(fn.ADD, total, widen(views.reshape(bias, (group, filters, *[1] * len(summed)))))
+        total = apply(fn.ADD, total, widen(views.reshape(bias, (group, filters))))
     result = views.reshape(retype(total, x.dtype), (x.shape[0], *geometry.counts, w.shape[0]))
     return views.permute(result, [0, x.rank - 1, *range(1, x.rank - 1)])
 

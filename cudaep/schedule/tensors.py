@@ -31,7 +31,7 @@ from cudaep.plan.plan import input_buffer
 from cudaep.plan.sizes import Dim, Shape, bounds, multiple_of, product, same, same_shape
 from cudaep.plan.steps import Buffer, Scratch, Step
 from cudaep.schedule.groups import Group
-from cudaep.schedule.weights import is_weight, weight_of
+from cudaep.schedule.weights import is_weight, is_zero, weight_of
 
 
 def describe(what: str, origins: Iterable[Node]) -> str:
@@ -197,6 +197,8 @@ class Tensors:
                 lambda at, shift=shift: Affine(_advance(at, shift), at.strides),  # type: ignore[misc]
                 (*from_start, *before_end),
             )
+            if isinstance(shifted, Load) and sum(not is_zero(other) for other in value.inputs) == 1:
+                return shifted  # where its conditions fail, a load gives the zeros of the padding by itself
             result = shifted if result is None else Apply(value.dtype, (*before_end, shifted, result), fn.WHERE)
             end = start
         assert result is not None

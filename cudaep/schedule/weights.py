@@ -12,7 +12,7 @@ from cudaep.plan.sizes import Shape, hint, hints, same
 from cudaep.plan.weights import Piece, Weight
 
 
-def _is_zero(value: Value) -> bool:
+def is_zero(value: Value) -> bool:
     number = uniform(value)
     return number is not None and not any(number.tobytes())
 
@@ -24,8 +24,8 @@ def is_weight(value: Value) -> bool:
     if isinstance(value, Concat | View) and value.rank > scatter.RANK:
         return False
     if isinstance(value, Concat):
-        return all(_is_zero(part) or is_weight(part) for part in value.inputs)
-    if value.rank == 1 and _is_zero(value) and hint(value.size) <= FOLDED_ELEMENTS:
+        return all(is_zero(part) or is_weight(part) for part in value.inputs)
+    if value.rank == 1 and is_zero(value) and hint(value.size) <= FOLDED_ELEMENTS:
         return True
     if isinstance(value, View):
         return value.permutes and is_weight(value.inputs[0])
@@ -33,7 +33,7 @@ def is_weight(value: Value) -> bool:
 
 
 def _pieces(value: Value, strides: Shape, offset: int) -> list[Piece]:
-    if _is_zero(value):
+    if is_zero(value):
         return []
     if isinstance(value, Concat):
         pieces = []

@@ -252,3 +252,11 @@ def test_a_long_range_from_a_symbolic_start():
         for n in 5, 9:
             equal(session.run({"x": draw(n)})["y"], np.arange(n, n + 3000) ** 2)
         assert session.metrics().plans == 1
+
+
+@pytest.mark.parametrize(("channels", "per_group", "taps"), [(48, 1, 3), (128, 1, 7), (160, 4, 3), (32, 8, 3)])
+def test_narrow_groups_over_many_positions(channels, per_group, taps):
+    x, w, b = draw(1, channels, 24, 23), draw(channels, per_group, taps, taps), draw(channels)
+    group, pads = channels // per_group, [taps // 2] * 4
+    y = compute(f"y = Conv<group={group}, pads={pads}>(x, w, b)", {"x": x}, w=w, b=b)
+    assert_allclose(y, convolve(x, w, group, [1, 1], [1, 1], pads) + b[:, None, None], atol=1e-4)
