@@ -14,7 +14,7 @@ from benchmarks import feeds
 from benchmarks.feeds import Array, Feed
 from benchmarks.rows import Row
 
-WARM_UP_SECONDS = 0.03
+WARM_UP_SECONDS = 0.15  # as long as the timing: the engine before has only just freed its memory
 SAMPLE_SECONDS = 0.15
 FEWEST_WARM_UPS = 3
 FEWEST_SAMPLES = 10
