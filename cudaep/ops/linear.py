@@ -26,16 +26,17 @@ def gemm(
     b: Value,
     c: Value | None = None,
     *,
+    opset: int,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if a.rank != 2 or b.rank != 2:
+    if b.rank != 2 or (a.rank != 2 and opset < 29):
         raise InputError(f"the shapes {hints(a.shape)} and {hints(b.shape)} are not both matrices")
     if a.dtype.kind in "iu" and (alpha % 1 or beta % 1):
         raise UnsupportedError("with integers, alpha and beta must be whole numbers")
-    result = compute.matmul(views.swap_last(a) if transA else a, views.swap_last(b) if transB else b)
+    result = compute.matmul(views.swap_last(a) if transA and a.rank > 1 else a, views.swap_last(b) if transB else b)
     # cuBLASLt skips the product for an alpha of 0, which would lose a NaN.
     result = (
         dataclasses.replace(result, alpha=alpha) if isinstance(result, MatMul) and alpha else _scaled(result, alpha)

@@ -14,7 +14,7 @@ from cudaep.graph.model import Node
 from cudaep.ir.values import Value
 
 OLDEST_OPSET = 11
-NEWEST_OPSET = 28
+NEWEST_OPSET = 29
 
 Lowering: TypeAlias = Callable[..., Value | Sequence[Value]]
 L = TypeVar("L", bound=Lowering)
