@@ -17,6 +17,7 @@ Progress: TypeAlias = Callable[[int, int], object] | bool
 _CHOICES = {
     "capture": ("off", "preferred", "required"),
     "weight_load": ("off", "preferred", "required"),
+    "weight_compression": ("off", "auto", "always"),
     "allocator": ("auto", "vmm", "plain"),
 }
 _AMOUNT = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(%|b?|([kmgt])(i?)b?)")
@@ -36,8 +37,10 @@ class Options:
     capture: Literal["off", "preferred", "required"] = "preferred"
     allocator: Literal["auto", "vmm", "plain"] = "auto"
     allow_tf32: bool = False
+    host_fallback: bool = False
     data_folder: str | os.PathLike[str] | None = None
     weight_load: Literal["off", "preferred", "required"] = "preferred"
+    weight_compression: Literal["off", "auto", "always"] = "auto"
     initializers: Mapping[str, Any] | None = field(default=None, compare=False)
     cancel: threading.Event | None = field(default=None, compare=False)
     progress: Progress = field(default=True, compare=False)
@@ -58,6 +61,7 @@ class Options:
         for name, kind, wanted in (
             ("device", str, "'cuda:0', another 'cuda:N', or 'emulator'"),
             ("allow_tf32", bool, "True or False"),
+            ("host_fallback", bool, "True or False"),
             ("paging", bool, "True or False"),
             ("data_folder", str | os.PathLike | None, "a path"),
             ("initializers", Mapping | None, "a dict of NumPy arrays by name"),

@@ -1,31 +1,7 @@
 """ONNX operators, one family a file. Importing a family registers it."""
 
-from cudaep.ops import (
-    attention,
-    convolution,
-    elementwise,
-    grouped_attention,
-    indexing,
-    linear,
-    normalization,
-    pooling,
-    quantized,
-    reduction,
-    rotary,
-    shape,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention",
-    "convolution",
-    "elementwise",
-    "grouped_attention",
-    "indexing",
-    "linear",
-    "normalization",
-    "pooling",
-    "quantized",
-    "reduction",
-    "rotary",
-    "shape",
-]
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

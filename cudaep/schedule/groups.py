@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from cudaep.ir.calls import Call, Result
 from cudaep.ir.values import (
     Attention,
     Concat,
@@ -63,7 +64,7 @@ def _order_below(value: View | Reshape, order: Order | None) -> Order | None:
 def _wanted_order(consumer: Value, operand: Value) -> Order | None:
     if isinstance(consumer, Conv) and operand.rank > 1:
         return channels_last(operand.rank)
-    return row_major(operand.rank) if isinstance(consumer, Attention) or operand is consumer.inputs[0] else None
+    return row_major(operand.rank) if isinstance(consumer, Attention | Call) or operand is consumer.inputs[0] else None
 
 
 def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]:
@@ -83,9 +84,9 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
 
     for value in reversed(values):
         mine = readers.pop(value, set())
-        if value.empty or not value.inputs or isinstance(value, Quantized | Present) or is_weight(value):
+        if value.empty or not value.inputs or isinstance(value, Quantized | Present | Result) or is_weight(value):
             continue
-        if isinstance(value, Product | Attention):
+        if isinstance(value, Product | Attention | Call):
             for operand in value.inputs:
                 want(operand, _wanted_order(value, operand))
             continue

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from cudaep.cancellation import checkpoint
+from cudaep.ir.calls import Result
 from cudaep.ir.values import Attention, Concat, Conv, MatMul, Present, Value, in_order
 from cudaep.kernels.expression import Load
 from cudaep.plan.faults import Faults
@@ -12,6 +13,7 @@ from cudaep.plan.sizes import same, same_shape
 from cudaep.plan.steps import Given, Scratch, Step
 from cudaep.plan.traits import Traits
 from cudaep.schedule.attention import Attentions
+from cudaep.schedule.calls import Calls
 from cudaep.schedule.groups import find_groups
 from cudaep.schedule.linear import Linear, add_variants
 from cudaep.schedule.products import emit_conv, emit_matmul
@@ -29,6 +31,7 @@ def schedule(
     linears: list[Linear] = []
     updates = find_updates(values, outputs)
     attentions = Attentions(tensors, traits, tf32, faults, updates.values())
+    calls = Calls(tensors, traits, faults)
     for value in values:
         checkpoint()
         if value in updates and isinstance(value, Concat):
@@ -41,6 +44,8 @@ def schedule(
             emit_conv(tensors, value, tf32)
         elif isinstance(value, Attention | Present):
             attentions.emit(value)
+        elif isinstance(value, Result) and not value.empty:
+            calls.emit(value)
     updated = frozenset(old.updated_by for old in updates.values() if old.updated_by is not None)
     in_place: dict[Scratch, Given] = {}
     for index, value in enumerate(outputs):
