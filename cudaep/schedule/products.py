@@ -1,4 +1,4 @@
-"""The steps for matrix products and convolutions, with copies only where strides will not do."""
+"""The steps for matrix products, with copies only where strides will not do."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,16 +9,17 @@ from cudaep import dtypes
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.quantized import dequantized, format_of
-from cudaep.ir.values import Conv, MatMul, Quantized, Value
+from cudaep.ir.values import MatMul, Quantized, Value
 from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, reshaped
 from cudaep.kernels.generator import Generated
 from cudaep.kernels.product import OwnProduct, Weights, surely_served
-from cudaep.plan.layout import channels_last, dense_strides, row_major
+from cudaep.plan.layout import dense_strides, row_major
 from cudaep.plan.sizes import Dim, Shape, at_least, hint, hints, multiple_of, product, same
-from cudaep.plan.steps import Address, Convolution, Gemm, Launch, Matrix, Scratch, Step
+from cudaep.plan.steps import Address, Gemm, Launch, Matrix, Scratch, Step
 from cudaep.plan.traits import Traits
 from cudaep.plan.weights import Weight
+from cudaep.schedule.convolution import emit_conv as emit_conv
 from cudaep.schedule.linear import Linear
 from cudaep.schedule.tensors import Tensors, dense_load, describe
 from cudaep.schedule.weights import is_weight
@@ -44,13 +45,6 @@ def _as_matrix(load: Load, old: Shape, new: Shape, may_transpose: bool = True) -
 def _matrix(tensors: Tensors, value: Value, shape: Shape, may_transpose: bool = True) -> Matrix:
     matrix = _as_matrix(tensors.in_memory(value), value.shape, shape, may_transpose)
     return matrix or Matrix(tensors.dense(value, row_major(value.rank)).address, shape[2], shape[1] * shape[2])
-
-
-def _bias(tensors: Tensors, value: MatMul | Conv) -> Address | None:
-    bias = value.bias
-    if bias is None and isinstance(value, Conv) and (value.relu or value.residual):
-        bias = views.full(value.shape[1:2], 0, value.dtype)  # cuDNN's precompiled epilogues all begin with one
-    return tensors.dense(bias, (0,)).address if bias else None
 
 
 def _cut(features: int, nbytes: int, most_bytes: int) -> list[tuple[int, int]]:
@@ -160,7 +154,7 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> 
     w = _weights(tensors, b) if isinstance(b, Quantized) or (b.rank == 2 and is_weight(b)) else None
     # With each output's weights in a row, tensor cores read both operands along k.
     right = Matrix(w.codes, k, transposed=True) if w else _matrix(tensors, b, (batch, k, n))
-    bias = _bias(tensors, value)
+    bias = tensors.dense(value.bias, (0,)).address if value.bias else None
     residual = _matrix(tensors, value.residual, (batch, m, n), may_transpose=False) if value.residual else None
     out = Matrix(tensors.allocate(value, row_major(value.rank)).address, n, m * n)
     step = Gemm(
@@ -186,37 +180,3 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> 
         if own:
             linears.append(Linear(own, tensors.steps[start:], describe("own product", value.origins)))
     return linears
-
-
-def emit_conv(tensors: Tensors, value: Conv, tf32: bool) -> None:
-    order = channels_last(value.rank)
-    x, w = value.inputs[:2]
-    x_at, w_at = (tensors.dense(operand, order).address for operand in (x, w))
-    bias, residual = _bias(tensors, value), tensors.dense(value.residual, order).address if value.residual else None
-    height = value.rank == 3  # cuDNN has no convolution along one axis, so it gets a second of size 1
-
-    def planar(shape: Shape) -> Shape:
-        return (*shape[:2], *[1] * height, *shape[2:])
-
-    tensors.steps.append(
-        Convolution(
-            value.dtype, x_at, planar(x.shape), w_at, planar(w.shape),
-            tensors.allocate(value, order).address, planar(value.shape),
-            (0,) * height + value.pads_before, (0,) * height + value.pads_after,
-            (1,) * height + value.strides, (1,) * height + value.dilations,
-            *_convolution_workspace(value), bias, residual, value.relu,
-            tf32 and value.dtype == dtypes.FLOAT32, describe("cuDNN, channels last", value.origins),
-        )
-    )  # fmt: skip
-
-
-def _convolution_workspace(value: Conv) -> tuple[Address, Dim]:
-    """cuDNN's tensor-core engines copy tensors whose channels are not aligned, and need room to pad them."""
-    x, w = value.inputs[:2]
-    nbytes: Dim = WORKSPACE_BYTES
-    if not (multiple_of(x.shape[1], 4) and multiple_of(value.shape[1], 8)):
-        for tensor in x, w, value:
-            nbytes += (
-                product(size + 7 * (axis == 1) for axis, size in enumerate(tensor.shape)) * 2 * tensor.dtype.itemsize
-            )
-    return Address(Scratch(nbytes)), nbytes
