@@ -1,0 +1,82 @@
+// A matrix of bf16 values in 12 bits each, whether its type T is bf16, f16 or f32. packing.py places the three planes.
+//
+// A tile is 16 rows by 64 columns, and a warp reads it as three runs of 16 bytes a lane. A bf16's high byte is its sign
+// and seven bits of exponent, which nearly always lie within eight of the tile's base. So a tile keeps the low bytes
+// whole, the signs, and three bits above the base. Any other element is an escape, which replaces what was decoded.
+#pragma once
+#include "primitives.cuh"
+
+constexpr int TILE_ROWS = 16, TILE_COLUMNS = 64, TILE_BYTES = 1536, LANE_SLOTS = 32, MOST_BASE = 120;
+
+// A lane has the elements that it would read of a raw matrix, 16 bytes at a time, so both are summed in one order.
+__device__ __forceinline__ int slot_row(int lane, int slot) { return slot / 16 * 8 + lane / 4; }
+
+template <class T> __device__ __forceinline__ int slot_column(int lane, int slot) {
+    constexpr int CHUNK = 16 / sizeof(T);
+    return (slot % 16 / CHUNK * 4 + lane % 4) * CHUNK + slot % CHUNK;
+}
+
+// An escape's low 16 bits are the element: its own bits if T is narrow, and its high half otherwise.
+constexpr int ESCAPE_SLOT = 16, ESCAPE_LANE = 21;
+constexpr u32 ESCAPE_VALID = 1 << 26, ESCAPE_MORE = 1 << 27;
+
+// The first escape lies here. If it says that there are more, they follow each other in the pool, from `next` on.
+struct alignas(8) TileHeader {
+    u32 escape, base : 7, next : 25;
+};
+
+// A lane's share of a tile. Run i lies at byte 512 * i + 16 * lane.
+struct LaneCodes {
+    Pack<u32, 4> runs[3];  // the slots' low bytes in order, and then their nibbles
+};
+
+// `values` are bf16. Where one's exponent is outside the window, what is stored for it does not matter.
+__device__ __forceinline__ LaneCodes encode_lane(const u16 (&values)[LANE_SLOTS], u32 base) {
+    LaneCodes codes = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        u32 high = 0;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+            const u32 value = values[4 * i + j];
+            codes.runs[i / 4].v[i % 4] |= (value & 0xff) << 8 * j;
+            high |= ((value >> 8 & 0x80) | ((value >> 8) - base & 7)) << 8 * j;
+        }
+        codes.runs[2].v[i / 2] |= i % 2 ? high << 4 | high >> 28 : high;
+    }
+    return codes;
+}
+
+// The lane's slots as words of T: four to a chunk, and the upper row's chunks first.
+template <class T>
+__device__ __forceinline__ Pack<u32, 8 * sizeof(T)> decode_lane(const LaneCodes& codes, TileHeader header, const u32* pool) {
+    constexpr bool HALF = detail::same<T, f16>;
+    u32 pairs[16];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        const u32 nibbles = codes.runs[2].v[i / 2], low = codes.runs[i / 4].v[i % 4];
+        const u32 high = ((i % 2 ? nibbles >> 4 | nibbles << 28 : nibbles) & 0x87878787) + header.base * 0x01010101u;
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+            const u32 pair = __byte_perm(low, high, j ? 0x7362 : 0x5140);
+            const f32 wide[2] = {bit_cast<f32>(pair << 16), bit_cast<f32>(pair & 0xffff0000)};
+            pairs[2 * i + j] = HALF ? bit_cast<u32>(narrow<f16>(wide)) : pair;
+        }
+    }
+    if (u32 escape = header.escape; escape & ESCAPE_VALID) {
+#pragma unroll 1
+        for (const u32* next = pool + header.next;; escape = *next++) {
+            // Another lane's escape names none of this lane's pairs.
+            const u32 pair = (escape >> ESCAPE_SLOT + 1 & 511) - threadIdx.x % 32 * 16;
+            const u32 selector = escape >> ESCAPE_SLOT & 1 ? 0x5410 : 0x3254;
+#pragma unroll
+            for (u32 i = 0; i < 16; ++i) pairs[i] = __byte_perm(pairs[i], escape, i == pair ? selector : 0x3210);
+            if (!(escape & ESCAPE_MORE)) break;
+        }
+    }
+    Pack<u32, 8 * sizeof(T)> words;
+#pragma unroll
+    for (u32 i = 0; i < 8 * sizeof(T); ++i)
+        words.v[i] = sizeof(T) == 2 ? pairs[i % 16] : i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16;
+    return words;
+}
