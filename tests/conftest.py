@@ -35,3 +35,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def device():
     return os.environ["CUDAEP_DEVICE"]
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for kind in ("passed", "failed") for report in terminalreporter.stats.get(kind, [])]
+    if outcomes := [value for report in reports for name, value in report.user_properties if name == "conformance"]:
+        from tests.conformance.cases import summary
+
+        terminalreporter.write_line("\n".join(summary(outcomes)))

@@ -1,0 +1,32 @@
+"""Every node test that does not pass at ONNX's own tolerance, and why. Each still runs, and must end as it says."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """On its own: the values differ for the reason given, and only types and shapes are compared."""
+
+    names: str  # a pattern for the whole name, without "test_"
+    reason: str
+
+
+@dataclass(frozen=True)
+class Refused(Exclusion):
+    says: str  # a pattern that the UnsupportedError must hold
+
+
+@dataclass(frozen=True)
+class Rounding(Exclusion):
+    rtol: float = 0
+    atol: float = 0
+
+
+EXCLUSIONS = [
+    Refused("(string_|strnorm|regex_full_match|equal_string).*", "Strings are not supported.", "object|string|no such"),
+    Refused("ai_onnx_ml_.*", "The domain of classical machine learning is not supported.", "object|no such operator"),
+    Refused(
+        "(adagrad|adam|momentum|nesterov_momentum)(_multiple)?", "Optimizers are for training.", "no such operator"
+    ),
+    Refused("image_decoder_.*", "Image files are decoded before a model runs.", "no such operator"),
+]
