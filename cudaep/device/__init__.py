@@ -2,29 +2,50 @@
 
 import re
 import threading
+from typing import TYPE_CHECKING
 
-from cudaep.device.interface import Device
 from cudaep.errors import OptionError
 
-_opened: dict[str, Device] = {}
-_lock = threading.Lock()
+if TYPE_CHECKING:
+    from cudaep.device.cuda.context import Context
+    from cudaep.device.interface import Device
+
+_contexts: dict[int, "Context"] = {}
+_opened: dict[str, "Device"] = {}
+_lock = threading.RLock()
 
 
-def open_device(name: str) -> Device:
-    """The process's one instance of "cuda", "cuda:N" or "emulator"."""
+def _ordinal(name: str) -> int | None:
+    """None is the emulator."""
     found = re.fullmatch(r"emulator|cuda(?::([0-9]{1,4}))?", name.strip().lower())
     if found is None:
         raise OptionError(f"device={name!r} is not accepted: use 'cuda:0', another 'cuda:N', or 'emulator'.")
-    ordinal = int(found[1] or 0)
-    name = "emulator" if found[0] == "emulator" else f"cuda:{ordinal}"
+    return None if found[0] == "emulator" else int(found[1] or 0)
+
+
+def start_driver(name: str) -> None:
+    """The slow part of `open_device`. It needs neither NumPy nor the GIL, so it can run beside the imports."""
+    if (ordinal := _ordinal(name)) is not None:
+        from cudaep.device.cuda.context import Context
+
+        with _lock:
+            if ordinal not in _contexts:
+                _contexts[ordinal] = Context(ordinal)
+
+
+def open_device(name: str) -> "Device":
+    """The process's one instance of "cuda", "cuda:N" or "emulator"."""
+    ordinal = _ordinal(name)
+    name = "emulator" if ordinal is None else f"cuda:{ordinal}"
     with _lock:
         if name not in _opened:
-            if name == "emulator":
+            if ordinal is None:
                 from cudaep.device.emulator.device import Emulator
 
                 _opened[name] = Emulator()
             else:
                 from cudaep.device.cuda.device import CudaDevice
 
-                _opened[name] = CudaDevice(ordinal)
+                start_driver(name)
+                _opened[name] = CudaDevice(_contexts[ordinal])
         return _opened[name]

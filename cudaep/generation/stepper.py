@@ -77,7 +77,7 @@ class Stepper:
             arena = open_arena(device, account, Role.ACTIVATIONS, options.allocator)
             undo.callback(arena.close, stream)
             self._workspace = Workspace(arena, stream, holder, self._forget)
-            first = self._shaped(Extent(1, 1, 0, True))  # refuses a model that cannot run
+            first = self._shaped(Extent(1, 2, 0, True))  # a prompt's plan, which refuses a model that cannot run
             first_page = round_up(planner.token_bytes, device.granule or 1)
             first.linked.admit(total + arena.rounded(self._arena_bytes(first, 1)) + first_page)
             state = open_fixed_arena(device, account, Role.ACTIVATIONS, "plain", total)

@@ -21,8 +21,8 @@ DLPACK_CUDA = 2
 
 
 class CudaDevice(Memory):
-    def __init__(self, ordinal: int) -> None:
-        self._context = Context(ordinal)
+    def __init__(self, context: Context) -> None:
+        self._context, ordinal = context, context.ordinal
         super().__init__(self._context)
         self.name = f"cuda:{ordinal}"
         self.description = self._context.description
