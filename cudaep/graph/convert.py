@@ -2,21 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from cudaep.cancellation import checkpoint
 from cudaep.dtypes import FLOAT32, INT64
 from cudaep.errors import ModelError
-from cudaep.graph.model import Model, Node, Stored, TensorInfo
+from cudaep.graph.inline import body_for, inlined
+from cudaep.graph.model import Model, Node, Stored, Subgraph, TensorInfo
 from cudaep.graph.order import Links, needed_order
 from cudaep.graph.overrides import replacements
 from cudaep.graph.tensors import TensorReader, dtype_of
 
 _CONSTANT_NUMBERS = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
+DEEPEST_CALL = 64
+MOST_INLINED_NODES = 500_000
+
+_CONTROL_FLOW = ("If", "Loop", "Scan")
 _SUBGRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
@@ -31,7 +36,7 @@ def convert(proto: onnx.ModelProto, tensors: TensorReader, overrides: Mapping[st
     inputs = tuple(_info(value) for value in graph.input if value.name not in initializers)
     outputs = tuple(_info(value) for value in graph.output)
 
-    protos = _inlined(proto, initializers) if proto.functions else graph.node[:]
+    protos = graph.node[:]
     links = [_links(node) for node in protos]
     needed = {info.name for info in outputs}
     order = needed_order(links, [*initializers, *(info.name for info in inputs)], [info.name for info in outputs])
@@ -43,18 +48,19 @@ def convert(proto: onnx.ModelProto, tensors: TensorReader, overrides: Mapping[st
         for name, tensor in initializers.items()
         if name in needed
     }
-    opsets = {
-        _domain(opset.domain): opset.version for owner in (*proto.functions, proto) for opset in owner.opset_import
-    }
+    converter = Converter(opsets_of(proto), tensors, _Functions(proto.functions))
     nodes = []
-    for index in order:
-        checkpoint()
-        node = _node(protos[index], links[index], opsets, tensors)
+    for node in (node for index in order for node in converter.nodes(protos[index], links[index])):
         if node.op == "Constant" and not node.domain:
-            constants[node.outputs[0]] = _constant(node, tensors)
+            constants[node.outputs[0]] = node.attributes["value"]
         else:
             nodes.append(node)
-    return Model(inputs, outputs, constants, tuple(nodes))
+    optional = tuple(_info(value) for value in graph.input if value.name in initializers)
+    return Model(inputs, outputs, constants, tuple(nodes), optional)
+
+
+def opsets_of(*owners: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {_domain(opset.domain): opset.version for owner in owners for opset in owner.opset_import}
 
 
 def _domain(name: str) -> str:
@@ -85,64 +91,113 @@ def _info(value: onnx.ValueInfoProto) -> TensorInfo:
     return TensorInfo(value.name, dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
 
 
-def _inlined(proto: onnx.ModelProto, initializers: Iterable[str]) -> Sequence[onnx.NodeProto]:
-    # The inliner copies its model several times, and needs only the initializers' names, to avoid them.
-    names = [onnx.TensorProto(name=name) for name in initializers]
-    graph = onnx.GraphProto(
-        node=proto.graph.node, input=proto.graph.input, output=proto.graph.output, initializer=names
-    )
-    bare = onnx.ModelProto(
-        ir_version=proto.ir_version, opset_import=proto.opset_import, functions=proto.functions, graph=graph
-    )
-    try:
-        return list(onnx.inliner.inline_local_functions(bare).graph.node)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"the model's functions cannot be inlined: {error}") from error
-
-
 def _links(node: onnx.NodeProto) -> Links:
     reads, defines = node.input[:], node.output[:]
     for attribute in node.attribute:
         if attribute.type in _SUBGRAPHS:
             for graph in (attribute.g, *attribute.graphs):
-                reads += _captured(graph)
+                reads += _outer(graph, [_links(inner) for inner in graph.node])
     return Links(node.name or next(filter(None, defines), node.op_type), reads, defines)
 
 
-def _captured(graph: onnx.GraphProto) -> list[str]:
+def _outer(graph: onnx.GraphProto, links: Sequence[Links]) -> list[str]:
     """The values of enclosing graphs that a subgraph reads."""
-    links = [_links(node) for node in graph.node]
     own = {*_initializers(graph), *(value.name for value in graph.input)}.union(*(node.defines for node in links))
     reads = [*(name for node in links for name in node.reads), *(value.name for value in graph.output)]
-    return [name for name in reads if name not in own]
+    return [name for name in dict.fromkeys(reads) if name and name not in own]
 
 
-def _node(proto: onnx.NodeProto, links: Links, opsets: dict[str, int], tensors: TensorReader) -> Node:
-    domain = _domain(proto.domain)
-    if domain not in opsets:
-        raise ModelError(
-            f"node {links.name!r} ({proto.op_type}) is of the domain {domain or 'ai.onnx'!r}, "
-            "for which the model imports no opset."
+class _Functions:
+    """A model's own."""
+
+    def __init__(self, functions: Iterable[onnx.FunctionProto] = ()) -> None:
+        self.by_name = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self.depth = self.inlined_nodes = 0
+
+
+class Converter:
+    def __init__(self, opsets: Mapping[str, int], tensors: TensorReader, functions: _Functions | None = None) -> None:
+        self._opsets, self._tensors, self._functions = opsets, tensors, functions or _Functions()
+
+    def nodes(self, proto: onnx.NodeProto, links: Links) -> list[Node]:
+        """The node, or those of the function that it calls."""
+        checkpoint()
+        functions = self._functions
+        function = functions.by_name.get((_domain(proto.domain), proto.op_type, proto.overload))
+        if function is None:
+            return [self._node(proto, links)]
+        subject = f"node {links.name!r} calls the function {function.name!r}"
+        functions.depth += 1
+        functions.inlined_nodes += len(function.node)
+        if functions.depth > DEEPEST_CALL:
+            raise ModelError(f"{subject}, and calls nest over {DEEPEST_CALL} deep. A function may not call itself.")
+        if functions.inlined_nodes > MOST_INLINED_NODES:
+            raise ModelError(f"{subject}, and the model's functions come to over {MOST_INLINED_NODES:,} nodes.")
+        if len(proto.input) > len(function.input) or len(proto.output) > len(function.output):
+            raise ModelError(f"{subject} with more inputs or outputs than that has.")
+        inner = Converter({**self._opsets, **opsets_of(function)}, self._tensors, functions)
+        body = inner.subgraph(body_for(function, proto, function.attribute_proto))
+        if undefined := body.captured.keys() - set(links.reads):
+            raise ModelError(f"{subject}, which reads {min(undefined)!r} and does not define it.")
+        functions.depth -= 1
+        outputs = list(filter(None, proto.output))
+        nodes = inlined(body, proto.input, outputs, outputs[0])
+        return [replace(node, name=f"{links.name}/{node.name}") for node in nodes]
+
+    def _node(self, proto: onnx.NodeProto, links: Links) -> Node:
+        domain = _domain(proto.domain)
+        if domain not in self._opsets:
+            raise ModelError(
+                f"node {links.name!r} ({proto.op_type}) is of the domain {domain or 'ai.onnx'!r}, "
+                "for which the model imports no opset."
+            )
+        outputs = tuple(links.defines)
+        attributes = {}
+        for attribute in proto.attribute:
+            try:
+                value = onnx.helper.get_attribute_value(attribute)
+            except ValueError:
+                value = None
+            if value is None:
+                raise ModelError(
+                    f"node {links.name!r} ({proto.op_type}): the attribute {attribute.name!r} has no value."
+                )
+            if isinstance(value, onnx.GraphProto):
+                serialised = b"" if proto.op_type in _CONTROL_FLOW else value.SerializeToString()
+                attributes[attribute.name] = replace(self.subgraph(value), serialised=serialised)
+            else:
+                attributes[attribute.name] = self._plain(value, outputs[0] or links.name)
+        node = Node(links.name, proto.op_type, domain, self._opsets[domain], tuple(proto.input), outputs, attributes)
+        if node.op == "Constant" and not domain:
+            return self._constant(outputs[0], _constant(node, self._tensors))
+        return node
+
+    def subgraph(self, graph: onnx.GraphProto) -> Subgraph:
+        _refuse_repeats((value.name for value in graph.input), "inputs")
+        initializers, protos = _initializers(graph), graph.node[:]
+        inputs = tuple(_info(value) for value in graph.input if value.name not in initializers)
+        outputs = tuple(map(_info, graph.output))
+        links = [_links(node) for node in protos]
+        own = {*initializers, *(info.name for info in inputs)}
+        outer = _outer(graph, links)
+        order = needed_order(links, [*own, *outer], [info.name for info in outputs])
+        needed = {info.name for info in outputs}.union(*(links[index].reads for index in order))
+        nodes = (
+            *(self._constant(name, self._tensors.read(t, name)) for name, t in initializers.items() if name in needed),
+            *(node for index in order for node in self.nodes(protos[index], links[index])),
         )
-    outputs = tuple(links.defines)
-    attributes = {}
-    for attribute in proto.attribute:
-        try:
-            value = onnx.helper.get_attribute_value(attribute)
-        except ValueError:
-            value = None
-        if value is None:
-            raise ModelError(f"node {links.name!r} ({proto.op_type}): the attribute {attribute.name!r} has no value.")
-        attributes[attribute.name] = _plain(value, outputs[0] or links.name, tensors)
-    return Node(links.name, proto.op_type, domain, opsets[domain], tuple(proto.input), outputs, attributes)
+        captured = {name: name for name in outer if name in needed}
+        return Subgraph(inputs, outputs, nodes, captured, self._opsets.get("", onnx.defs.onnx_opset_version()))
 
+    def _constant(self, name: str, stored: Stored) -> Node:
+        return Node(name, "Constant", "", self._opsets.get("", 0), (), (name,), {"value": stored})
 
-def _plain(value: Any, name: str, tensors: TensorReader) -> Any:
-    if isinstance(value, list):
-        return tuple(_plain(item, name, tensors) for item in value)
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    return tensors.read(value, name) if isinstance(value, onnx.TensorProto) else value
+    def _plain(self, value: Any, name: str) -> Any:
+        if isinstance(value, list):
+            return tuple(self._plain(item, name) for item in value)
+        if isinstance(value, bytes):
+            return value.decode(errors="surrogateescape")
+        return self._tensors.read(value, name) if isinstance(value, onnx.TensorProto) else value
 
 
 def _constant(node: Node, tensors: TensorReader) -> Stored:

@@ -1,7 +1,7 @@
 """A model as plain data. Weights are byte ranges, and are read only when someone asks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -81,8 +81,8 @@ class TensorInfo:
 class Node:
     """One operator. An absent optional input or output is the empty string.
 
-    Attributes are Python values: int, float, str, `Stored`, or tuples of them. A kind that cudaep
-    does not read (a subgraph, a sparse tensor) stays a protobuf message.
+    Attributes are Python values: int, float, str, `Stored`, `Subgraph`, or tuples of them. A kind that
+    cudaep does not read (a type, a sparse tensor) stays a protobuf message.
     """
 
     name: str  # never empty: an unnamed node takes the name of its first output
@@ -92,9 +92,47 @@ class Node:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
+    within: "Node | None" = None  # the model's node, if this one only helps to define that
+
+    @property
+    def subgraphs(self) -> list["Subgraph"]:
+        return [value for value in self.attributes.values() if isinstance(value, Subgraph)]
+
+    @property
+    def reads(self) -> list[str]:
+        """Its inputs, and what its subgraphs read from outside."""
+        captured = (name for graph in self.subgraphs for name in graph.captured.values())
+        return [name for name in (*self.inputs, *captured) if name]
+
+    @property
+    def scope(self) -> str:
+        """Unlike its name, this is no other node's."""
+        return next(filter(None, self.outputs))
 
     def __str__(self) -> str:
+        if self.within:
+            return str(self.within)
         return f"node {self.name!r} ({self.domain + '.' if self.domain else ''}{self.op})"
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """Nodes are as in `Model`, but its constants are `Constant` nodes, each with a `value`."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    nodes: tuple[Node, ...]
+    captured: Mapping[str, str]  # what it reads from enclosing graphs: the name here, and the name there
+    opset: int
+    serialised: bytes = field(default=b"", repr=False)  # kept where ONNX's definition of the operator needs it
+
+
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Those of their subgraphs too."""
+    for node in nodes:
+        yield node
+        for graph in node.subgraphs:
+            yield from all_nodes(graph.nodes)
 
 
 @dataclass(frozen=True)
@@ -105,3 +143,10 @@ class Model:
     outputs: tuple[TensorInfo, ...]
     constants: Mapping[str, Stored]
     nodes: tuple[Node, ...]
+    optional_inputs: tuple[TensorInfo, ...] = ()  # those that have an initializer
+
+    @property
+    def stored(self) -> list[Stored]:
+        """The constants, with those of subgraphs."""
+        inner = (node for node in all_nodes(self.nodes) if (node.domain, node.op) == ("", "Constant"))
+        return [*self.constants.values(), *(node.attributes["value"] for node in inner)]

@@ -32,21 +32,21 @@ class OpenModel:
     """A model, and the open files that its constants are ranges of."""
 
     model: Model
-    _files: Sequence[File]  # the .onnx file first, if there is one
+    files: Sequence[File]  # the .onnx file first, if there is one
     _folder: str | None  # set if the model was given as a folder
 
     def changed(self) -> bool:
         """Whether opening the same `graph` again might give another model."""
-        for file in self._files:
+        for file in self.files:
             if file.changed():
                 return True
         try:
-            return self._folder is not None and model_in(self._folder) != self._files[0].path
+            return self._folder is not None and model_in(self._folder) != self.files[0].path
         except ModelError:
             return True
 
     def close(self) -> None:
-        for file in self._files:
+        for file in self.files:
             file.close()
 
 
@@ -66,6 +66,8 @@ def open_model(
     graph: GraphLike, data_folder: str | os.PathLike[str] | None = None, initializers: Mapping[str, Any] | None = None
 ) -> OpenModel:
     """External data is looked for in `data_folder`, or else beside the model's file."""
+    if isinstance(graph, Model):  # from a pickled session
+        return OpenModel(graph, (), None)
     folder = None if data_folder is None else absolute(data_folder)
     files: list[File] = []
     model_folder = None
@@ -124,7 +126,7 @@ def _parse(source: Source, size: int, label: str) -> onnx.ModelProto:
     refuse_lfs_pointer(source, size, label)
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(without_weights(source, size))
-    except (WireError, DecodeError):
+    except (WireError, DecodeError, RecursionError):
         raise not_onnx(source, size, label) from None
     if not proto.HasField("graph"):
         raise not_onnx(source, size, label)

@@ -1,6 +1,6 @@
 """Reads a serialised model without its weights, by walking the protobuf wire format.
 
-Large data of the main graph, in an initializer or in a node's attribute, is skipped if it lies as
+Large data of a graph, in an initializer or in a node's attribute, is skipped if it lies as
 plain numbers. The tensor gets an `external_data` entry in its place, whose key is `EMBEDDED` and whose
 value is "offset length field". Everything else is copied as it is, for protobuf to parse.
 """
@@ -21,8 +21,9 @@ _FIXED_BYTES = {1: 8, 5: 4}
 # The fields that lead to such data, by their numbers in onnx.proto. None marks the data itself.
 _Routes: TypeAlias = Mapping[int, "_Routes | None"]
 _TENSOR: _Routes = {4: None, 9: None, 10: None}  # float_data, raw_data, double_data
-_NODE: _Routes = {5: {5: _TENSOR}}  # attribute, t
-_MODEL: _Routes = {7: {1: _NODE, 5: _TENSOR}}  # graph, then node or initializer
+_GRAPH: dict[int, _Routes | None] = {5: _TENSOR}  # initializer
+_GRAPH[1] = {5: {5: _TENSOR, 6: _GRAPH}}  # node, attribute, then t or g
+_MODEL: _Routes = {7: _GRAPH}
 _EXTERNAL_DATA, _KEY, _VALUE = 13, 1, 2
 
 

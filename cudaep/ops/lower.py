@@ -1,11 +1,11 @@
 """From a model's nodes to core values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from cudaep import dtypes
 from cudaep.cancellation import checkpoint
 from cudaep.errors import InputError, ModelError, UnsupportedError
-from cudaep.graph.model import Model, Node, PackedSource
+from cudaep.graph.model import Model, Node, PackedSource, Stored, all_nodes
 from cudaep.ir import views
 from cudaep.ir.fold import NeedsHostValues
 from cudaep.ir.values import Nibbles, Value, credit
@@ -18,6 +18,7 @@ class Lowering:
     def __init__(self, model: Model, constants: Mapping[str, Value], inputs: Mapping[str, Value]) -> None:
         self._model = model
         self._values = {**constants, **inputs}
+        self._stored = dict(model.constants)
         self._refused: dict[tuple[str, str], list[Node]] = {}
         self._invalid = False
         self._misfit: InputError | None = None
@@ -25,12 +26,15 @@ class Lowering:
 
     def outputs(self) -> list[Value]:
         """Raises `InputError` where only these shapes are at fault, and `NeedsHostValues` to ask for more."""
-        for node in self._model.nodes:
+        pending = list(reversed(self._model.nodes))
+        while pending:
             checkpoint()
+            node = pending.pop()
             try:
-                self._lower(node)
+                pending += reversed(self._lower(node))
             except (UnsupportedError, ModelError) as error:
-                self._refused.setdefault((node.op, str(error)), []).append(node)
+                reason = f"ONNX defines it by {node.op}, and there {error}" if node.within else str(error)
+                self._refused.setdefault(((node.within or node).op, reason), []).append(node)
                 self._invalid |= isinstance(error, ModelError)
             except InputError as error:
                 self._misfit = self._misfit or InputError(f"{node}: {error}.")
@@ -49,40 +53,51 @@ class Lowering:
     def _is_tensor(self, name: str) -> bool:
         return name in self._values and not isinstance(self._values[name], Nibbles)
 
-    def _lower(self, node: Node) -> None:
+    def _lower(self, node: Node) -> Sequence[Node]:
+        """Returns the nodes that take its place, if any do."""
+        if node.op == "Constant" and not node.domain:
+            stored = self._stored[node.outputs[0]] = node.attributes["value"]
+            if (constant := lower_constant(stored)) is not None:
+                self._values[node.outputs[0]] = constant
+            return ()
         operator = registry.find(node)
         for name in node.inputs:
-            stored = self._model.constants.get(name)
+            stored = self._stored.get(name)
             if stored and stored.dtype not in dtypes.SUPPORTED and not (operator.nibbles and name in self._values):
                 raise UnsupportedError(f"it reads a constant of type {stored.dtype}, which is not supported")
         if any(name and name not in self._values for name in node.inputs):
-            return  # it follows a node that failed
+            return ()  # it follows a node that failed
         results = operator(node, [self._values.get(name) for name in node.inputs])
+        if isinstance(results, registry.Expansion):
+            return results.nodes
         if any(node.outputs[len(results) :]):
             raise UnsupportedError(f"only its first {len(results)} of {len(node.outputs)} outputs can be computed")
         for name, value in zip(node.outputs, results, strict=False):
-            credit(value, (node,))
+            credit(value, (node.within or node,))
             if name:
                 self._values[name] = value
+        return ()
 
     def _report(self) -> str:
         lines = [f"  {', '.join(map(str, nodes))}: {reason}." for (_, reason), nodes in self._refused.items()]
         count = sum(map(len, self._refused.values()))
         return "\n".join([
-            f"{count} of the model's {len(self._model.nodes)} nodes cannot run:",
+            f"{count} of the model's {sum(1 for _ in all_nodes(self._model.nodes))} nodes cannot run:",
             *lines,
             "Export the model with the operators in docs/operators.md, or cut these nodes off with "
             "onnx.utils.extract_model and run them elsewhere.",
         ])  # fmt: skip
 
 
+def lower_constant(stored: Stored) -> Value | None:
+    """None for a type that no operator takes."""
+    if stored.dtype in dtypes.SUPPORTED:
+        return views.constant(stored)
+    if isinstance(stored.source, PackedSource):
+        return Nibbles(stored.dtype, stored.shape, (views.constant(stored.source.packed),), stored.dtype.name == "int4")
+    return None
+
+
 def lower_constants(model: Model) -> dict[str, Value]:
     """These hold no symbolic size, so every lowering of the model can share them."""
-    values: dict[str, Value] = {}
-    for name, stored in model.constants.items():
-        if stored.dtype in dtypes.SUPPORTED:
-            values[name] = views.constant(stored)
-        elif isinstance(stored.source, PackedSource):
-            packed = views.constant(stored.source.packed)
-            values[name] = Nibbles(stored.dtype, stored.shape, (packed,), stored.dtype.name == "int4")
-    return values
+    return {name: value for name, stored in model.constants.items() if (value := lower_constant(stored)) is not None}

@@ -39,7 +39,7 @@ class Engine:
         self._account = governor_for(device).account(options.limit_bytes(device.memory_info()[1]))
         self._pinned = pinned_pool(device)
         self._loader = Loader(device, self._account, options)
-        with self._loader.opening(model.constants.values()), ExitStack() as undo:
+        with self._loader.opening(model.stored), ExitStack() as undo:
             self._planner = Planner(model, device.traits, options.allow_tf32)
             launcher = Launcher(device, self._account, self._loader, options, self._planner.faults, metrics)
             self._launcher, self._holder = launcher, launcher.holder

@@ -26,6 +26,8 @@ from cudaep.plan.traits import Traits
 from cudaep.runtime.feeds import shared_name
 from cudaep.schedule.schedule import schedule
 
+_PAST = "past_sequence_length"  # as Optimum and the onnxruntime-genai builder name it
+
 
 @dataclass(frozen=True)
 class Example:
@@ -65,7 +67,12 @@ class Planner:
 
     def try_out(self) -> tuple[list[Example], Plan] | None:
         """Refuses a model that cannot run. Gives the nominal shapes and their plan, unless those do not suit it."""
-        trace = Trace()
+        # A decoder's first call has an empty past, which is a plan of its own.
+        decoder = any(_PAST in (info.shape or ()) for info in self._model.inputs)
+        return (self._try_out({_PAST: 0}) if decoder else None) or self._try_out({})
+
+    def _try_out(self, sizes: dict[str, int]) -> tuple[list[Example], Plan] | None:
+        trace = Trace(expected=sizes)
         while True:
             expected = trace.expected
             examples, trace = self.nominal(expected), Trace(expected=dict(expected))

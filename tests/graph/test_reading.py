@@ -223,8 +223,9 @@ def test_functions_are_inlined():
     nodes = [make_node("Double", ["w"], ["t"], domain="local"), make_node("Double", ["t"], ["y"], domain="local")]
     proto = model_of(nodes, [numpy_helper.from_array(WEIGHT, "w")], functions=[double])
     model = open_model(proto.SerializeToString()).model
-    assert [(node.op, node.inputs[0]) for node in model.nodes] == [("Mul", "w"), ("Mul", "t")]
-    assert model.constants[model.nodes[1].inputs[1]].read() == 2
+    products = [node for node in model.nodes if node.op != "Identity"]
+    assert [(node.op, node.inputs[0]) for node in products] == [("Mul", "w"), ("Mul", "t")]
+    assert model.constants[products[1].inputs[1]].read() == 2
     np.testing.assert_array_equal(model.constants["w"].read(), WEIGHT)
 
 
