@@ -66,7 +66,7 @@ def defined(node: Node, types: Sequence[TensorType | None]) -> list[Node]:
     proto = node_proto(node)
     function = _function(schema, node.opset, proto, types)
     body = body_for(function, proto, (kind.default_value for kind in schema.attributes.values()))
-    opsets = {node.domain: node.opset, **opsets_of(function)}
+    opsets = {"": onnx.defs.onnx_opset_version(), node.domain: node.opset, **opsets_of(function)}
     graph = Converter(opsets, TensorReader(DataFiles(None, {}))).subgraph(body)
     if graph.captured:
         raise UnsupportedError(f"ONNX's definition of it reads {min(graph.captured)!r}, which it does not define")

@@ -41,7 +41,7 @@ def body_for(
         input=[onnx.ValueInfoProto(name=name) for name in function.input],
         output=[onnx.ValueInfoProto(name=own) for own, name in zip(function.output, call.output, strict=False) if name],
     )
-    given = {attribute.name: attribute for attribute in (*defaults, *call.attribute)}
+    given = {attribute.name: attribute for attribute in (*defaults, *call.attribute) if attribute.name}
     for node in _all_nodes(body.node):
         _bind_attributes(node, given)
     return body
