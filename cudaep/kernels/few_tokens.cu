@@ -3,19 +3,24 @@
 // A block has 8 tokens and 16 features of each of w's PARTS matrices, and its warps split the depth. Weights go
 // straight to registers, AHEAD steps before their use, and the first of them while the previous kernel still runs.
 
-constexpr int THREADS = 32 * WARPS, ROWS = 2 * PARTS;  // of w, for each lane
+constexpr int THREADS = 32 * WARPS;
 
-// In a step, a lane takes one chunk of 16 bytes from each of its rows. Four lanes share a row.
+// In a step, a lane takes TURNS chunks of 16 bytes from each of its rows. Four lanes share a row.
+constexpr int TURNS = QUANTIZED ? 1 : TILE_CHUNKS;
 constexpr int CHUNK = 4 * PER_WORD, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK;
-constexpr int STEPS = (CHUNKS + 4 * WARPS - 1) / (4 * WARPS);
-constexpr bool RAGGED = DEPTH != STEPS * 4 * WARPS * CHUNK;
+constexpr int STEPS = (CHUNKS + 4 * TURNS * WARPS - 1) / (4 * TURNS * WARPS);
+constexpr bool RAGGED = DEPTH != STEPS * 4 * TURNS * WARPS * CHUNK;
 constexpr int SCALINGS = QUANTIZED && CHUNK > BLOCK ? CHUNK / BLOCK : 1;
 
+// Of one part. A kernel uses the members for its kind of weight, and the others take no registers.
 struct Step {
-    Pack<u32, 4> codes[ROWS];
-    Scaling scalings[ROWS][SCALINGS];
+    TileWords words;
+    Scaling scalings[2][SCALINGS];
+    LaneCodes codes;
+    TileHeader header;
 };
 
+// With PACKED, `codes`, `scales` and `zeros` are the tiles, their headers and the pool of escapes.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();
@@ -24,17 +29,28 @@ few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* 
     const u32 token_tiles = PROLOGUE || MOST_TOKENS <= 8 ? 1 : u32(all_tokens + 7) / 8;
     const int first_token = blockIdx.x % token_tiles * 8, tokens = min(int(all_tokens) - first_token, 8);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, feature = blockIdx.x / token_tiles * 16;
-    const u32 first_chunk = warp * STEPS * 4 + lane % 4;
+    const u32 first_chunk = warp * STEPS * TURNS * 4 + lane % 4;
 
-    const auto fetch = [&](int step) {
+    const auto fetch = [&](int step, int part) {
         Step fetched = {};
-        const u32 chunk = first_chunk + 4 * step;
+        const u32 chunk = first_chunk + 4 * TURNS * step;
         if (RAGGED && chunk >= CHUNKS) return fetched;
+        if constexpr (PACKED) {
+            const i64 tile = i64((part * FEATURES + feature) / TILE_ROWS) * (DEPTH / TILE_COLUMNS) + warp * STEPS + step;
 #pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
-            const int own = feature + r % 2 * 8 + lane / 4;
-            const i64 row = r / 2 * FEATURES + (FEATURES % 16 ? min(own, FEATURES - 1) : own);
-            fetched.codes[r] = load_once(codes + row * CODE_ROW + first_chunk * 16 + step * 64);
+            for (int i = 0; i < 3; ++i) fetched.codes.runs[i] = load_once(codes + tile * TILE_BYTES + 512 * i + 16 * lane);
+            fetched.header = bit_cast<TileHeader>(load_early<2>((const u32*)scales + 2 * tile));
+            return fetched;
+        }
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+            const int own = feature + r * 8 + lane / 4;
+            const i64 row = part * FEATURES + (FEATURES % 16 ? min(own, FEATURES - 1) : own);
+#pragma unroll
+            for (int turn = 0; turn < TURNS; ++turn)
+                if (CHUNKS % (4 * TURNS) == 0 || chunk + 4 * turn < CHUNKS)
+                    fetched.words.chunks[r][turn] =
+                        load_once(codes + row * CODE_ROW + first_chunk * 16 + (step * TURNS + turn) * 64);
 #pragma unroll
             for (int i = 0; i < (QUANTIZED ? SCALINGS : 0); ++i) {
                 const u32 block = CHUNK >= BLOCK ? chunk * SCALINGS + i : chunk / (BLOCK / CHUNK + (BLOCK < CHUNK));
@@ -44,9 +60,9 @@ few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* 
         return fetched;
     };
     constexpr int RING = AHEAD < STEPS ? AHEAD : STEPS;
-    Step ring[RING];
+    Step ring[RING][PARTS];
 #pragma unroll
-    for (int i = 0; i < RING; ++i) ring[i] = fetch(i);
+    for (int i = 0; i < RING * PARTS; ++i) ring[i / PARTS][i % PARTS] = fetch(i / PARTS, i % PARTS);
 
     __shared__ Pack<T, 16 / sizeof(T)> computed[PROLOGUE ? DEPTH * sizeof(T) / 16 : 1];
     WAIT_AND_RUN_PROLOGUE(computed->v);
@@ -71,20 +87,31 @@ few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* 
         for (int i = 0; i < RING; ++i) {
             const int step = round * RING + i;
             if (STEPS % RING && step >= STEPS) break;
-            const Step now = ring[i];
-            if (step + RING < STEPS) ring[i] = fetch(step + RING);
+            Step now[PARTS];
+#pragma unroll
+            for (int part = 0; part < PARTS; ++part) {
+                now[part] = ring[i][part];
+                if (PACKED)
+                    now[part].words = bit_cast<TileWords>(decode_lane<T>(now[part].codes, now[part].header, (const u32*)zeros));
+                if (step + RING < STEPS) ring[i][part] = fetch(step + RING, part);
+            }
 
             // Raw weights meet x a chunk at a time, and codes a word at a time.
             constexpr int WORDS = QUANTIZED ? X_WORDS : 4, PIECE = WORDS * 4 / sizeof(T);
 #pragma unroll
-            for (int piece = 0; piece < CHUNK / PIECE; ++piece) {
-                const u32 depth = (first_chunk + 4 * step) * CHUNK + piece * PIECE;
-                Pack<u32, WORDS> words = {}, rows[ROWS];
+            for (int piece = 0; piece < (QUANTIZED ? 4 : TURNS); ++piece) {
+                const u32 depth = (first_chunk + 4 * TURNS * step) * CHUNK + piece * (QUANTIZED ? PIECE : 4 * CHUNK);
+                Pack<u32, WORDS> words = {}, rows[2 * PARTS];
                 if (has_token && (!RAGGED || depth < DEPTH)) words = load<WORDS>((const u32*)(token + depth));
 #pragma unroll
-                for (int r = 0; r < ROWS; ++r) {
-                    const auto plain = now.scalings[r][piece * SCALINGS / 4](now.codes[r].v[piece]);
-                    memcpy(rows + r, QUANTIZED ? plain.v : now.codes[r].v, sizeof(*rows));
+                for (int r = 0; r < 2 * PARTS; ++r) {
+                    const auto& chunks = now[r / 2].words.chunks[r % 2];
+                    if constexpr (QUANTIZED) {
+                        const auto plain = now[r / 2].scalings[r % 2][piece * SCALINGS / 4](chunks[0].v[piece]);
+                        memcpy(rows + r, plain.v, sizeof(*rows));
+                    } else {
+                        memcpy(rows + r, chunks[piece].v, sizeof(*rows));
+                    }
                 }
 #pragma unroll
                 for (int j = 0; j < WORDS; j += 2)

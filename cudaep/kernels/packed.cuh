@@ -16,9 +16,10 @@ template <class T> __device__ __forceinline__ int slot_column(int lane, int slot
     return (slot % 16 / CHUNK * 4 + lane % 4) * CHUNK + slot % CHUNK;
 }
 
-// An escape's low 16 bits are the element: its own bits if T is narrow, and its high half otherwise.
-constexpr int ESCAPE_SLOT = 16, ESCAPE_LANE = 21;
-constexpr u32 ESCAPE_VALID = 1 << 26, ESCAPE_MORE = 1 << 27;
+// An escape's low 16 bits replace as many of a lane's slots, once those are of type T. Its index counts such halves
+// of words: it is the slot, or for f32 twice the slot, and one more for the high half.
+constexpr int ESCAPE_INDEX = 16, ESCAPE_LANE = 22;
+constexpr u32 ESCAPE_VALID = 1 << 27, ESCAPE_MORE = 1 << 28;
 
 // The first escape lies here. If it says that there are more, they follow each other in the pool, from `next` on.
 struct alignas(8) TileHeader {
@@ -49,34 +50,29 @@ __device__ __forceinline__ LaneCodes encode_lane(const u16 (&values)[LANE_SLOTS]
 
 // The lane's slots as words of T: four to a chunk, and the upper row's chunks first.
 template <class T>
-__device__ __forceinline__ Pack<u32, 8 * sizeof(T)> decode_lane(const LaneCodes& codes, TileHeader header, const u32* pool) {
-    constexpr bool HALF = detail::same<T, f16>;
-    u32 pairs[16];
+__device__ __forceinline__ Pack<u32, 8 * sizeof(T)> decode_lane(const LaneCodes& codes, TileHeader header, const u32* pool,
+                                                                u32 lane = threadIdx.x % 32) {
+    Pack<u32, 8 * sizeof(T)> words;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-        const u32 nibbles = codes.runs[2].v[i / 2], low = codes.runs[i / 4].v[i % 4];
-        const u32 high = ((i % 2 ? nibbles >> 4 | nibbles << 28 : nibbles) & 0x87878787) + header.base * 0x01010101u;
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-            const u32 pair = __byte_perm(low, high, j ? 0x7362 : 0x5140);
-            const f32 wide[2] = {bit_cast<f32>(pair << 16), bit_cast<f32>(pair & 0xffff0000)};
-            pairs[2 * i + j] = HALF ? bit_cast<u32>(narrow<f16>(wide)) : pair;
-        }
+    for (int i = 0; i < 16; ++i) {
+        const u32 nibbles = codes.runs[2].v[i / 4], low = codes.runs[i / 8].v[i / 2 % 4];
+        const u32 high = ((i / 2 % 2 ? nibbles >> 4 | nibbles << 28 : nibbles) & 0x87878787) + header.base * 0x01010101u;
+        const u32 pair = __byte_perm(low, high, i % 2 ? 0x7362 : 0x5140);
+        const f32 wide[2] = {bit_cast<f32>(pair << 16), bit_cast<f32>(pair & 0xffff0000)};
+        if constexpr (sizeof(T) == 4) memcpy(words.v + 2 * i, wide, 8);
+        else words.v[i] = detail::same<T, f16> ? bit_cast<u32>(narrow<f16>(wide)) : pair;
     }
     if (u32 escape = header.escape; escape & ESCAPE_VALID) {
 #pragma unroll 1
         for (const u32* next = pool + header.next;; escape = *next++) {
-            // Another lane's escape names none of this lane's pairs.
-            const u32 pair = (escape >> ESCAPE_SLOT + 1 & 511) - threadIdx.x % 32 * 16;
-            const u32 selector = escape >> ESCAPE_SLOT & 1 ? 0x5410 : 0x3254;
+            // Another lane's escape names none of this lane's words.
+            const u32 word = (escape >> (ESCAPE_INDEX + 1) & 1023) - 32 * lane;
+            const u32 selector = escape >> ESCAPE_INDEX & 1 ? 0x5410 : 0x3254;
 #pragma unroll
-            for (u32 i = 0; i < 16; ++i) pairs[i] = __byte_perm(pairs[i], escape, i == pair ? selector : 0x3210);
+            for (u32 i = 0; i < 8 * sizeof(T); ++i)
+                if (i == word) words.v[i] = __byte_perm(words.v[i], escape, selector);
             if (!(escape & ESCAPE_MORE)) break;
         }
     }
-    Pack<u32, 8 * sizeof(T)> words;
-#pragma unroll
-    for (u32 i = 0; i < 8 * sizeof(T); ++i)
-        words.v[i] = sizeof(T) == 2 ? pairs[i % 16] : i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16;
     return words;
 }

@@ -8,14 +8,16 @@ from cudaep.kernels import sources
 from cudaep.kernels.epilogue import epilogue
 from cudaep.kernels.expression import Expression, Load
 from cudaep.kernels.generator import Generated, row_function
+from cudaep.kernels.packing import HEADER_BYTES, TILE_BYTES, TILE_COLUMNS, TILE_ROWS
 from cudaep.kernels.spelling import Parameters
-from cudaep.plan.sizes import Dim, ceil_div, minimum
-from cudaep.plan.steps import Address, Kernel, Launch
+from cudaep.plan.sizes import Dim, ceil_div, hint, minimum, round_up
+from cudaep.plan.steps import Address, Kernel, Launch, PackedTwin
 from cudaep.plan.traits import Traits
 
 FULL_RATE_TF32 = frozenset({80, 90, 100})  # elsewhere three TF32 products are slower than one in plain float32
 SMALL_WEIGHT = 1 << 22  # elements: such a product waits on latency, even for a few hundred tokens
 SHORT_DEPTH = 1024
+LEAST_SHARE = 256  # of the depth, for a block that shares it with others
 ROOMY_SHARED_BYTES = 160 << 10
 PROLOGUE_BYTES = 32 << 10  # the longest token that a prologue may leave in shared memory
 PROLOGUE_TURNS = 8  # each block repeats it: beyond this many a multiprocessor, a kernel of its own is cheaper
@@ -34,6 +36,11 @@ class Weights:
     scales: Address | None = None
     zeros: Address | None = None
     zero_bits: int = 0
+    packed: bool = False  # the three planes are then those of packing.py
+
+    @property
+    def narrow(self) -> bool:
+        return self.bits == 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class FewTokens:
     source: ClassVar[str] = "few_tokens"
     features: ClassVar[int] = 16
     tokens: ClassVar[int] = 8
+    splits: ClassVar[int] = 1
     warps: int
     ahead: int
     resident_blocks: int
@@ -51,6 +59,9 @@ class FewTokens:
     @property
     def threads(self) -> int:
         return 32 * self.warps
+
+    def for_packed(self, w: Weights, parts: int, traits: Traits) -> "FewTokens | None":
+        return self
 
 
 @dataclass(frozen=True)
@@ -63,9 +74,10 @@ class ManyTokens:
     depth_warps: int
     feature_tiles: int  # each warp has this many times 16 features, of each part
     token_tiles: int  # and this many times 8 tokens
-    steps: int  # and takes this many times 32 bytes of a weight's row from each stage
+    steps: int  # and takes this many steps from each stage
     stages: int
     resident_blocks: int = 1  # of the grid, on each multiprocessor
+    splits: int = 1  # so many blocks share the depth, and a second kernel adds their sums
 
     @property
     def threads(self) -> int:
@@ -79,13 +91,34 @@ class ManyTokens:
     def tokens(self) -> int:
         return 8 * self.token_tiles * self.token_warps
 
+    def stage_depth(self, w: Weights) -> int:
+        return (TILE_COLUMNS if w.narrow else 256 // w.bits) * self.steps * self.depth_warps
+
     def shared_bytes(self, w: Weights, parts: int) -> int:
         """As the kernel lays it out."""
-        depth, itemsize, rows = 256 // w.bits * self.steps * self.depth_warps, w.dtype.itemsize, parts * self.features
-        sides = [bits for bits in (8 * itemsize if w.scales else 0, w.zero_bits) if bits]
-        row = depth * w.bits // 8 + sum(-(-depth * bits // (128 * w.block)) * 16 + 16 for bits in sides)
+        depth, itemsize, rows = self.stage_depth(w), w.dtype.itemsize, parts * self.features
+        if w.packed:
+            tiles = depth // TILE_COLUMNS
+            planes = [rows // TILE_ROWS * (round_up(tiles * size, 16) + 16) for size in (TILE_BYTES, HEADER_BYTES)]
+        else:
+            sides = [bits for bits in (8 * itemsize if w.scales else 0, w.zero_bits) if bits]
+            planes = [
+                rows * depth * w.bits // 8,
+                *(rows * 16 * (ceil_div(depth * n, 128 * w.block) + 1) for n in sides),
+            ]
         partials = (self.depth_warps > 1) * self.depth_warps * self.tokens * (rows + 4) * 4
-        return self.stages * (rows * row + self.tokens * depth * itemsize) + partials
+        slot = sum(round_up(plane, 128) for plane in planes) + self.tokens * depth * itemsize
+        return hint(self.stages * slot + partials)
+
+    def split(self, w: Weights, traits: Traits) -> "ManyTokens":
+        """With as many splits as give every multiprocessor its blocks. It is a tile of one part."""
+        stages, tiles = -(-w.depth // self.stage_depth(w)), -(-w.features // self.features)
+        splits = max(min(self.resident_blocks * traits.multiprocessors // tiles, w.depth // LEAST_SHARE), 1)
+        return replace(self, splits=-(-stages // -(-stages // splits)))
+
+    def for_packed(self, w: Weights, parts: int, traits: Traits) -> "ManyTokens | None":
+        """Rows of headers are copied 16 bytes at a time."""
+        return self.fitted(w, parts, traits) if w.narrow and w.depth % (2 * TILE_COLUMNS) == 0 else None
 
     def fitted(self, w: Weights, parts: int, traits: Traits) -> "ManyTokens | None":
         for stages in range(self.stages, 1, -1):
@@ -96,12 +129,12 @@ class ManyTokens:
 
 def _few_tokens(w: Weights, parts: int, traits: Traits, most_tokens: int) -> FewTokens:
     """No warp is without a step, but four is the least that can finish a tile."""
-    steps = -(-w.depth * w.bits // 512)
+    steps = -(-w.depth // (TILE_COLUMNS if w.scales is None else 512 // w.bits))
     sparse = w.features // parts <= FewTokens.features * traits.multiprocessors
     each = -(-steps // (16 if w.scales is None else 32 if sparse else 8))
     warps = max(-(-steps // each), 4)
     # Short blocks of codes hide their latency behind each other, and long ones behind their own loads.
-    ahead, resident_warps = (8, 16) if w.scales is None else (2, 24) if each * parts <= 4 else (4, 16)
+    ahead, resident_warps = (64 // w.bits, 16) if w.scales is None else (2, 24) if each * parts <= 4 else (4, 16)
     return FewTokens(warps, max(ahead // parts, 1), max(resident_warps // warps, 1), most_tokens)
 
 
@@ -117,6 +150,12 @@ def _quantized_tiles(w: Weights, parts: int, traits: Traits) -> list[tuple[int |
     return list(zip((32, 64, 128), tiles, strict=True))
 
 
+def _narrow_tile(w: Weights, parts: int, traits: Traits) -> ManyTokens:
+    """128 rows, since a tile reads its tokens again from the L2 cache."""
+    split = ManyTokens(4, 1, 1, 2, 8, 1, 4, resident_blocks=2).split(w, traits)
+    return split if split.splits > 1 else replace(split, feature_tiles=split.feature_tiles // parts)
+
+
 def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[int | None, FewTokens | ManyTokens]]:
     """Each with the most tokens that it serves, or None for any. Beyond the last, cuBLASLt is faster."""
     if not (w.dtype == FLOAT16 or (w.dtype in (BFLOAT16, FLOAT32) and traits.arch >= 80)):
@@ -128,7 +167,10 @@ def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[i
     elif w.scales is not None:  # expanding the weights for cuBLASLt moves nine times their bytes
         few *= 2
         tiled = _quantized_tiles(w, parts, traits)
-    elif w.dtype == FLOAT32:
+    elif w.narrow:
+        if w.features * w.depth >= SMALL_WEIGHT and w.depth % TILE_COLUMNS == 0 and traits.arch >= 80:
+            tiled.append((64, _narrow_tile(w, parts, traits)))
+    else:
         if w.features * w.depth <= SMALL_WEIGHT:
             # A multiprocessor reads about 50 KB a microsecond, so 128 tokens should reach them all, and each once.
             share = min(-(-w.features * 4 // (16 * traits.multiprocessors)), 4)
@@ -136,7 +178,9 @@ def variants(w: Weights, parts: int, traits: Traits, tf32: bool) -> list[tuple[i
             tiled.append((256, spread))
         if not tf32 and traits.arch in FULL_RATE_TF32:
             tiled.append((None, ManyTokens(2, 2, 1, 2 // parts, 4, 8, stages=2, resident_blocks=3)))
-    fitting = [(most, fitted) for most, tile in tiled if (fitted := tile.fitted(w, parts, traits))]
+    fitting = [
+        (most, fitted) for most, tile in tiled if (fitted := tile.fitted(w, 1 if tile.splits > 1 else parts, traits))
+    ]
     return [(few, _few_tokens(w, parts, traits, few)), *fitting]
 
 
@@ -174,7 +218,7 @@ class OwnProduct:
         if prologue is not None:
             text += row_function(prologue, "prologue", tile.threads, beginning)
             first = f"prologue({', '.join(['target', *beginning.names])})"
-        blocks, shared_bytes = ceil_div(features, tile.features) * ceil_div(self.tokens, tile.tokens), 0
+        blocks, shared_bytes = ceil_div(features, tile.features) * ceil_div(self.tokens, tile.tokens) * tile.splits, 0
         if isinstance(tile, ManyTokens):
             blocks = minimum(blocks, tile.resident_blocks * traits.multiprocessors)
             shared_bytes = tile.shared_bytes(w, self.parts)
@@ -183,6 +227,7 @@ class OwnProduct:
             "DEPTH": w.depth,
             "PARTS": self.parts,
             "BITS": w.bits,
+            "PACKED": w.packed,
             "BLOCK": w.block,
             "ZERO_BITS": w.zero_bits,
             "SPLIT": w.dtype == FLOAT32 and not self.tf32,
@@ -202,4 +247,18 @@ class OwnProduct:
         ])  # fmt: skip
         operands = self.tokens, self.x, self.x_stride, w.codes, w.scales or 0, w.zeros or 0
         arguments = (*operands, *ending.operands, *beginning.operands)
-        return Launch(Kernel(tile.source, source), blocks, tile.threads, arguments, shared_bytes, label=label)
+        kernel, flops = Kernel(tile.source, source), (2, self.tokens, w.features, w.depth)
+        twin = None if w.scales else self._twin(tile, traits, prologue)
+        return Launch(kernel, blocks, tile.threads, arguments, shared_bytes, label=label, packed=twin, flops=flops)
+
+    def _twin(self, tile: FewTokens | ManyTokens, traits: Traits, prologue: Generated | None) -> PackedTwin | None:
+        w = self.w
+        whole_tiles = w.depth % TILE_COLUMNS == 0 and (self.parts == 1 or w.features // self.parts % TILE_ROWS == 0)
+        if not whole_tiles or (own_tile := tile.for_packed(replace(w, packed=True), self.parts, traits)) is None:
+            return None
+
+        def launch(tiles: Address, headers: Address, pool: Address) -> Launch:
+            packed = replace(w, codes=tiles, scales=headers, zeros=pool, packed=True)
+            return replace(self, w=packed).launch(own_tile, traits, "", prologue)
+
+        return PackedTwin(w.codes, w.dtype, w.features, w.depth, launch)

@@ -1,9 +1,10 @@
-// How the product kernels read weights: raw, or as codes of BITS bits with a scale for each BLOCK of them.
+// How the product kernels read weights: raw, PACKED, or as codes of BITS bits with a scale for each BLOCK of them.
 // product.py defines T and the constants before it includes this.
 //
 // Weights are the mma's left operand and tokens its right. The order of the depth is free, as long as both agree.
 #pragma once
 #include "mma.cuh"
+#include "packed.cuh"
 
 constexpr bool QUANTIZED = BITS < 8 * sizeof(T);
 constexpr int SCALE_BITS = QUANTIZED ? 8 * sizeof(T) : 0;
@@ -15,6 +16,12 @@ constexpr int BLOCKS = (DEPTH + BLOCK - 1) / BLOCK;
 template <int ITEMS, int ITEM_BITS> constexpr int ROW_BYTES = (i64(ITEMS) * ITEM_BITS + 127) / 128 * 16;
 constexpr int CODE_ROW = ROW_BYTES<BLOCKS * BLOCK, BITS>;
 constexpr int SCALE_ROW = ROW_BYTES<BLOCKS, SCALE_BITS>, ZERO_ROW = ROW_BYTES<BLOCKS, ZERO_BITS>;
+
+// A lane's share of a tile of weights that are not quantized: chunks of 16 bytes, the upper row's first.
+constexpr int TILE_CHUNKS = sizeof(T);
+struct TileWords {
+    Pack<u32, 4> chunks[2][TILE_CHUNKS];
+};
 
 using Left = LeftOperand<T, SPLIT>;
 using Right = RightOperand<T, SPLIT>;

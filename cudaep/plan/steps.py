@@ -1,6 +1,7 @@
 """What a plan is made of. Whatever changes with the input shapes is an `Operand`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
 
@@ -21,6 +22,7 @@ class Given:
     """A number or an address that each call supplies, such as where an input lies."""
 
     name: str
+    nbytes: Dim = field(default=0, compare=False)  # of the array at such an address, where a profile should count it
 
 
 FAULT = Given("fault")  # a word in host memory where kernels report a bad index
@@ -41,12 +43,33 @@ class Address:
 Operand: TypeAlias = Dim | Address | Given
 
 
+class Track(Enum):
+    """A program's steps run on the caller's stream, and its uploads on a stream of its own."""
+
+    COMPUTE = 0
+    COPY = 1
+
+
 @dataclass(frozen=True)
 class Kernel:
     """CUDA C++ whose entry is `extern "C" __global__ void <name>(...)`. Every parameter has 64 bits."""
 
     name: str
     source: str = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class PackedTwin:
+    """How a launch would read its weight, a dense matrix, if that were packed. It would give the same bits."""
+
+    weight: Address
+    dtype: DType
+    rows: int
+    columns: int
+    launch: Callable[[Address, Address, Address], "Launch"]
+
+    def of(self, step: "Launch", tiles: Address, headers: Address, pool: Address) -> "Launch":
+        return replace(self.launch(tiles, headers, pool), blocks=step.blocks, label=step.label)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +84,9 @@ class Launch:
     overlaps: bool = True  # may start before the previous step ends: it calls wait_for_inputs()
     movable: bool = False  # its arguments and grid may differ from one replay of a graph to the next
     label: str = ""
+    packed: PackedTwin | None = None
+    flops: tuple[Dim, ...] = ()  # for a profile: the factors of how many operations its matrix products take
+    track: Track = Track.COMPUTE
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,13 +151,6 @@ class Convolution:
 
 
 Step: TypeAlias = Launch | Gemm | Convolution
-
-
-class Track(Enum):
-    """A program's steps run on the caller's stream, and its uploads on a stream of its own."""
-
-    COMPUTE = 0
-    COPY = 1
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,9 @@ class Attentions:
             mask, choices, last_keys, counts, sinks, fresh, self._tf32,
         )  # fmt: skip
         launches = attention(problem, self._traits, lambda: self._arrivals)
+        if fresh is None:  # how much of a cache is in use is known only on the device
+            flops = (2, batch, heads, queries, problem.keys, problem.head_size + problem.value_size)
+            launches = [dataclasses.replace(step, flops=flops) for step in launches]
         tensors.steps += [dataclasses.replace(step, label=describe(step.label, value.origins)) for step in launches]
 
     @functools.cached_property

@@ -5,19 +5,21 @@ new plan, and its compiles, in the middle of traffic.
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from cudaep.cancellation import checkpoint
+from cudaep.dtypes import FLOAT32
 from cudaep.ir import functions as fn
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
-from cudaep.kernels.expression import Apply, Expression, Load, Total, parts, reshaped
-from cudaep.kernels.generator import Generated
-from cudaep.kernels.product import OwnProduct, variants
+from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped
+from cudaep.kernels.generator import Generated, generate
+from cudaep.kernels.product import FewTokens, ManyTokens, OwnProduct, variants
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
-from cudaep.plan.steps import Buffer, Gemm, Launch, Step, buffers_of
+from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step, buffers_of
 from cudaep.plan.traits import Traits
 
 
@@ -92,6 +94,29 @@ def _is_prologue(own: OwnProduct, writer: Generated) -> bool:
     )
 
 
+def _steps(own: OwnProduct, tile: FewTokens | ManyTokens, traits: Traits, label: str, chosen: Dim) -> list[Step]:
+    """Where blocks share the depth, a generated kernel adds their sums and finishes them."""
+    if tile.splits == 1:
+        return _only_if(own.launch(tile, traits, label), chosen)
+    features, size = own.w.features // own.parts, own.tokens * own.w.features
+    scratch = Scratch(chosen * tile.splits * size * FLOAT32.itemsize)
+
+    def sums(split: int, part: int) -> Load:
+        return Load(
+            FLOAT32, (), Affine(split * size + part * features, (own.w.features, 1)), scratch, tile.splits * size
+        )
+
+    def total(part: int) -> Expression:
+        shares: list[Expression] = [sums(split, part) for split in range(tile.splits)]
+        return functools.reduce(lambda a, b: Apply(FLOAT32, (a, b), fn.ADD), shares)
+
+    leaves = [leaf for leaf in parts(own.result) if isinstance(leaf, Accumulator)]
+    root = _substituted(own.result, {leaf: Apply(leaf.dtype, (total(leaf.part),), fn.RETYPE) for leaf in leaves})
+    shared = dataclasses.replace(own, parts=1, result=Accumulator(FLOAT32, (), 0), out=sums(0, 0))
+    finish = generate(Generated(root, (own.tokens, features), own.out), f"{label}; adding {tile.splits} partial sums")
+    return [*_only_if(shared.launch(tile, traits, label), chosen), *_only_if(finish, chosen)]
+
+
 class _Variants:
     def __init__(self, steps: Sequence[Step], generated: dict[Step, Generated], outputs: Container[Buffer]) -> None:
         self.generated = dict(generated)  # those that no product has taken in yet
@@ -135,7 +160,7 @@ class _Variants:
             rest = 0 if most is None else at_least(own.tokens, most + 1)  # it serves what `beyond` has and this lacks
             if not same(beyond - rest, 0):
                 served = "any number of" if most is None else f"up to {most}"
-                launches += _only_if(own.launch(choice, traits, f"for {served} tokens: {label}"), beyond - rest)
+                launches += _steps(own, choice, traits, f"for {served} tokens: {label}", beyond - rest)
             beyond = rest
         # They go where the last of the steps that they stand for was, since only there are all operands ready.
         for step in library:

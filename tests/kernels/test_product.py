@@ -22,6 +22,7 @@ def either_size(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr("cudaep.kernels.product.SMALL_WEIGHT", 0)
         monkeypatch.setattr("cudaep.kernels.product.SHORT_DEPTH", 0)
+        monkeypatch.setattr("cudaep.kernels.product.LEAST_SHARE", 128)
 
 
 def open_session(body, depth, dtype, **initializers):
@@ -108,6 +109,16 @@ def test_explain_marks_the_variants_that_have_no_work():
     assert "own product" in own and not own.endswith("(for other sizes)")
 
 
+@pytest.mark.parametrize(("dtype", "depth", "features"), [(np.float16, 448, 136), (BFLOAT16, 128, 200)])
+@pytest.mark.parametrize("either_size", ["large"], indirect=True)
+def test_large_narrow_weights_with_and_without_a_split_depth(dtype, depth, features, either_size):
+    w, b = weight(depth, features, dtype), draw(features, dtype=dtype)
+    with open_session("p = MatMul(x, w) q = Add(p, b) y = Tanh(q)", depth, dtype, w=w, b=b) as session:
+        counts = [(1, 9), (3, 11), (1, 64), (1, 65)]
+        check(session, depth, dtype, lambda x: np.tanh(x @ w.astype(np.float64) + b.astype(np.float64)), counts)
+        assert ("partial sums" in session.explain()) == (depth > 128)
+
+
 def test_a_block_takes_several_tiles():
     w = weight(136, 16 * 140, np.float32)
     with open_session("y = MatMul(x, w)", 136, np.float32, w=w) as session:
@@ -170,7 +181,7 @@ def test_groups_choose_the_scales():
 )
 @pytest.mark.usefixtures("either_size")
 def test_a_gated_block_is_two_kernels_for_one_token(dtype, bits):
-    depth, inner = 328 if bits > 4 else 352, 224
+    depth, inner = {4: 352, 16: 320, 32: 328}[bits], 224
     scale = draw(depth, dtype=dtype)
     body, initializers, matrices = "n = SimplifiedLayerNormalization<epsilon=1e-6>(x, scale) ", {"scale": scale}, []
     for seed, (name, x, shape) in enumerate(
