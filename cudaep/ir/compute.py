@@ -6,10 +6,10 @@ from cudaep import dtypes
 from cudaep.dtypes import DType
 from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.ir import functions as fn
-from cudaep.ir import views
+from cudaep.ir import tiny, views
 from cudaep.ir.fold import folded, known, peek, uniform
 from cudaep.ir.functions import Function
-from cudaep.ir.values import Iota, Map, MatMul, Reduce, Value, View
+from cudaep.ir.values import Iota, Known, Map, MatMul, Reduce, Value, View
 from cudaep.plan.sizes import bounds, hints, is_empty, product, same
 
 
@@ -58,19 +58,45 @@ def _shortcut(function: Function, operands: list[Value]) -> Value | None:
     return None
 
 
-def cast(x: Value, dtype: DType) -> Value:
-    if dtype not in dtypes.SUPPORTED:
-        raise UnsupportedError(f"it gives {dtype}, where {', '.join(sorted(map(str, dtypes.SUPPORTED)))} are accepted")
-    return x if x.dtype == dtype else apply(fn.CAST, x, dtype=dtype)
+def _require_stored(dtype: DType) -> None:
+    if dtype not in dtypes.STORED:
+        raise UnsupportedError(f"it gives {dtype}, where real numbers and booleans are accepted")
+
+
+def cast(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Value:
+    """As ONNX's Cast. `saturate` concerns 8-bit floats alone, and `round_mode` float8e8m0."""
+    _require_stored(dtype)
+    if x.dtype == dtype:
+        return x
+    if x.dtype in dtypes.TINY:
+        return cast(apply(tiny.decoder(x.dtype), x), dtype, saturate, round_mode)
+    if dtype in dtypes.TINY:
+        x = cast(x, dtypes.INT32) if dtype in dtypes.TINY_INTEGERS else x
+        return apply(tiny.encoder(dtype, saturate, round_mode), x)
+    return apply(fn.CAST, x, dtype=dtype)
+
+
+def bit_cast(x: Value, dtype: DType) -> Value:
+    """The same bits, as another type that takes as many bytes."""
+    _require_stored(dtype)
+    if x.dtype == dtype:
+        return x
+    if dtype == dtypes.BOOL:  # kernels rely on a boolean being 0 or 1
+        return cast(bit_cast(x, dtypes.UINT8), dtype)
+    if isinstance(x, Known) and x.array.dtype != object:
+        return known(x.array.view(dtype), dtype)
+    return apply(fn.reinterpreting(x.dtype, dtype), x)
 
 
 def retype(x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else apply(fn.RETYPE, x, dtype=dtype)
+    if x.dtype == dtype or x.dtype in dtypes.TINY or dtype in dtypes.TINY:
+        return cast(x, dtype)
+    return apply(fn.RETYPE, x, dtype=dtype)
 
 
 def widen(x: Value) -> Value:
     """An operator of several steps works on this, so that no step's result is stored narrow."""
-    return retype(x, dtypes.widened(x.dtype))
+    return retype(x, dtypes.widened(dtypes.decoded(x.dtype)))
 
 
 def reduce(function: Function, x: Value, axes: Sequence[int]) -> Value:

@@ -9,7 +9,21 @@ from cudaep import dtypes
 from cudaep.dtypes import Array, DType
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions
-from cudaep.ir.values import Concat, Constant, Input, Iota, Known, Map, Reduce, Reshape, Take, Value, View, in_order
+from cudaep.ir.values import (
+    Concat,
+    Constant,
+    Input,
+    Iota,
+    Known,
+    Map,
+    Nibbles,
+    Reduce,
+    Reshape,
+    Take,
+    Value,
+    View,
+    in_order,
+)
 from cudaep.plan.sizes import Dim, Size, concrete, hint, hints
 
 FOLDED_ELEMENTS = 4096  # larger tensors are never computed on the host, so folding cannot blow a model up
@@ -35,6 +49,8 @@ def known(contents: Any, dtype: DType = dtypes.INT64) -> Known:
 @np.errstate(all="ignore")
 def _converted(array: Array, dtype: DType) -> Array:
     """As `convert` in kernels/primitives.cuh, where NumPy's result would depend on the processor."""
+    if dtype in dtypes.TINY and array.dtype == object:
+        array = array.astype(np.float64)
     if dtype in dtypes.INTEGERS and array.dtype == object:
         wrapped = [int(number) % 2**64 for number in array.flat]
         return np.array(wrapped, np.uint64).reshape(array.shape).astype(dtype)
@@ -137,6 +153,8 @@ def _evaluate(value: Value, arrays: list[Any], exact: bool = False) -> Array | N
             return value.array
         case Constant():
             return value.stored.read()
+        case Nibbles():
+            return dtypes.unpack(arrays[0], value.dtype, math.prod(shape)).reshape(shape)
         case Iota():
             return known([value.start + value.step * i for i in range(shape[0])]).array
         case Reshape():

@@ -1,5 +1,6 @@
 """Functions of single elements, for kernels and for folding. These are the ones that the core itself uses."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -58,7 +59,12 @@ EQUAL = _comparison("equal", "==", np.equal)
 LESS = _comparison("less", "<", np.less)
 LESS_EQUAL = _comparison("less_equal", "<=", np.less_equal)
 AND = Function("and", "{0} && {1}", np.logical_and, frozenset({dtypes.BOOL}))
-WHERE = Function("where", "{0} ? {1} : {2}", np.where, dtypes.SUPPORTED, sized=lambda c, a, b: a if c else b)
+WHERE = Function("where", "{0} ? {1} : {2}", np.where, dtypes.STORED, sized=lambda c, a, b: a if c else b)
+BIT_AND = Function("bit_and", "{0} & {1}", np.bitwise_and, dtypes.INTEGERS)
+BIT_OR = Function("bit_or", "{0} | {1}", np.bitwise_or, dtypes.INTEGERS)
+BIT_XOR = Function("bit_xor", "{0} ^ {1}", np.bitwise_xor, dtypes.INTEGERS)
+SHIFT_LEFT = Function("shift_left", "shifted_left({0}, {1})", np.left_shift, dtypes.INTEGERS)
+SHIFT_RIGHT = Function("shift_right", "shifted_right({0}, {1})", np.right_shift, dtypes.INTEGERS)
 IS_NAN = Function("is_nan", "{0} != {0}", np.isnan, result=dtypes.BOOL)
 RELU = Function("relu", "larger({0}, {T}(0))", lambda x: np.maximum(x, 0), dtypes.NUMBERS)
 EXP = Function("exp", "exp({0})", np.exp)
@@ -71,6 +77,14 @@ RECIPROCAL = Function("reciprocal", "1 / {0}", np.reciprocal)
 # operator can work in float32 and hand its result on unrounded.
 CAST = Function("cast", "convert<{T}>({0})", lambda x: x, dtypes.SUPPORTED, jumps=True)
 RETYPE = Function("retype", "convert<{T}>({0})", lambda x: x, dtypes.SUPPORTED)
+
+BIT_CAST = "bit_cast"  # the name of each function that `reinterpreting` gives
+
+
+@functools.cache
+def reinterpreting(old: DType, new: DType) -> Function:
+    code = f"convert<{{T}}>(bit_cast<{dtypes.c_name(new)}>(convert<{dtypes.c_name(old)}>({{0}})))"
+    return Function(BIT_CAST, code, lambda x: x.astype(old).view(new), frozenset({old}), new)
 
 
 def identity_of(function: Function, dtype: DType) -> Array:

@@ -57,7 +57,7 @@ class Known(Value):
 
 @dataclass(eq=False, repr=False)
 class Nibbles(Value):
-    """A constant of 4-bit integers, whose input is its bytes. Only operators that ask for it get one."""
+    """A constant of 2, 4 or 6 bits an element, whose input is its packed bytes."""
 
     signed: bool
 

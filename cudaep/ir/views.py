@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from cudaep import dtypes
 from cudaep.dtypes import DType
 from cudaep.errors import InputError, ModelError
-from cudaep.graph.model import Stored
+from cudaep.graph.model import PackedSource, Stored
 from cudaep.ir.fold import folded, known, uniform
-from cudaep.ir.values import Concat, Constant, Iota, Reshape, Source, Take, Value, View
+from cudaep.ir.values import Concat, Constant, Iota, Nibbles, Reshape, Source, Take, Value, View
 from cudaep.plan.layout import reshape_groups
 from cudaep.plan.sizes import Dim, Shape, Size, hints, is_empty, product, same, same_shape
 
@@ -17,6 +17,10 @@ CONCAT_WIDTH = 16  # a kernel tests each part in turn, and has an argument for e
 
 
 def constant(stored: Stored) -> Value:
+    if isinstance(stored.source, PackedSource):
+        return Nibbles(
+            stored.dtype, stored.shape, (constant(stored.source.packed),), dtypes.decoded(stored.dtype) != dtypes.UINT8
+        )
     value = Constant(stored.dtype, stored.shape, (), stored)
     return value if stored.dtype in dtypes.FLOATS and value.size > EAGER_FLOATS else folded(value)
 

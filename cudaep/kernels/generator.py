@@ -4,7 +4,7 @@ Each part becomes an array `v[u][l]` over a thread's vectors and their lanes, wi
 it does not depend on.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cudaep import dtypes
 from cudaep.dtypes import c_name
@@ -271,7 +271,20 @@ def row_function(job: Generated, name: str, threads: int, parameters: Parameters
     return "\n".join(["", f"__device__ __forceinline__ void {name}({declarations}) {{", *writer.lines, "}"])
 
 
+def _as_bits(job: Generated) -> Generated:
+    """Narrow floats that are only moved skip the way through float32, which costs time and the payloads of NaNs."""
+    root = job.root
+    if root.dtype not in dtypes.NARROW_FLOATS or root.dtype != job.out.dtype:
+        return job
+    if isinstance(root, Load):
+        root = replace(root, dtype=dtypes.unsigned(root.dtype))
+    elif isinstance(root, Apply) and root.function.name == functions.BIT_CAST:
+        root = root.operands[0]
+    return Generated(root, job.shape, replace(job.out, dtype=root.dtype))
+
+
 def generate(job: Generated, label: str) -> Launch:
+    job = _as_bits(job)
     parameters = Parameters("a")
     writer = _Writer(job, parameters)
     writer.write(job.root, job.out)

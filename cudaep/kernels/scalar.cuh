@@ -1,6 +1,6 @@
 // Functions of single elements whose plain C++ spelling would be wrong or undefined somewhere.
 #pragma once
-#include "primitives.cuh"
+#include "tiny.cuh"
 
 template <class T> constexpr bool is_real = detail::is_float<T>;
 template <class T> constexpr bool is_signed_integer = !is_real<T> && T(-1) < T(1);
@@ -35,6 +35,15 @@ template <class T> __device__ __forceinline__ T floored_remainder(T a, T b) {
     if constexpr (is_real<T>)
         if (rest == 0) return copysign(T(0), b);
     return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
+}
+
+// A shift by a negative amount, or by the width or more, leaves what the sign alone would.
+template <class T> __device__ __forceinline__ T shifted_left(T a, T by) {
+    return u64(by) < 8 * sizeof(T) ? T(u64(a) << by) : T(0);
+}
+
+template <class T> __device__ __forceinline__ T shifted_right(T a, T by) {
+    return u64(by) < 8 * sizeof(T) ? T(a >> by) : T(a < 0 ? -1 : 0);
 }
 
 __device__ __forceinline__ i64 power(i64 base, i64 exponent) {

@@ -15,7 +15,7 @@ def type_of(part: Expression) -> str:
 def literal(value: Array) -> str:
     wide = value.astype(dtypes.widened(value.dtype))
     bits = f"{int(wide.view(f'u{wide.itemsize}')):#x}{'ull' if wide.itemsize == 8 else 'u'}"
-    return f"bit_cast<{c_name(wide.dtype)}>({bits})" if wide.dtype.kind == "f" else f"{c_name(wide.dtype)}({bits})"
+    return f"bit_cast<{c_name(wide.dtype)}>({bits})" if wide.dtype in dtypes.FLOATS else f"{c_name(wide.dtype)}({bits})"
 
 
 def applied(part: Apply, operands: list[str]) -> str:

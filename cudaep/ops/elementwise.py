@@ -9,11 +9,11 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from cudaep import dtypes
-from cudaep.dtypes import BOOL, NUMBERS, SIGNED, SUPPORTED, DType
+from cudaep.dtypes import BOOL, NUMBERS, SIGNED, DType
 from cudaep.errors import ModelError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, cast, require, retype, widen
+from cudaep.ir.compute import apply, bit_cast, cast, require, retype, widen
 from cudaep.ir.fold import uniform
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Value
@@ -24,6 +24,7 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 
 ABS = Function("abs", "magnitude({0})", np.abs, NUMBERS, sized=lambda x: x if x >= 0 else -x)
 ERF = Function("erf", "erf({0})", _erf)
+EXPM1 = Function("expm1", "expm1({0})", np.expm1)
 OR = Function("or", "{0} || {1}", np.logical_or, _LOGICAL)
 POWER = Function(
     "power", "power({0}, {1})", lambda x, y: np.where(y < 0, x ** (y % 2) * (abs(x) == 1), x ** y.clip(0)), SIGNED
@@ -42,14 +43,16 @@ UNARY = {
     "Asinh": Function("asinh", "asinh({0})", np.arcsinh),
     "Atan": Function("atan", "atan({0})", np.arctan),
     "Atanh": Function("atanh", "atanh({0})", np.arctanh),
+    "BitwiseNot": Function("bit_not", "~{0}", np.invert, dtypes.INTEGERS),
     "Ceil": Function("ceil", "ceil({0})", np.ceil, jumps=True),
     "Cos": Function("cos", "cos({0})", np.cos),
     "Cosh": Function("cosh", "cosh({0})", np.cosh),
     "Erf": ERF,
     "Exp": fn.EXP,
+    "Expm1": EXPM1,
     "Floor": Function("floor", "floor({0})", np.floor, jumps=True),
-    "IsNaN": fn.IS_NAN,
     "Log": fn.LOG,
+    "Log1p": Function("log1p", "log1p({0})", np.log1p),
     "Neg": Function("negate", "-{0}", np.negative, dtypes.FLOATS | SIGNED, sized=lambda x: -x),
     "Not": Function("not", "!{0}", np.logical_not, _LOGICAL),
     "Reciprocal": fn.RECIPROCAL,
@@ -68,6 +71,9 @@ UNARY = {
 BINARY = {
     "Add": fn.ADD,
     "And": fn.AND,
+    "BitwiseAnd": fn.BIT_AND,
+    "BitwiseOr": fn.BIT_OR,
+    "BitwiseXor": fn.BIT_XOR,
     "Div": fn.DIVIDE,
     "Equal": fn.EQUAL,
     "Less": fn.LESS,
@@ -112,14 +118,26 @@ def named_type(code: int) -> DType:
 
 @operator("Cast")
 def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` concern 8-bit floats alone."""
-    return cast(x, named_type(to))
+    return cast(x, named_type(to), bool(saturate), round_mode)
 
 
 @operator("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    require(like, SUPPORTED)
-    return cast(x, like.dtype)
+    return cast(x, like.dtype, bool(saturate), round_mode)
+
+
+@operator("BitCast")
+def reinterpret(x: Value, *, to: int) -> Value:
+    if dtypes.bits(dtype := named_type(to)) != dtypes.bits(x.dtype):
+        raise ModelError(f"{x.dtype} and {dtype} differ in width")
+    return bit_cast(x, dtype)
+
+
+@operator("BitShift")
+def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ModelError(f"direction={direction!r}, where 'LEFT' and 'RIGHT' are accepted")
+    return apply(fn.SHIFT_LEFT if direction == "LEFT" else fn.SHIFT_RIGHT, x, amount)
 
 
 @operator("Pow")
@@ -151,8 +169,14 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
     return x if high is None else apply(fn.MINIMUM, x, high)
 
 
+@operator("IsNaN")
+def is_nan(x: Value) -> Value:
+    return apply(fn.IS_NAN, cast(x, dtypes.decoded(x.dtype)))
+
+
 @operator("IsInf")
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = cast(x, dtypes.decoded(x.dtype))
     require(x, dtypes.FLOATS)
     above = apply(fn.EQUAL, x, math.inf if detect_positive else math.nan)
     return apply(OR, above, apply(fn.EQUAL, x, -math.inf if detect_negative else math.nan))

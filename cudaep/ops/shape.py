@@ -169,7 +169,7 @@ def pad(
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Stored | None = None) -> Value:
     filler = known(0, dtypes.FLOAT32) if value is None else views.constant(value)
-    require(filler, dtypes.SUPPORTED)
+    require(filler, dtypes.STORED)
     return views.broadcast(views.reshape(filler, ()), _sizes(shape))
 
 

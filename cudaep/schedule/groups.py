@@ -9,6 +9,7 @@ from cudaep.ir.values import (
     Concat,
     Conv,
     Map,
+    Nibbles,
     Present,
     Product,
     Quantized,
@@ -84,7 +85,12 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
 
     for value in reversed(values):
         mine = readers.pop(value, set())
-        if value.empty or not value.inputs or isinstance(value, Quantized | Present | Result) or is_weight(value):
+        if (
+            value.empty
+            or not value.inputs
+            or isinstance(value, Nibbles | Quantized | Present | Result)
+            or is_weight(value)
+        ):
             continue
         if isinstance(value, Product | Attention | Call):
             for operand in value.inputs:

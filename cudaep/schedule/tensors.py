@@ -1,14 +1,16 @@
 """Each value as an expression, and the generated kernels that bring values to memory."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 
 from cudaep import dtypes
 from cudaep.dtypes import DType
 from cudaep.graph.model import Node
 from cudaep.ir import functions as fn
+from cudaep.ir.codes import unpacked
 from cudaep.ir.fold import uniform
 from cudaep.ir.quantized import expanded, format_of
-from cudaep.ir.values import Concat, Input, Iota, Known, Map, Quantized, Reduce, Reshape, Take, Value, View
+from cudaep.ir.values import Concat, Input, Iota, Known, Map, Nibbles, Quantized, Reduce, Reshape, Take, Value, View
 from cudaep.kernels.expression import (
     Affine,
     Apply,
@@ -138,7 +140,12 @@ class Tensors:
             case Known():
                 return self._sizes(value)
             case Map():
-                return Apply(value.dtype, tuple(map(self.expression, value.inputs)), value.function)
+                operands = tuple(map(self.expression, value.inputs))
+                if value.function.name == fn.BIT_CAST and isinstance(operands[0], Load):
+                    return dataclasses.replace(operands[0], dtype=value.dtype)
+                return Apply(value.dtype, operands, value.function)
+            case Nibbles():
+                return self.expression(unpacked(value))
             case Reduce():
                 operand = value.inputs[0]
                 return Total(value.dtype, (self.expression(operand),), value.function, operand.shape, value.axes)

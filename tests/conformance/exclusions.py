@@ -23,6 +23,10 @@ class Rounding(Exclusion):
 
 
 EXCLUSIONS = [
+    Exclusion(
+        "cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?",
+        "Out of range, the cast is undefined. cudaep wraps, and the case expects what the installed ml_dtypes does.",
+    ),
     Refused("(string_|strnorm|regex_full_match|equal_string).*", "Strings are not supported.", "object|string|no such"),
     Refused("ai_onnx_ml_.*", "The domain of classical machine learning is not supported.", "object|no such operator"),
     Refused(

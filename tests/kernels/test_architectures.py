@@ -14,9 +14,9 @@ from cudaep.plan.traits import Traits
 from cudaep.runtime.planner import Planner
 from tests.models import model
 
-EVERY_FUNCTION = " ".join(f"f{name} = {name}(x)" for name in UNARY if name not in ("IsNaN", "Not"))
+EVERY_FUNCTION = " ".join(f"f{name} = {name}(x)" for name in UNARY if name not in ("BitwiseNot", "Not"))
 FLOATS = f"""{EVERY_FUNCTION} g = Gelu(x) p = Pow(x, x) m = Mod(x, g) r = Mod<fmod=1>(x, g)
-    y = Sum(p, m, r, {", ".join(f"f{name}" for name in UNARY if name not in ("IsNaN", "Not"))})"""
+    y = Sum(p, m, r, {", ".join(f"f{name}" for name in UNARY if name not in ("BitwiseNot", "Not"))})"""
 INTEGERS = "a = Abs(x) s = Sign(x) d = Div(x, a) m = Mod(x, a) p = Pow(x, d) y = Max(s, m, p)"
 FAMILIES = {
     "functions of float16": ("float16[N] x", FLOATS),

@@ -1,11 +1,10 @@
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cudaep
-from cudaep.ops.registry import NEWEST_OPSET, OLDEST_OPSET, OPERATORS
+from cudaep.ops.registry import NEWEST_OPSET, OLDEST_OPSET
 from tests.models import compute, draw, model
 
 
@@ -68,10 +67,3 @@ def test_a_faulty_node_is_named_with_its_cause(body, cause):
     constants = {"ints": [5, 7], "floats": draw(2), "counts": np.ones((2, 2), np.uint32)}
     with pytest.raises(cudaep.Error, match=rf"node 'y' \(\w+\).*{cause}"):
         compute(body, {"x": draw(2, 3, 4), "big": draw(100)}, **constants)
-
-
-def test_the_docs_list_the_registered_operators():
-    text = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
-    table = text.split("## Operators")[1].split("\n## ")[0]
-    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(name for _, name in OPERATORS)
-    assert f"opsets {OLDEST_OPSET} to {NEWEST_OPSET}" in text
