@@ -18,6 +18,7 @@ from cudaep.errors import (
 
 if TYPE_CHECKING:
     from cudaep.generation.generator import Generator
+    from cudaep.observe.trace import Trace, profile
     from cudaep.oneshot import clear_sessions, run
     from cudaep.residency.ranges import load_ranges
     from cudaep.runtime.arrays import DeviceArray
@@ -36,9 +37,11 @@ __all__ = [
     "OptionError",
     "OutOfMemoryError",
     "Session",
+    "Trace",
     "UnsupportedError",
     "clear_sessions",
     "load_ranges",
+    "profile",
     "run",
 ]
 __version__ = "0.1.0"
@@ -48,8 +51,10 @@ _ON_FIRST_USE = {
     "DeviceArray": "runtime.arrays",
     "Generator": "generation.generator",
     "Session": "session",
+    "Trace": "observe.trace",
     "clear_sessions": "oneshot",
     "load_ranges": "residency.ranges",
+    "profile": "observe.trace",
     "run": "oneshot",
 }
 

@@ -3,20 +3,23 @@
 import itertools
 import weakref
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from cudaep.observe.metrics import Metrics
-from cudaep.residency.holder import Holder
+if TYPE_CHECKING:
+    from cudaep.observe.metrics import Metrics
+    from cudaep.residency.holder import Holder
 
 
 class Observed(Protocol):
     name: str
     number: int
 
-    def metrics(self) -> Metrics: ...
+    def metrics(self) -> "Metrics": ...
     def explain(self) -> str: ...
-    def _paused(self) -> AbstractContextManager[Holder | None]:
-        """Keeps calls out, and gives the holder of its weights, or None if it has been closed."""
+    @property
+    def _holder(self) -> "Holder": ...
+    def _paused(self) -> AbstractContextManager[bool]:
+        """Keeps calls out, and gives whether it is still open."""
 
 
 _numbers = itertools.count(1)

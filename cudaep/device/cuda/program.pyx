@@ -20,6 +20,7 @@ from cudaep.plan.steps import Convolution, Gemm, Track, Launch, Record, Upload
 
 cdef enum Kind:
     KERNEL
+    COPY_TRACK_KERNEL
     PRODUCT
     CONVOLUTION
     UPLOAD
@@ -135,7 +136,7 @@ cdef class Program:
 
         for step in steps:
             if isinstance(step, Launch):
-                self.instructions.push_back(Instruction(KERNEL, self.calls.size()))
+                self.instructions.push_back(Instruction(self.kind_of(step), self.calls.size()))
                 self.add_call(step, functions[step.kernel], counted)
                 self.labels.append(step.label or step.kernel.name)
             elif isinstance(step, Gemm):
@@ -195,6 +196,17 @@ cdef class Program:
             raise DeviceError("The program is closed.")
         return self.functions
 
+    cdef Kind kind_of(self, step) except *:
+        if step.track is Track.COMPUTE:
+            return KERNEL
+        self.open_copy_track()
+        return COPY_TRACK_KERNEL
+
+    cdef int open_copy_track(self) except -1:
+        if self.copy_stream is None:
+            self.copy_stream = Stream(self.context)
+        return 0
+
     cdef int add_call(self, step, Function function, register) except -1:
         cdef Call call
         if len(step.arguments) > MOST_ARGUMENTS:
@@ -213,8 +225,7 @@ cdef class Program:
 
     cdef int add_paging(self, step) except -1:
         cdef Fence fence
-        if self.copy_stream is None:
-            self.copy_stream = Stream(self.context)
+        self.open_copy_track()
         if isinstance(step, Upload):
             self.instructions.push_back(Instruction(UPLOAD, self.copies.size()))
             self.copies.push_back(Copy(step.target, step.source, step.nbytes))
@@ -277,6 +288,8 @@ cdef class Program:
                             launch_convolution(self.convolutions, instruction.index, registers, stream)
                         elif instruction.kind == UPLOAD:
                             upload(&self.copies[instruction.index], self.copy_stream.stream)
+                        elif instruction.kind == COPY_TRACK_KERNEL:
+                            launch_kernel(&self.calls[instruction.index], values, self.copy_stream.stream)
                         elif instruction.kind != KERNEL:
                             order(instruction.kind, &self.fences[instruction.index], stream)
                         elif values[self.calls[instruction.index].blocks] != 0:

@@ -21,7 +21,13 @@ from cudaep.plan.traits import Traits
 _MAX_BLOCKS = 2**31 - 1
 _MAX_THREADS = 1024
 
-Bound: TypeAlias = Work | Upload | Record | Wait
+
+@dataclass(frozen=True)
+class OnCopyTrack:
+    work: Work
+
+
+Bound: TypeAlias = Work | OnCopyTrack | Upload | Record | Wait
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Machine:
                 self.scheduler.submit(tracks[item.track], fences[item.fence])
             elif isinstance(item, Upload):
                 self.scheduler.submit(tracks[Track.COPY], functools.partial(self._upload, item))
+            elif isinstance(item, OnCopyTrack):
+                self.scheduler.submit(tracks[Track.COPY], item.work)
             else:
                 self.scheduler.submit(stream.queue, item)
 
@@ -112,7 +120,8 @@ class Program(Handle):
                 work.append(functools.partial(libraries.convolution, step, fixed, self._machine.memory))
             elif fixed(step.blocks):
                 value = moved if step.movable else fixed
-                work.append(self._bind_launch(step, value(step.blocks), list(map(value, step.arguments))))
+                launch = self._bind_launch(step, value(step.blocks), list(map(value, step.arguments)))
+                work.append(launch if step.track is Track.COMPUTE else OnCopyTrack(launch))
         return work
 
     def _bind_launch(self, step: Launch, blocks: int, arguments: list[int]) -> Work:
