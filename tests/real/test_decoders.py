@@ -1,8 +1,5 @@
 """Real decoders choose the tokens that ONNX Runtime's CPU provider does. scripts/export-models makes them."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -55,10 +52,8 @@ class Decoder:
 
 
 @pytest.fixture(scope="module", params=["smollm2-fp32", "smollm2-int4", "gpt2"])
-def decoder(request):
-    if "CUDAEP_REAL_MODELS" not in os.environ:
-        pytest.fail("run scripts/export-models FOLDER, and set CUDAEP_REAL_MODELS=FOLDER", pytrace=False)
-    return Decoder(Path(os.environ["CUDAEP_REAL_MODELS"], request.param))
+def decoder(request, real_models):
+    return Decoder(real_models / request.param)
 
 
 @pytest.fixture(scope="module")

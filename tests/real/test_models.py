@@ -1,0 +1,45 @@
+"""Published models of many kinds give what ONNX Runtime's CPU provider does. scripts/export-models makes them."""
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import cudaep
+from benchmarks.coverage.cases import CASES, seeded_feed
+from benchmarks.results import relative_error
+
+pytestmark = pytest.mark.real
+
+LIMIT = 1e-4
+# Small, since the emulator is slow. DINOv2's and Whisper's exports take one size only.
+SHAPES = {
+    "minilm-int8": [(2, 9), (1, 5)],
+    "whisper-tiny-encoder-fp32": [(1,)],
+    "whisper-tiny-step-fp32": [(1, 3, 20), (2, 4, 9)],
+    "t5-small-encoder-fp32": [(2, 4), (1, 7)],
+    "t5-small-step-fp32": [(1, 3, 7), (2, 4, 5)],
+    "detr-resnet50-fp32": [(1, 64, 96)],
+    "wav2vec2-base-fp32": [(1, 2000)],
+    "dinov2-small-fp32": [(1, 224, 224)],
+    "piper-fp32": [(1, 5), (1, 7)],
+    "mobilenet-v2-fp32": [(2, 64, 64), (1, 97, 50)],
+    "mobilenet-v3-fp32": [(2, 64, 64), (1, 97, 50)],
+    "unet-fp16": [(2, 8, 8), (1, 4, 12)],
+}
+LIMITS = {"minilm-int8": 5e-2}  # a last bit of one activation moves its code by one, and so those behind it
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_agrees_with_onnx_runtime(real_models, name):
+    case = CASES[name]
+    path = real_models / case.file.replace("unet-fp16", "unet-narrow")
+    reference = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
+    with cudaep.Session(path) as session:
+        for shape in SHAPES[name]:
+            feed = seeded_feed(path, case.sizes(shape))
+            for mask in (array for key, array in feed.items() if "mask" in key):
+                mask[1:, -2:] = 0
+            outputs = session.run(feed)
+            errors = list(map(relative_error, outputs.values(), reference.run(list(outputs), feed)))
+            assert np.max(errors) < LIMITS.get(name, LIMIT), dict(zip(outputs, errors, strict=True))
+        assert session.metrics().fallbacks == 0
