@@ -18,6 +18,30 @@ from cudaep.plan.sizes import concrete, hints, product, round_up, same, same_sha
 NARROW_GROUP = 16
 
 
+def check_filters(
+    x: Value, w: Value, bias: Value | None, kernel_shape: Sequence[int] | None, group: int, transposed: bool = False
+) -> None:
+    require(x, dtypes.FLOATS)
+    require_alike(x, w)
+    if not 3 <= w.rank <= 5:
+        raise UnsupportedError(f"{w.rank - 2} spatial axes, where 1 to 3 are supported")
+    filters, channels = (w.shape[1] * group, w.shape[0]) if transposed else (w.shape[0], w.shape[1] * group)
+    if group < 1 or x.rank != w.rank or x.shape[1] != channels or w.shape[0] % group != 0:
+        raise InputError(f"filters of shape {hints(w.shape)} in {group} groups do not fit the shape {hints(x.shape)}")
+    if kernel_shape is not None and tuple(kernel_shape) != w.shape[2:]:
+        raise InputError(f"kernel_shape={list(kernel_shape)} disagrees with filters of shape {hints(w.shape)}")
+    if bias is not None and bias.shape != (filters,):
+        raise InputError(f"a bias of shape {hints(bias.shape)} does not fit filters of shape {hints(w.shape)}")
+
+
+def with_bias(x: Value, bias: Value | None) -> Value:
+    return x if bias is None else apply(fn.ADD, x, views.unsqueeze(bias, range(1, x.rank - 1)))
+
+
+def channels_first(x: Value) -> Value:
+    return views.permute(x, [0, x.rank - 1, *range(1, x.rank - 1)])
+
+
 @operator("Conv")
 def conv(
     x: Value,
@@ -31,23 +55,13 @@ def conv(
     auto_pad: str = "NOTSET",
     group: int = 1,
 ) -> Value:
-    require(x, dtypes.FLOATS)
-    require_alike(x, w)
-    if not 3 <= w.rank <= 5:
-        raise UnsupportedError(f"{w.rank - 2} spatial axes, where 1 to 3 are supported")
+    check_filters(x, w, bias, kernel_shape, group)
     geometry = windows(x, w.shape[2:], strides, dilations, pads, auto_pad)
-    if group < 1 or x.shape[1] != w.shape[1] * group or w.shape[0] % group != 0:
-        raise InputError(f"filters of shape {hints(w.shape)} in {group} groups do not fit the shape {hints(x.shape)}")
-    if kernel_shape is not None and tuple(kernel_shape) != w.shape[2:]:
-        raise InputError(f"kernel_shape={list(kernel_shape)} disagrees with filters of shape {hints(w.shape)}")
-    if bias is not None and bias.shape != w.shape[:1]:
-        raise InputError(f"a bias of shape {hints(bias.shape)} does not fit filters of shape {hints(w.shape)}")
     if group == 1 and _cuts_patches(x, geometry):
         return _on_patches(x, w, bias, geometry)
     if group > 1 and w.shape[1] < NARROW_GROUP and not (x.empty or w.empty):
         return _on_windows(x, w, bias, geometry, group)
-    result = _convolve(x, w, geometry, group)
-    return result if bias is None else apply(fn.ADD, result, views.unsqueeze(bias, range(1, x.rank - 1)))
+    return with_bias(_convolve(x, w, geometry, group), bias)
 
 
 def _cuts_patches(x: Value, geometry: Windows) -> bool:
@@ -63,7 +77,7 @@ def _on_patches(x: Value, w: Value, bias: Value | None, geometry: Windows) -> Va
     rows = views.reshape(patches, (x.shape[0], *geometry.counts, depth))
     result = matmul(rows, views.swap_last(views.reshape(w, (w.shape[0], depth))))
     result = result if bias is None else apply(fn.ADD, result, bias)
-    return views.permute(result, [0, x.rank - 1, *range(1, x.rank - 1)])
+    return channels_first(result)
 
 
 def _on_windows(x: Value, w: Value, bias: Value | None, geometry: Windows, group: int) -> Value:
@@ -83,7 +97,7 @@ def _on_windows(x: Value, w: Value, bias: Value | None, geometry: Windows, group
     if bias is not None:
         total = apply(fn.ADD, total, widen(views.reshape(bias, (group, filters))))
     result = views.reshape(retype(total, x.dtype), (x.shape[0], *geometry.counts, w.shape[0]))
-    return views.permute(result, [0, x.rank - 1, *range(1, x.rank - 1)])
+    return channels_first(result)
 
 
 def _convolve(x: Value, w: Value, geometry: Windows, group: int) -> Value:

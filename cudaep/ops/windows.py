@@ -34,15 +34,15 @@ class Windows:
         return views.view(padded, (*padded.shape[:2], *self.counts, *self.kernel), sources)
 
 
-def windows(
+def checked_steps(
     x: Value,
     kernel: Sequence[Dim],
     strides: Sequence[int] | None,
     dilations: Sequence[int] | None,
     pads: Sequence[int] | None,
     auto_pad: str,
-    ceil_mode: int = 0,
-) -> Windows:
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """The strides, dilations and pads, with their defaults."""
     rank = len(kernel)
     if x.rank != rank + 2:
         raise InputError(f"a window of {rank} axes does not fit the shape {hints(x.shape)}")
@@ -55,11 +55,24 @@ def windows(
         raise InputError(f"a window of {hints(kernel)} is empty")
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise ModelError(f"auto_pad={auto_pad!r} is not accepted")
+    return tuple(strides), tuple(dilations), (0,) * 2 * rank if auto_pad == "VALID" else tuple(pads)
+
+
+def windows(
+    x: Value,
+    kernel: Sequence[Dim],
+    strides: Sequence[int] | None,
+    dilations: Sequence[int] | None,
+    pads: Sequence[int] | None,
+    auto_pad: str,
+    ceil_mode: int = 0,
+) -> Windows:
+    strides, dilations, pads = checked_steps(x, kernel, strides, dilations, pads, auto_pad)
     befores, afters, counts = [], [], []
     for i, size in enumerate(x.shape[2:]):
         span, stride = (kernel[i] - 1) * dilations[i] + 1, strides[i]
-        before: Dim = 0 if auto_pad == "VALID" else pads[i]
-        after: Dim = 0 if auto_pad == "VALID" else pads[rank + i]
+        before: Dim = pads[i]
+        after: Dim = pads[len(kernel) + i]
         if auto_pad.startswith("SAME"):
             total = maximum((ceil_div(size, stride) - 1) * stride + span - size, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2

@@ -1,0 +1,165 @@
+"""Random tensors. Element i of a stream is a hash of the stream's state and i, so it fuses like any function."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import ml_dtypes
+import numpy as np
+
+from cudaep import dtypes
+from cudaep.dtypes import Array, DType
+from cudaep.errors import InputError, ModelError
+from cudaep.ir import functions as fn
+from cudaep.ir import views
+from cudaep.ir.calls import Site, call
+from cudaep.ir.compute import cast, reduce, require
+from cudaep.ir.fold import known, uniform
+from cudaep.ir.formula import Formula
+from cudaep.ir.functions import Function
+from cudaep.ir.values import Value
+from cudaep.kernels import sources
+from cudaep.ops.elementwise import UNARY, named_type
+from cudaep.ops.registry import OPERATORS, operator
+from cudaep.plan.layout import dense_strides, row_major
+from cudaep.plan.sizes import Dim, hints
+from cudaep.plan.steps import FAULT, Kernel, Launch
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+
+def _mix(z: Array) -> Array:
+    z = z.astype(np.uint64)
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
+    z = (z ^ z >> 27) * 0x94D049BB133111EB
+    return np.asarray(z ^ z >> 31).astype(np.int64)
+
+
+# SplitMix64's finalizer.
+_MIX = Function(
+    "mix",
+    "[](u64 z) {{ z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull; z = (z ^ z >> 27) * 0x94d049bb133111ebull;"
+    " return i64(z ^ z >> 31); }}({0})",
+    _mix,
+    frozenset({dtypes.INT64}),
+)
+_TOP_BITS = Function("top_bits", "i64(u64({0}) >> (64 - {1}))", lambda z, n: z >> (64 - n) & (1 << n) - 1, _MIX.accepts)
+
+
+def _start(site: Site, seed: int, node: object) -> list[Launch]:
+    """`node` only keeps equal nodes apart."""
+    kernel = Kernel("start_stream", sources.read("random.cu"))
+    return [Launch(kernel, 1, 32, (site.results[0], FAULT, seed), label="start a random stream")]
+
+
+class _Stream:
+    """Each run has another. With a seed, a new session gives the same ones in the same order."""
+
+    def __init__(self, seed: float | None) -> None:
+        bits = os.urandom(8) if seed is None else np.float64(seed).tobytes()
+        start = int(_mix(np.frombuffer(bits, np.int64))[0])
+        (state,) = call(_start, [known(0)], [(dtypes.INT64, ())], start, object())
+        self._state = Formula(state)
+
+    def uniform(self, shape: Sequence[Dim], dtype: DType) -> Formula:
+        """In [0, 1), widened, and exact in `dtype`."""
+        self._state = self._state.apply(_MIX)
+        index = Formula(views.full(shape, 0, dtypes.INT64))
+        for axis, stride in enumerate(dense_strides(shape, row_major(len(shape)))):
+            index += Formula.count(shape[axis], axis, len(shape)) * stride
+        bits = ml_dtypes.finfo(dtype).nmant + 1
+        drawn = (index * _GOLDEN + self._state).apply(_MIX).apply(_TOP_BITS, bits)
+        return drawn.to(dtypes.widened(dtype)) * 2.0**-bits
+
+    def exponential(self, shape: Sequence[Dim], dtype: DType) -> Formula:
+        return 0 - (1 - self.uniform(shape, dtype)).apply(fn.LOG)
+
+
+def _float_type(code: int | None, like: Value | None = None) -> DType:
+    dtype = like.dtype if like and code is None else named_type(1 if code is None else code)
+    if dtype not in dtypes.FLOATS:
+        raise ModelError(f"its dtype is {dtype}, where floats are accepted")
+    return dtype
+
+
+def _blank(shape: Sequence[int]) -> Value:
+    if min(shape, default=0) < 0:
+        raise ModelError(f"its shape {list(shape)} is negative")
+    return views.full(shape, 0, dtypes.FLOAT32)
+
+
+@operator("RandomUniformLike")
+def uniform_like(
+    x: Value, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
+) -> Value:
+    kind = _float_type(dtype, x)
+    return cast((_Stream(seed).uniform(x.shape, kind) * (high - low) + low).value, kind)
+
+
+@operator("RandomNormalLike")
+def normal_like(
+    x: Value, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+) -> Value:
+    """Box and Muller's transform."""
+    kind, stream = _float_type(dtype, x), _Stream(seed)
+    radius = (stream.exponential(x.shape, dtypes.widened(kind)) * 2).apply(fn.SQRT)
+    angle = stream.uniform(x.shape, dtypes.widened(kind)) * (2 * math.pi)
+    return cast((radius * angle.apply(UNARY["Cos"]) * scale + mean).value, kind)
+
+
+@operator("RandomUniform")
+def random_uniform(
+    *, shape: Sequence[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float | None = None
+) -> Value:
+    return uniform_like(_blank(shape), dtype=dtype, low=low, high=high, seed=seed)
+
+
+@operator("RandomNormal")
+def random_normal(
+    *, shape: Sequence[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+) -> Value:
+    return normal_like(_blank(shape), dtype=dtype, mean=mean, scale=scale, seed=seed)
+
+
+@operator("Bernoulli")
+def bernoulli(x: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
+    require(x, dtypes.FLOATS)
+    drawn = _Stream(seed).uniform(x.shape, dtypes.widened(x.dtype)) < Formula.wide(x)
+    return cast(drawn.value, x.dtype if dtype is None else named_type(dtype))
+
+
+@operator("Multinomial")
+def multinomial(x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Value:
+    """With Gumbel noise on each logit, each class is the greatest in proportion to its probability."""
+    require(x, dtypes.FLOATS)
+    if named_type(dtype) not in (dtypes.INT32, dtypes.INT64) or sample_size < 0:
+        raise ModelError("its dtype must be int32 or int64, and its sample_size not negative")
+    if x.rank != 2 or x.shape[1] == 0:
+        raise InputError(f"the shape {hints(x.shape)} is no batch of logits")
+    logits = Formula.wide(views.unsqueeze(x, [1]))
+    logits -= reduce(fn.MAXIMUM, logits.value, [2])
+    noise = _Stream(seed).exponential((x.shape[0], sample_size, x.shape[1]), logits.value.dtype)
+    scores = logits - noise.apply(fn.MAXIMUM, 1e-30).apply(fn.LOG)
+    best = OPERATORS["", "ArgMax"].lower(scores.value, axis=2, keepdims=0)
+    assert isinstance(best, Value)
+    return cast(best, named_type(dtype))
+
+
+@operator("Dropout")
+def dropout(
+    x: Value,
+    share: Value | None = None,
+    training: Value | None = None,
+    *,
+    opset: int,
+    ratio: float = 0.5,
+    seed: int | None = None,
+) -> list[Value]:
+    """Before opset 10, the mask has the input's type."""
+    if training is None or uniform(training) == 0 or (share and uniform(share) == 0):
+        return [x, views.full(x.shape, True, dtypes.BOOL if opset >= 10 else x.dtype)]
+    wide = Formula.wide(x)
+    dropped = Formula(views.reshape(share, ()) if share else known(0.5, x.dtype)).to(wide.value.dtype)
+    dropped = dropped.where(Formula(views.reshape(training, ())), 0)
+    kept = _Stream(seed).uniform(x.shape, wide.value.dtype) >= dropped
+    return [(wide * kept.to(wide.value.dtype) / (1 - dropped)).to(x.dtype).value, kept.value]

@@ -1,0 +1,145 @@
+"""Transposed convolution, and Col2Im, which sums overlapping windows back into an image."""
+
+from collections.abc import Sequence
+
+from cudaep import dtypes
+from cudaep.errors import InputError, ModelError
+from cudaep.ir import views
+from cudaep.ir.fold import dims
+from cudaep.ir.formula import Formula
+from cudaep.ir.values import Value
+from cudaep.ops.convolution import channels_first, check_filters, conv, with_bias
+from cudaep.ops.interpolation import Tap, interpolate
+from cudaep.ops.registry import operator
+from cudaep.ops.windows import Windows, checked_steps, windows
+from cudaep.plan.layout import channels_last
+from cudaep.plan.sizes import Dim, ceil_div, concrete, hints, maximum, product
+
+
+def _overlap_add(columns: Value, geometry: Windows, image: Sequence[Dim]) -> Value:
+    """From [batch, channels, *kernel, *counts]. Each point gathers from the windows that cover it."""
+    spatial = len(image)
+    rank = 2 + 2 * spatial
+    fixed = {axis: Formula.count(columns.shape[axis], axis, rank) for axis in (0, 1)}
+    taps = {}
+    for i, (size, stride, gap) in enumerate(zip(geometry.kernel, geometry.strides, geometry.dilations, strict=True)):
+        at = Formula.count(image[i], 2 + i, rank) + geometry.before[i]
+        if gap == 1:  # only every stride-th tap can land here
+            tap = at % stride + Formula.count(ceil_div(size, stride), 2 + spatial + i, rank) * stride
+            lands = tap < size
+        else:
+            tap = Formula.count(size, 2 + spatial + i, rank)
+            lands = ((at - tap * gap) % stride).equals(0)
+        window = (at - tap * gap) // stride
+        fixed[2 + i] = tap.clip(0, size - 1)
+        taps[2 + spatial + i] = [
+            Tap(window.clip(0, geometry.counts[i] - 1), None, lands & window.within(geometry.counts[i]))
+        ]
+    wide = dtypes.INT32 if columns.dtype == dtypes.BOOL else dtypes.widened(columns.dtype)
+    total = interpolate(columns, fixed, taps, wide).sum(range(2 + spatial, rank)).to(columns.dtype)
+    return views.squeeze(total.value, range(2 + spatial, rank))
+
+
+@operator("Col2Im")
+def col2im(
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+) -> Value:
+    image, block = dims(image_shape, "image shape"), dims(block_shape, "block shape")
+    geometry = windows(views.full((1, 1, *image), 0, x.dtype), block, strides, dilations, pads, "NOTSET")
+    if x.rank != 3 or x.shape[1] % product(block) != 0 or x.shape[2] != product(geometry.counts):
+        raise InputError(f"the shape {hints(x.shape)} holds no {hints(geometry.counts)} blocks of {hints(block)}")
+    columns = views.reshape(x, (x.shape[0], x.shape[1] // product(block), *block, *geometry.counts))
+    return _overlap_add(columns, geometry, image)
+
+
+def _by_phases(x: Value, w: Value, bias: Value | None, geometry: Windows, image: Sequence[Dim], group: int) -> Value:
+    """An ordinary convolution, with a filter for each place within a stride, whose results then interleave."""
+    spatial, strides = len(image), geometry.strides
+    channels, filters = w.shape[0] // group, w.shape[1]
+    window = [concrete(size) // stride for size, stride in zip(geometry.kernel, strides, strict=True)]
+    w = views.reshape(w, (group, channels, filters, *(n for pair in zip(window, strides, strict=True) for n in pair)))
+    w = views.permute(w, [0, *range(4, w.rank, 2), 2, *range(3, w.rank, 2), 1])
+    w = channels_first(views.reshape(views.laid_out(w), (group * product(strides) * filters, *window, channels)))
+    for axis, size in enumerate(window, 2):
+        w = views.narrow(w, axis, size - 1, size, -1)
+    if bias is not None:
+        bias = views.reshape(views.concat([views.reshape(bias, (group, filters))] * product(strides), 1), w.shape[:1])  # type: ignore[operator]
+    pads = [(size - 1) * gap for size, gap in zip(window, geometry.dilations, strict=True)]
+    starts = list(geometry.before)
+    if all(isinstance(start, int) for start in starts):  # what would be cut off is not computed
+        spared = [min(concrete(start) // stride, pad) for start, stride, pad in zip(starts, strides, pads, strict=True)]
+        starts = [start - count * stride for start, count, stride in zip(starts, spared, strides, strict=True)]
+        pads = [pad - count for pad, count in zip(pads, spared, strict=True)] + pads
+    else:
+        pads += pads
+    phases = conv(x, w, bias, dilations=geometry.dilations, pads=pads, group=group)
+    counts = phases.shape[2:]
+    split = views.reshape(views.permute(phases, channels_last(x.rank)), (x.shape[0], *counts, group, *strides, filters))
+    pairs = [axis for i in range(spatial) for axis in (1 + i, 2 + spatial + i)]
+    woven = views.permute(split, [0, *pairs, 1 + spatial, split.rank - 1])
+    lengths = [count * stride for count, stride in zip(counts, strides, strict=True)]
+    result = channels_first(views.reshape(woven, (x.shape[0], *lengths, group * filters)))
+    for axis, (start, size) in enumerate(zip(starts, image, strict=True), 2):
+        result = views.narrow(result, axis, start, size)
+    return result
+
+
+def _by_columns(x: Value, w: Value, geometry: Windows, image: Sequence[Dim], group: int) -> Value:
+    """Each position's products with every tap, which are then summed where they land."""
+    spatial, channels, filters = len(image), w.shape[0] // group, w.shape[1]
+    w = views.permute(views.reshape(w, (group, channels, *w.shape[1:])), [0, *range(3, 3 + spatial), 2, 1])
+    w = views.reshape(views.laid_out(w), (group * product(geometry.kernel) * filters, channels, *[1] * spatial))
+    split = views.reshape(conv(x, w, group=group), (x.shape[0], group, *geometry.kernel, filters, *x.shape[2:]))
+    split = views.permute(split, [0, 1, 2 + spatial, *range(2, 2 + spatial), *range(3 + spatial, split.rank)])
+    return _overlap_add(views.reshape(split, (x.shape[0], group * filters, *split.shape[3:])), geometry, image)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    kernel_shape: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    group: int = 1,
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+) -> Value:
+    check_filters(x, w, bias, kernel_shape, group, transposed=True)
+    kernel, spatial = w.shape[2:], w.rank - 2
+    strides, dilations, pads = checked_steps(x, kernel, strides, dilations, pads, auto_pad)
+    extras = output_padding or [0] * spatial
+    if len(extras) != spatial or min(extras) < 0 or len(output_shape or extras) not in (spatial, spatial + 2):
+        raise ModelError(f"its output_padding or output_shape does not fit {spatial} spatial axes")
+    image, befores, afters = [], [], []
+    for i, size in enumerate(x.shape[2:]):
+        reach = (size - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1
+        before: Dim = pads[i]
+        length = reach + extras[i] - before - pads[spatial + i]
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[i - spatial] if output_shape else size * strides[i]
+            total = maximum(reach + extras[i] - length, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        if length < 1:
+            raise InputError(f"its padding leaves nothing of the shape {hints(x.shape)}")
+        image.append(length)
+        befores.append(before)
+        afters.append(reach - before - length)
+    geometry = Windows(kernel, strides, dilations, tuple(befores), tuple(afters), x.shape[2:])
+    if x.empty or w.empty:
+        return with_bias(views.full((x.shape[0], w.shape[1] * group, *image), 0, x.dtype), bias)
+    # Otherwise phases would need taps of weight 0, which spread a NaN to where it does not belong.
+    axes = zip(kernel, strides, dilations, afters, strict=True)
+    if all(size % stride == 0 and 1 in (stride, gap) and after >= 0 for size, stride, gap, after in axes):
+        return _by_phases(x, w, bias, geometry, image, group)
+    return with_bias(_by_columns(x, w, geometry, image, group), bias)
