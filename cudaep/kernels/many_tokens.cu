@@ -59,7 +59,8 @@ struct Plane {
 constexpr int GROUP = PACKED ? TILE_ROWS : 1, COPIED_ROWS = ROWS / GROUP;
 constexpr int CODE_STRIDE = PACKED ? DEPTH / TILE_COLUMNS * TILE_BYTES : CODE_ROW;
 constexpr int SCALE_STRIDE = PACKED ? DEPTH / TILE_COLUMNS * sizeof(TileHeader) : SCALE_ROW;
-using Codes = Plane<CODE_STRIDE, PACKED ? 8 * TILE_BYTES / TILE_COLUMNS : BITS, 1, PACKED ? 0 : NARROW ? 4 : 1>;
+constexpr int CODE_TWIST = PACKED || STAGE_DEPTH * BITS % 1024 ? 0 : NARROW ? 4 : 1;
+using Codes = Plane<CODE_STRIDE, PACKED ? 8 * TILE_BYTES / TILE_COLUMNS : BITS, 1, CODE_TWIST>;
 using Scales = Plane<SCALE_STRIDE, PACKED ? 8 * sizeof(TileHeader) : SCALE_BITS, PACKED ? TILE_COLUMNS : BLOCK>;
 using Zeros = Plane<ZERO_ROW, ZERO_BITS, BLOCK>;
 using Tokens = Plane<DEPTH * sizeof(T), 8 * sizeof(T), 1, (X_WORDS < 4 && !NARROW ? X_WORDS : 4)>;

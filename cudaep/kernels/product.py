@@ -103,7 +103,7 @@ class ManyTokens:
         else:
             sides = [bits for bits in (8 * itemsize if w.scales else 0, w.zero_bits) if bits]
             planes = [
-                rows * depth * w.bits // 8,
+                rows * (depth * w.bits // 8 + 16 * (depth * w.bits % 1024 > 0)),
                 *(rows * 16 * (ceil_div(depth * n, 128 * w.block) + 1) for n in sides),
             ]
         partials = (self.depth_warps > 1) * self.depth_warps * self.tokens * (rows + 4) * 4
