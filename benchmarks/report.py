@@ -122,6 +122,19 @@ def _decoder(row: Record) -> dict[str, str]:
     }
 
 
+def _packed(row: Record) -> dict[str, str]:
+    metrics = row["engines"]["cudaep-packed"].get("metrics", {})
+    return {
+        "packed, ms": f"{row['kind']}: {_label(row)}",
+        "cudaep": _time(row, "cudaep-packed"),
+        "raw": _time(row, "cudaep"),
+        "ORT, best": _time(row, row["best_peer"]),
+        "speed-up": _ratio(row["packed"]["ratio"]),
+        "target": _ratio(row["packed_target"]),
+        **{counter: _number(metrics.get(counter)) for counter in ("captures", "replays", "fallbacks")},
+    }
+
+
 def _generate(row: Record) -> dict[str, str]:
     return {
         "generate, ms a token": f"{row['kind']}: {_label(row)}",
@@ -165,6 +178,7 @@ def tables(results: Record) -> dict[str, str]:
         "startup": table(map(_startup, rows("startup"))),
         "decoder": table(_decoder(row) for row in rows(*DECODER_KINDS) if row["target"]),
         "decoder-untuned": table(_decoder(row) for row in rows(*DECODER_KINDS) if not row["target"]),
+        "packed": table(_packed(row) for row in rows(*DECODER_KINDS) if "packed" in row),
         "generate": table(map(_generate, rows("greedy", "sampled"))),
         "kv-cache": table(line for row in rows("growth", "prefix") for line in _cache(row)),
     }

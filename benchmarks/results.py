@@ -76,12 +76,19 @@ def judge(row: Row, outcomes: Outcomes) -> Record:
                 if error > limit:
                     engine["failure"] = f"relative error {error:.2e} is over {limit:.2e}"
 
+    raw, packed = outcomes.get("cudaep"), outcomes.get("cudaep-packed")
+    measured = isinstance(raw, Measurement) and isinstance(packed, Measurement)
+    if measured and not all(map(np.array_equal, raw.outputs, packed.outputs)):
+        engines["cudaep-packed"]["failure"] = "packed weights gave other bits than raw ones"
+
     comparison = _comparison(engines, "cudaep-numpy", NUMPY_PEERS)
     if row.kind in ("forward", "untuned"):
         one_shot = _comparison(engines, "cudaep.run", NUMPY_PEERS)
         comparison = {**_comparison(engines, "cudaep", DEVICE_PEERS), "numpy": [comparison, one_shot]}
     elif row.kind in DECODER_KINDS:
         comparison = _comparison(engines, "cudaep", DECODER_PEERS)
+        if "cudaep-packed" in engines:
+            comparison["packed"] = _comparison(engines, "cudaep-packed", DECODER_PEERS)
     elif row.kind in GENERATOR_KINDS:
         ours = engines.get("cudaep", {})
         comparison = _comparison({"cudaep": ours, "bare step": ours.get("bare_step", {})}, "cudaep", ["bare step"])

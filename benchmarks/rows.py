@@ -19,6 +19,7 @@ class Row:
     tf32: bool = False
     target: float | None = None  # speed-up over the best peer; for `Generator`, over the bare step
     target_us: float | None = None
+    packed_target: float | None = None  # `target` is for raw weights
 
     @property
     def name(self) -> str:
@@ -53,15 +54,15 @@ ROWS = (
     Row("startup", "vit-base-fp16", (1,)),
     Row("startup", "minilm-fp32", (1, 128)),
     Row("decode", "qwen2-05b-int4", (1, 512), target=2.2),
-    Row("decode", "llama-1b-fp16", (1, 512), target=1.35),
+    Row("decode", "llama-1b-fp16", (1, 512), target=1.35, packed_target=1.7),
     Row("decode", "llama-8b-int4", (1, 512), target=1.45),
-    Row("decode", "llama-8b-bf16", (1, 512), target=1.15),
-    Row("decode", "llama-8b-bf16", (8, 512), target=1.1),
-    Row("decode", "llama-8b-bf16", (1, 8000), target=1.1),
+    Row("decode", "llama-8b-bf16", (1, 512), target=1.15, packed_target=1.55),
+    Row("decode", "llama-8b-bf16", (8, 512), target=1.1, packed_target=1.45),
+    Row("decode", "llama-8b-bf16", (1, 8000), target=1.1, packed_target=1.45),
     Row("growing", "qwen2-05b-int4", (1, 512), target=2.5),
     Row("growing", "llama-1b-fp16", (1, 512), target=1.6),
-    Row("prompt", "llama-8b-bf16", (1, 64), target=1.05),
-    Row("prompt", "llama-8b-bf16", (1, 2048), target=1.15),
+    Row("prompt", "llama-8b-bf16", (1, 64), target=1.05, packed_target=1.05),
+    Row("prompt", "llama-8b-bf16", (1, 2048), target=1.15, packed_target=1.0),
     *(Row("prompt", model, (1, 2048), target=1.1) for model in DECODERS[:3]),
     *(Row("decode", model, (batch, 512)) for model in DECODERS for batch in (16, 32)),
     *(Row("prompt", model, (1, length)) for model in DECODERS for length in (9, 77, 300)),

@@ -19,8 +19,8 @@ def _only(outputs: feeds.Feed) -> feeds.Array:
     return output
 
 
-def _decoder(row: Row, path: Path) -> Measure:
-    session = _decoder_session(path)
+def _decoder(row: Row, path: Path, **options: str) -> Measure:
+    session = _decoder_session(path, **options)
 
     def bind(inputs: Tensors, outputs: Tensors) -> Step:
         return lambda changed: session.run(inputs | changed, out=outputs)
@@ -30,7 +30,10 @@ def _decoder(row: Row, path: Path) -> Measure:
 
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
     if row.kind in DECODER_KINDS:
-        return {"cudaep": partial(_decoder, row, path)}
+        default = partial(_decoder, row, path)
+        if row.model.endswith("int4"):
+            return {"cudaep": default}
+        return {"cudaep": partial(default, weight_compression="off"), "cudaep-packed": default}
 
     def on_device() -> Runner:
         session = cudaep.Session(path, allow_tf32=row.tf32)
