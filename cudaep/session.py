@@ -6,24 +6,24 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from cudaep.cancellation import cancellable
-from cudaep.device import open_device
-from cudaep.graph.model import TensorInfo
-from cudaep.observe.metrics import Metrics
+from cudaep.device import start_driver
 from cudaep.options import Options
 from cudaep.runtime import process
 from cudaep.runtime.handle import Handle
 from cudaep.runtime.meanwhile import meanwhile
 
 if TYPE_CHECKING:
+    from cudaep.graph.model import TensorInfo
     from cudaep.graph.read import GraphLike
+    from cudaep.observe.metrics import Metrics
     from cudaep.runtime.engine import Engine
 
 
 class Session(Handle["Engine"]):
     """Any thread may call it; calls take turns. docs/api.md lists the options."""
 
-    inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
+    inputs: tuple["TensorInfo", ...]
+    outputs: tuple["TensorInfo", ...]
     _engine: "Engine"
 
     def __init__(self, graph: "GraphLike", **options: Any) -> None:
@@ -31,8 +31,8 @@ class Session(Handle["Engine"]):
         process.claim()
         with ExitStack() as undo:
             with cancellable(checked.cancel):
-                with meanwhile(open_device, checked.device):
-                    # These imports take about as long as creating a context.
+                with meanwhile(start_driver, checked.device):
+                    # These imports, NumPy's among them, take about as long as creating a context.
                     from cudaep.graph.read import open_model
                     from cudaep.runtime.engine import Engine
 
@@ -68,7 +68,7 @@ class Session(Handle["Engine"]):
         with self._turn():
             self._open().wait()
 
-    def metrics(self) -> Metrics:
+    def metrics(self) -> "Metrics":
         with self._turn():
             return self._engine.metrics()
 

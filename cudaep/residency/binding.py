@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from cudaep import watch
 from cudaep.device.interface import Device, Graph, Program, Registers, Stream
 from cudaep.errors import CaptureError
 from cudaep.graph.files import File
@@ -81,5 +82,5 @@ class Binding:
         return [step.kernel for segment in self._segments for step in segment.commands if isinstance(step, Launch)]
 
     def program(self) -> Program:
-        programs = [self._device.program(segment.commands, self._register) for segment in self._segments]
+        programs = [watch.program(self._device, segment.commands, self._register) for segment in self._segments]
         return programs[0] if len(programs) == 1 else _FromDisk(self._loader, self._segments, programs)
