@@ -25,6 +25,7 @@ from cudaep.options import Options
 from cudaep.runtime import process
 from cudaep.runtime.handle import Handle
 from cudaep.runtime.meanwhile import meanwhile
+from cudaep.runtime.recipe import Recipe
 
 _UNSTATED_CONTEXT = 32768
 
@@ -59,7 +60,8 @@ class Generator(Handle[Engine]):
                 self.context_length = _context_length(context_length, decoder.positions, self._folder.context_length())
                 engine = Engine(model, decoder, self.context_length, checked)
                 undo.callback(engine.close)
-            super().__init__("generator", engine, undo.pop_all(), threading.RLock())
+            recipe = Recipe(graph, source, options | {"context_length": context_length})
+            super().__init__("generator", engine, undo.pop_all(), threading.RLock(), recipe)
         self.vocabulary = engine.vocabulary
 
     @functools.cached_property

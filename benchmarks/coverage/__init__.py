@@ -1,0 +1,1 @@
+"""Published models of many kinds, each timed beside ONNX Runtime."""
