@@ -11,6 +11,7 @@ from cudaep.options import Options
 from cudaep.runtime import process
 from cudaep.runtime.handle import Handle
 from cudaep.runtime.meanwhile import meanwhile
+from cudaep.runtime.recipe import Recipe
 
 if TYPE_CHECKING:
     from cudaep.graph.model import TensorInfo
@@ -40,7 +41,7 @@ class Session(Handle["Engine"]):
                     undo.callback(self._source.close)
                 engine = Engine(self._source.model, checked)
                 undo.callback(engine.close)
-            super().__init__("session", engine, undo.pop_all(), threading.Lock())
+            super().__init__("session", engine, undo.pop_all(), threading.Lock(), Recipe(graph, self._source, options))
         self.inputs, self.outputs = self._source.model.inputs, self._source.model.outputs
 
     def run(
