@@ -31,7 +31,7 @@ from cudaep.plan.faults import Faults
 from cudaep.plan.layout import Order, dense_strides, row_major
 from cudaep.plan.plan import input_buffer
 from cudaep.plan.sizes import Dim, Shape, bounds, multiple_of, product, same, same_shape
-from cudaep.plan.steps import Buffer, Scratch, Step
+from cudaep.plan.steps import Buffer, Given, Scratch, Step
 from cudaep.schedule.groups import Group
 from cudaep.schedule.weights import is_weight, is_zero, weight_of
 
@@ -44,6 +44,8 @@ def describe(what: str, origins: Iterable[Node]) -> str:
 def dense_load(dtype: DType, shape: Shape, order: Order, buffer: Buffer | None = None) -> Load:
     """Of new scratch, unless a buffer is given."""
     size = product(shape)
+    if isinstance(buffer, Given):
+        buffer = Given(buffer.name, size * dtype.itemsize)
     return Load(dtype, (), Affine(0, dense_strides(shape, order)), buffer or Scratch(size * dtype.itemsize), size)
 
 
