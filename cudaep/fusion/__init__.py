@@ -1,8 +1,10 @@
 """Rewrites of core values, one a file. They match what is computed, whichever nodes spelled it."""
 
 from cudaep.fusion.attention import fuse_attention
+from cudaep.fusion.dequantized import keep_codes, work_on_codes
 from cudaep.fusion.epilogue import fuse_epilogues
 from cudaep.fusion.merge import merge_products
+from cudaep.fusion.merge_integer import merge_integer_products
 from cudaep.fusion.plain_attention import expand_attention
 from cudaep.fusion.repeats import share_repeats
 from cudaep.fusion.softmax import expand_softmax
@@ -12,5 +14,6 @@ from cudaep.plan.traits import Traits
 
 
 def fuse(outputs: list[Value], traits: Traits) -> list[Value]:
-    outputs = expand_attention(fuse_attention(share_repeats(outputs), traits), traits)
+    outputs = expand_attention(fuse_attention(share_repeats(work_on_codes(outputs)), traits), traits)
+    outputs = keep_codes(merge_integer_products(outputs))
     return merge_products(fuse_epilogues(split_reductions(expand_softmax(outputs)), traits))

@@ -13,11 +13,11 @@ from cudaep.ir.values import Concat, Constant, Known, MatMul, Quantized, Value, 
 from cudaep.plan.sizes import multiple_of
 
 
-def _own_weight(value: Value, uses: Counter[Value]) -> bool:
+def own_weight(value: Value, uses: Counter[Value]) -> bool:
     if isinstance(value, Quantized):
-        return uses[value] == 1 and all(_own_weight(plane, uses) or isinstance(plane, Known) for plane in value.inputs)
+        return uses[value] == 1 and all(own_weight(plane, uses) or isinstance(plane, Known) for plane in value.inputs)
     if isinstance(value, Concat) and uses[value] == 1:
-        return all(uniform(part) == 0 or isinstance(part, Known) or _own_weight(part, uses) for part in value.inputs)
+        return all(uniform(part) == 0 or isinstance(part, Known) or own_weight(part, uses) for part in value.inputs)
     if isinstance(value, View) and value.permutes and uses[value] == 1:
         value = value.inputs[0]
     return isinstance(value, Constant) and uses[value] == 1
@@ -27,7 +27,7 @@ def _mergeable(value: MatMul, uses: Counter[Value]) -> bool:
     weight, bias = value.inputs[1], value.bias
     return (
         weight.rank == 2
-        and _own_weight(weight, uses)
+        and own_weight(weight, uses)
         and multiple_of(value.shape[-1] * value.dtype.itemsize, 16)  # so that every part stays aligned
         and value.residual is None
         and (bias is None or isinstance(bias, Constant | Known))
