@@ -66,10 +66,11 @@ class IntegerJob:
         """The largest tile that gives most multiprocessors a block runs, and the grids of the others are empty."""
         value, found = self.value, []
         undecided: Dim = 1
-        for tile in _tiles(value.features, traits):
+        tiles = _tiles(value.features, traits)
+        for tile in tiles:
             strips = value.matrices * ceil_div(value.tokens, tile.tokens)
             blocks = strips * value.groups * ceil_div(value.features, tile.features)
-            fills = 1 if tile is SMALL else at_least(blocks, traits.multiprocessors * 3 // 4)
+            fills = 1 if tile is tiles[-1] else at_least(blocks, traits.multiprocessors * 3 // 4)
             if not same(chosen := undecided * fills, 0):
                 found.append(
                     self._launch(tile, blocks * chosen, traits, f"{tile.tokens} by {tile.features} in {label}")
