@@ -84,7 +84,7 @@ def judge(row: Row, outcomes: Outcomes) -> Record:
     comparison = _comparison(engines, "cudaep-numpy", NUMPY_PEERS)
     if row.kind in ("forward", "untuned"):
         one_shot = _comparison(engines, "cudaep.run", NUMPY_PEERS)
-        comparison = {**_comparison(engines, "cudaep", DEVICE_PEERS), "numpy": [comparison, one_shot]}
+        comparison = {**_comparison(engines, "cudaep", (*DEVICE_PEERS, "ort-best")), "numpy": [comparison, one_shot]}
     elif row.kind in DECODER_KINDS:
         comparison = _comparison(engines, "cudaep", DECODER_PEERS)
         if "cudaep-packed" in engines:

@@ -29,7 +29,7 @@ _graph_ids = itertools.count(1)
 
 
 @cache
-def _optimized(path: Path, model_type: str) -> bytes:
+def optimized(path: Path, model_type: str) -> bytes:
     from onnxruntime.transformers.optimizer import optimize_model  # slow to import
 
     with tempfile.TemporaryDirectory() as folder:
@@ -38,14 +38,20 @@ def _optimized(path: Path, model_type: str) -> bytes:
         return saved.read_bytes()
 
 
-def _open(
-    model: Path | bytes, provider: dict[str, Any], config: dict[str, str], varying: bool = False
+def open_session(
+    model: Path | bytes,
+    provider: dict[str, Any],
+    config: dict[str, str],
+    varying: bool = False,
+    sizes: dict[str, int] | None = None,
 ) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.enable_mem_pattern = not varying  # a pattern is made for each shape, and pays only if it comes again
     options.log_severity_level = 3
     for key, value in config.items():
         options.add_session_config_entry(key, value)
+    for name, size in (sizes or {}).items():
+        options.add_free_dimension_override_by_name(name, size)
     session = ort.InferenceSession(model, options, providers=[(PROVIDER, provider)])
     if session.get_providers()[0] != PROVIDER:
         raise RuntimeError(f"the CUDA provider of onnxruntime {ort.__version__} did not load: install onnxruntime-gpu")
@@ -54,11 +60,11 @@ def _open(
 
 
 def _session(row: Row, path: Path, tuned: bool, graph: bool = False) -> ort.InferenceSession:
-    model = _optimized(path, OPTIMIZER_TYPES[row.model]) if tuned and row.model in OPTIMIZER_TYPES else path
+    model = optimized(path, OPTIMIZER_TYPES[row.model]) if tuned and row.model in OPTIMIZER_TYPES else path
     provider = {"enable_cuda_graph": int(graph), "use_tf32": int(not row.full_precision)}
     if tuned:
         provider |= PROVIDER_OPTIONS.get(row.model, {})
-    return _open(model, provider, {})
+    return open_session(model, provider, {})
 
 
 def _attach(bind: Callable[..., None], tensors: Tensors) -> None:
@@ -73,7 +79,7 @@ def _binding(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -
     return binding
 
 
-def _bind(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -> Callable[[Any], Any]:
+def bind(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -> Callable[[Any], Any]:
     binding = _binding(session, inputs, outputs)
     return lambda _: session.run_with_iobinding(binding)
 
@@ -82,7 +88,7 @@ def _bind(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -> C
 def _decoder_session(path: Path, fpa_intb: bool, varying: bool) -> ort.InferenceSession:
     """Each run chooses its own graph, or none, so one copy of the weights serves all rows."""
     provider = {"enable_cuda_graph": int(not varying), "arena_extend_strategy": "kSameAsRequested"}
-    return _open(path, provider, {"ep.cuda.fpa_intb_gemm": "1"} if fpa_intb else {}, varying)
+    return open_session(path, provider, {"ep.cuda.fpa_intb_gemm": "1"} if fpa_intb else {}, varying)
 
 
 def _decoder(row: Row, path: Path, mode: str, fpa_intb: bool) -> Measure:
@@ -111,7 +117,7 @@ def ways(row: Row, path: Path) -> dict[str, Prepare]:
         }
 
     def on_device(graph: bool) -> Runner:
-        return gpu.device_runner(row, path, partial(_bind, _session(row, path, tuned=True, graph=graph)))
+        return gpu.device_runner(row, path, partial(bind, _session(row, path, tuned=True, graph=graph)))
 
     def on_host(tuned: bool) -> Runner:
         return Runner(partial(_session(row, path, tuned).run, None), fetch=itemgetter(0))

@@ -42,16 +42,16 @@ def _session(path: Path) -> ort.InferenceSession:
     return ort.InferenceSession(widened(path).SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
-def _answer(path: Path, feed: feeds.Feed) -> feeds.Array:
+def answers(path: Path, feed: feeds.Feed) -> list[feeds.Array]:
     wide = {name: array.astype(np.float32) if array.dtype == np.float16 else array for name, array in feed.items()}
-    return np.asarray(_session(path).run(None, wide)[0])
+    return list(_session(path).run(None, wide))
 
 
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
     def prepare() -> Measure:
         parts = [{name: feeds.ends(array) for name, array in feed.items()} for feed in feeds.checked_feeds(row, path)]
-        answers = Measurement({}, [_answer(path, part) for part in parts])
-        return lambda: answers
+        found = Measurement({}, [answers(path, part)[0] for part in parts])
+        return lambda: found
 
     return {"reference": prepare}
 
