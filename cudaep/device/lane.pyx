@@ -10,20 +10,22 @@ cdef class Lane:
 
     def __init__(self, device, stream, list events not None):
         self.device, self.stream, self.events = device, stream, events
+        self.programs = []
 
     def prepare(self, step):
-        """Make `step` the one that `launch` queues. Its blocks and its arguments are the numbers 0, 1, 2..."""
-        self.program = self.device.program([step], int)
+        """The number by which `launch` queues `step`. Its blocks and its arguments are the numbers 0, 1, 2..."""
+        self.programs.append(self.device.program([step], int))
+        return len(self.programs) - 1
 
     cdef int upload(self, uintptr_t target, uintptr_t source, size_t nbytes) except -1 nogil:
         with gil:
             self.stream.upload(target, source, nbytes)
         return 0
 
-    cdef int launch(self, const int64_t* values, size_t count) except -1 nogil:
+    cdef int launch(self, size_t step, const int64_t* values, size_t count) except -1 nogil:
         """`values` are the blocks, and then the arguments."""
         with gil:
-            self.program.launch(self.stream, np.array([values[index] for index in range(count)], np.int64))
+            self.programs[step].launch(self.stream, np.array([values[index] for index in range(count)], np.int64))
         return 0
 
     cdef int record(self, size_t event) except -1 nogil:

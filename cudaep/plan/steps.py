@@ -85,6 +85,7 @@ class Launch:
     movable: bool = False  # its arguments and grid may differ from one replay of a graph to the next
     label: str = ""
     packed: PackedTwin | None = None
+    job: object = None  # the `Generated` that the kernel was written from, if it was
     flops: tuple[Dim, ...] = ()  # for a profile: the factors of how many operations its matrix products take
     track: Track = Track.COMPUTE
 

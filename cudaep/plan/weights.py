@@ -1,5 +1,6 @@
 """A weight: ranges of the model's files, and where each element goes. Equal descriptions are one handle."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,6 +73,14 @@ class Weight:
 
     nbytes: int
     pieces: tuple[Piece, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Planning and placing look a weight up hundreds of times."""
+        return hash((self.nbytes, self.pieces))
 
     def part(self, start: int, stop: int) -> "Weight":
         """The weight made of bytes [start, stop) of this one. Both are multiples of its element's size."""

@@ -6,18 +6,17 @@ as reading it. What has landed by then is laid out from device memory, at many t
 
 import bisect
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
-
-import numpy as np
 
 from cudaep.device.interface import Device
 from cudaep.graph.files import File
 from cudaep.graph.model import Source, Stored
 from cudaep.memory.arena import ALIGNMENT, open_arena, round_up
 from cudaep.memory.governor import Account, Role
-from cudaep.residency.boxes import Box
-from cudaep.residency.transfer import SCATTER_OPERANDS, Transfer, scatter_step, scatter_values
+from cudaep.residency.boxes import Box, boxes_of
+from cudaep.residency.staging import Staging
+from cudaep.residency.transfer import Call, Transfer, run_calls, scatter_call
 
 LEAST_MODEL_BYTES = 256 << 20  # a smaller model is read in a few milliseconds
 LEAST_TENSOR_BYTES = 1 << 18
@@ -82,8 +81,10 @@ class Landing:
         for box in ranges:
             transfer.submit_range(box.source, box.position, box.nbytes, self._area.address + box.target)
 
-    def complete(self, transfer: Transfer, boxes: list[Box], report: Callable[[int], None]) -> None:
-        """Lay out the boxes that have landed or soon will, and submit the others."""
+    def complete(
+        self, transfer: Transfer, boxes: list[Box], staging: Staging | None, report: Callable[[int], None]
+    ) -> None:
+        """Lay out and pack what has landed or soon will, and submit the rest. `staging` has two areas."""
         last = bisect.bisect_left(self._tensors, transfer.begun_bytes + _LEAD_BYTES, key=lambda each: each.through)
         del self._tensors[last + 1 :]
         transfer.keep(self._tensors[-1].through)
@@ -91,18 +92,25 @@ class Landing:
         by_source: dict[Source, list[Box]] = {}
         for landed in self._tensors:
             by_source.setdefault(landed.box.source, []).append(landed.box)
-        found = [(_place_in(by_source.get(box.source, []), box), box) for box in boxes]
-        transfer.submit(box for place, box in found if place is None)
-        with ExitStack() as cleanup:
-            fence = cleanup.enter_context(closing(self._device.event()))
-            program = cleanup.enter_context(closing(self._device.program([scatter_step()], SCATTER_OPERANDS.index)))
-            cleanup.callback(self._stream.wait)
+
+        def laying_out(box: Box) -> Call | None:
+            place = _place_in(by_source.get(box.source, []), box)
+            return None if place is None else scatter_call(box, self._area.address + place)
+
+        found = [(laying_out(box), box) for box in boxes]
+        transfer.submit(box for call, box in found if call is None)
+        calls = [call for call, _ in found]
+        if staging:
+            here = {weight: all(map(laying_out, boxes_of(weight.dense, 0))) for weight in staging.targets}
+            for batch in staging.batches(weight for weight in here if not here[weight]):
+                transfer.submit(batch.boxes, batch.packs)
+            for batch in staging.batches(filter(here.get, here), area=1):
+                calls += *map(laying_out, batch.boxes), *batch.packs
+        with closing(self._device.event()) as fence:
             transfer.wait(kept_bytes, report)
             transfer.stream.record(fence)
             self._stream.wait_for(fence)
-            for place, box in found:
-                if place is not None:
-                    program.launch(self._stream, np.array(scatter_values(box, self._area.address + place), np.int64))
+            run_calls(self._device, self._stream, filter(None, calls))
 
     def close(self) -> None:
         self._area.close(self._stream)

@@ -5,20 +5,27 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from types import MappingProxyType
 
+from cudaep import watch
 from cudaep.cancellation import cancellable
 from cudaep.device.interface import Device
 from cudaep.errors import CancelledError, Error
-from cudaep.graph.model import Stored
+from cudaep.graph.model import Model, Stored
+from cudaep.kernels.packing import Packed
 from cudaep.memory.governor import Account, Tier, governor_for, one_per_device, spelled
 from cudaep.options import Options
+from cudaep.plan.steps import Step
 from cudaep.plan.weights import Weight
 from cudaep.residency.boxes import Box, boxes_of, is_padded
 from cudaep.residency.landing import Landing, worth_landing
 from cudaep.residency.ordinary import load_ordinarily
+from cudaep.residency.packer import Packer
 from cudaep.residency.progress import Reporter
+from cudaep.residency.staging import Batch, PoolOverflow, Staging
 from cudaep.residency.transfer import RING_BYTES, Transfer
+from cudaep.residency.uses import Use
 
 _planning: ContextVar["Loader | None"] = ContextVar("planning", default=None)
 
@@ -46,6 +53,9 @@ class Loader:
         self._opening = self._has_loaded = False
         self._head_start: tuple[Transfer, Landing, float] | None = None
         self._undo = ExitStack()
+        self.packer: Packer | None = None
+        self._proven: set[Weight] = set()
+        self._larger: dict[Weight, Weight] = {}
 
     @contextmanager
     def opening(self, tensors: Iterable[Stored]) -> Iterator[None]:
@@ -61,16 +71,48 @@ class Loader:
             self._opening = False
             self._stop()
 
-    def load(self, addresses: Mapping[Weight, int], pinned: Mapping[Weight, int] = MappingProxyType({})) -> int:
+    def packing(self, model: Model) -> Callable[[list[Step]], list[Step]]:
+        """The pass for the model's plans that chooses which weights are packed."""
+        free = self._device.memory_info()[0] + self._account.held(Tier.DEVICE)
+        self.packer = Packer(model, self._options.weight_compression, min(free, self._account.limit or free))
+        return self.packer.apply
+
+    def settle(self, uses: tuple[Use, ...], admit: Callable[[tuple[Use, ...]], None]) -> tuple[Use, ...]:
+        """Returns the uses as `admit` took them: a packed weight that overflowed gives way to a larger one."""
+        while True:
+            if self._larger:
+                larger = [self._larger.get(use.weight) for use in uses]
+                uses = tuple(
+                    use._replace(weight=new, span=range(new.nbytes)) if new else use
+                    for use, new in zip(uses, larger, strict=True)
+                )
+            try:
+                admit(uses)
+                return uses
+            except PoolOverflow as overflow:
+                if overflow.larger.keys().isdisjoint(use.weight for use in uses):
+                    raise
+                self._larger |= overflow.larger
+
+    def prove(self, weights: Iterable[Weight]) -> None:
+        """Raise `PoolOverflow` now if loading these later would."""
+        if unproven := {w: 0 for w in weights if isinstance(w, Packed) and w not in self._proven}:
+            self.load(unproven)
+
+    def load(
+        self, addresses: Mapping[Weight, int], pinned: Mapping[Weight, int] = MappingProxyType({}), in_run: bool = False
+    ) -> int:
         """Fill the memory at each weight's address, and return how many bytes that took from the model.
 
         `pinned` has the device's addresses of pinned host memory. Whether this returns or raises, the device has
-        finished with all that memory.
+        finished with all that memory. `in_run` says that no device memory may be leased.
         """
         _planning.set(None)
         targets = [(weight, at, own is pinned) for own in (addresses, pinned) for weight, at in own.items()]
-        boxes = [box for target in targets for box in boxes_of(*target)]
-        total = sum(box.nbytes for box in boxes)
+        packed = {weight: at for weight, at, _ in targets if isinstance(weight, Packed)}
+        raw = {Batch(at, w.nbytes, boxes_of(w, at, own)): w for w, at, own in targets if not isinstance(w, Packed)}
+        boxes = [box for batch in raw for box in batch.boxes]
+        total = sum(box.nbytes for box in boxes) + sum(weight.dense_bytes for weight in packed)
         first = self._opening or not self._has_loaded
         started = self._head_start[2] if self._head_start else time.perf_counter()
         reporter = Reporter(first and self._options.progress)
@@ -78,20 +120,30 @@ class Loader:
         def report(done: int) -> None:
             reporter.report(min(done, total), total)
 
-        with cancellable(self._options.cancel if first else None), closing(reporter):
+        with (
+            watch.span("disk", "load weights", total),
+            cancellable(self._options.cancel if first else None),
+            closing(reporter),
+        ):
             accelerated = self._options.weight_load != "off"
             try:
                 if accelerated:
-                    padded = [(at, weight.nbytes) for weight, at, _ in targets if is_padded(weight)]
-                    self._transfer(boxes, padded, report)
+                    with self._staging(packed, in_run) as staging:
+                        padded = [batch for batch, weight in raw.items() if is_padded(weight)]
+                        self._transfer(boxes, padded, staging, total, report)
             except Error as error:
-                if isinstance(error, CancelledError) or reporter.failed or self._options.weight_load == "required":
+                final = isinstance(error, CancelledError | PoolOverflow)
+                if final or reporter.failed or self._options.weight_load == "required":
                     raise
                 accelerated = False
                 self._fallback_reasons[str(error)] += 1
+                watch.log.warning("loading weights ordinarily, since the loader failed: %s", error)
             if not accelerated:
-                load_ordinarily(self._device, [(weight, at) for weight, at, _ in targets], report)
+                self._stop()
+                with self._staging(packed, in_run) as staging:
+                    load_ordinarily(self._device, chain(raw, staging.batches(packed) if staging else ()), report)
             report(total)
+        self._proven.update(packed)
         self._has_loaded = True
         self._loaded_bytes += total
         self._seconds += time.perf_counter() - started
@@ -136,15 +188,32 @@ class Loader:
         self._head_start = None
         self._undo.close()
 
-    def _transfer(self, boxes: list[Box], padded: list[tuple[int, int]], report: Callable[[int], None]) -> None:
+    @contextmanager
+    def _staging(self, packed: Mapping[Packed, int], in_run: bool) -> Iterator[Staging | None]:
+        if not packed:
+            yield None
+            return
+        room = 0 if in_run else self._device.memory_info()[0] // 2
+        if self._account.limit is not None:
+            room = min(room, self._account.limit - self._account.held(Tier.DEVICE))
+        areas = 2 if self._head_start else 1
+        with closing(Staging(self._device, self._account, packed, areas, room, self.ring_bytes // 4)) as staging:
+            yield staging
+            staging.check()
+
+    def _transfer(
+        self, boxes: list[Box], padded: list[Batch], staging: Staging | None, total: int, report: Callable[[int], None]
+    ) -> None:
         try:
-            transfer = self._head_start[0] if self._head_start else self._open_transfer(sum(b.nbytes for b in boxes))
-            for address, nbytes in padded:
-                transfer.stream.zero(address, nbytes)
+            transfer = self._head_start[0] if self._head_start else self._open_transfer(total)
+            for batch in padded:
+                transfer.stream.zero(batch.address, batch.nbytes)
             if self._head_start:
-                self._head_start[1].complete(transfer, boxes, report)
+                self._head_start[1].complete(transfer, boxes, staging, report)
             else:
                 transfer.submit(boxes)
+                for batch in staging.batches(staging.targets) if staging else ():
+                    transfer.submit(batch.boxes, batch.packs)
             transfer.finish(report)
             self._direct_bytes += transfer.direct_bytes
         finally:

@@ -2,8 +2,8 @@
 """The loop that keeps a ring of pinned slots going round, in threads that need no GIL.
 
 Fillings are numbered as they are submitted, and filling n uses slot n % slots. Readers take chunks in order. The first
-to enter a filling waits for the slot's event. The last to leave one queues its copies and kernels, and records the
-event. Fillings write disjoint bytes, so the order in which they are queued does not matter.
+to enter a filling waits for the slot's event. The last to leave the oldest one queues its copies and kernels and
+records the event, and does so for the following ones that are complete. So the stream sees fillings in their order.
 """
 
 cimport cython
@@ -53,13 +53,14 @@ cdef enum Stage:
     SUBMITTED
     AWAITING_SLOT
     READING
+    READ
     QUEUED
 
 
 cdef cppclass Filling:
     vector[Chunk] chunks
     vector[int64_t] uploads  # target, source and bytes of each
-    vector[vector[int64_t]] launches
+    vector[vector[int64_t]] launches  # the lane's number for the step, and then its values
     size_t claimed, finished  # chunks
     Stage stage
 
@@ -208,7 +209,7 @@ cdef class Pump:
         cdef Filling* filling
         cdef Chunk* chunk
         cdef size_t number
-        cdef bint direct, last
+        cdef bint direct, oldest
         while True:
             self.monitor.lock()
             while not self.stopped and not self.can_advance():
@@ -223,7 +224,7 @@ cdef class Pump:
                 self.monitor.unlock()
                 if number >= self.slots:
                     self.lane.wait(number % self.slots)
-                self.advance(filling, READING)
+                self.open(filling)
                 continue
             chunk = &filling.chunks[filling.claimed]
             filling.claimed += 1
@@ -236,11 +237,15 @@ cdef class Pump:
             self.direct_bytes += direct * chunk.nbytes
             self.unread -= 1
             filling.finished += 1
-            last = filling.finished == filling.chunks.size()
+            if filling.finished == filling.chunks.size():
+                filling.stage = READ
+            oldest = filling.stage == READ and number == self.queued
             self.monitor.unlock()
-            if last:
+            while oldest:
                 self.queue(filling, number % self.slots)
-                self.advance(filling, QUEUED)
+                number += 1
+                filling = self.retire(filling)
+                oldest = filling != NULL
 
     cdef bint can_advance(self) noexcept nogil:
         if self.current == self.fillings.size():
@@ -254,16 +259,26 @@ cdef class Pump:
         for at in range(0, filling.uploads.size(), 3):
             self.lane.upload(filling.uploads[at], filling.uploads[at + 1], filling.uploads[at + 2])
         for at in range(filling.launches.size()):
-            self.lane.launch(filling.launches[at].data(), filling.launches[at].size())
+            self.lane.launch(filling.launches[at][0], filling.launches[at].data() + 1, filling.launches[at].size() - 1)
         return self.lane.record(slot)
 
-    cdef void advance(self, Filling* filling, Stage stage) noexcept nogil:
+    cdef void open(self, Filling* filling) noexcept nogil:
         self.monitor.lock()
-        filling.stage = stage
-        while self.queued < self.fillings.size() and self.fillings[self.queued].stage == QUEUED:
-            self.queued += 1
-            if self.queued == self.awaited:
-                self.monitor.notify(FOR_OWNER)
+        filling.stage = READING
+        self.monitor.notify(FOR_READERS)
+        self.monitor.unlock()
+
+    cdef Filling* retire(self, Filling* filling) noexcept nogil:
+        """Returns the next filling if that is complete, and so the caller's to queue."""
+        cdef Filling* following = NULL
+        self.monitor.lock()
+        filling.stage = QUEUED
+        self.queued += 1
+        if self.queued == self.awaited:
+            self.monitor.notify(FOR_OWNER)
         if self.can_advance():
             self.monitor.notify(FOR_READERS)
+        if self.queued < self.fillings.size() and self.fillings[self.queued].stage == READ:
+            following = &self.fillings[self.queued]
         self.monitor.unlock()
+        return following

@@ -1,12 +1,18 @@
 """Boxes of files, on their way to the device through a ring of pinned slots. It knows nothing of models."""
 
 import bisect
+import functools
+import itertools
+import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
+from typing import TypeAlias
+
+import numpy as np
 
 from cudaep.cancellation import POLL_SECONDS, checkpoint
-from cudaep.device.interface import Device
+from cudaep.device.interface import Device, Program, Stream
 from cudaep.graph.model import Source
 from cudaep.kernels import scatter
 from cudaep.memory.pinned import PinnedBlock, pinned_pool
@@ -19,17 +25,30 @@ RING_BYTES = 64 << 20
 SLOTS = 8
 CHUNK_BYTES = 1 << 20  # what one thread reads at a time
 MOST_READERS = 16
-SCATTER_OPERANDS = tuple(range(1 + scatter.ARGUMENTS))
+
+Call: TypeAlias = tuple[Launch, tuple[int, ...]]  # a step whose blocks and arguments are 0, 1, 2..., and their values
 
 
-def scatter_step() -> Launch:
-    return scatter.scatter(*SCATTER_OPERANDS)
+@functools.cache
+def _scatter_step() -> Launch:
+    return scatter.scatter(*range(1 + scatter.ARGUMENTS))
 
 
-def scatter_values(box: Box, source: int) -> tuple[int, ...]:
-    """The blocks and arguments that lay out a box whose first element lies at the address `source`."""
+def scatter_call(box: Box, source: int) -> Call:
+    """Lays out a box whose first element lies at the address `source`."""
     blocks, rest = scatter.geometry(box.itemsize, box.shape, box.source_strides, box.strides)
-    return (blocks, box.target, source, *rest)
+    return _scatter_step(), (blocks, box.target, source, *rest)
+
+
+def run_calls(device: Device, stream: Stream, calls: Iterable[Call]) -> None:
+    """From this thread, and to their end."""
+    programs: dict[Launch, Program] = {}
+    with ExitStack() as cleanup:
+        cleanup.callback(stream.wait)
+        for step, values in calls:
+            if step not in programs:
+                programs[step] = cleanup.enter_context(closing(device.program([step], operator.index)))  # type: ignore[arg-type]
+            programs[step].launch(stream, np.array(values, np.int64))
 
 
 class Transfer:
@@ -45,7 +64,7 @@ class Transfer:
         self._pool = pinned_pool(device)
         self._slots: list[PinnedBlock] = []
         self._totals = [0]  # the bytes of the first so many fillings
-        self._prepared = False
+        self._prepared: dict[Launch, int] = {}
         cores = len(os.sched_getaffinity(0))
         with ExitStack() as undo:
             self.stream = undo.enter_context(closing(device.stream()))
@@ -70,10 +89,12 @@ class Transfer:
         """Those that were read past the page cache."""
         return self._pump.direct_bytes
 
-    def submit(self, boxes: Iterable[Box]) -> None:
-        for filling in fillings(boxes, self._slot_bytes):
+    def submit(self, boxes: Iterable[Box], then: Sequence[Call] = ()) -> None:
+        """The kernels in `then` run after these boxes have arrived, and before any later ones do."""
+        for filling, following in itertools.pairwise(itertools.chain(fillings(boxes, self._slot_bytes), [None])):
             checkpoint()
-            self._submit(filling)
+            assert filling is not None
+            self._submit(filling, () if following else then)
 
     def submit_range(self, source: Source, position: int, nbytes: int, target: int) -> None:
         """As for a plain box, in a tenth of the time. It shares no slot, so it suits only long ranges."""
@@ -114,17 +135,19 @@ class Transfer:
             self._slots.append(self._pool.take(self._slot_bytes))
         return self._slots[index]
 
-    def _submit(self, filling: Filling) -> None:
-        slot, uploads, launches, nbytes = self._next_slot(), list[int](), [], 0
+    def _submit(self, filling: Filling, then: Sequence[Call]) -> None:
+        slot, uploads, calls, nbytes = self._next_slot(), list[int](), list[Call](), 0
         for place, box in filling.boxes:
             nbytes += box.nbytes
             if box.dense and not box.pinned:
                 uploads += box.target, slot.address + place, box.nbytes
             else:
-                launches.append(scatter_values(box, slot.device_address + place))
-        if launches and not self._prepared:
-            self._lane.prepare(scatter_step())
-            self._prepared = True
+                calls.append(scatter_call(box, slot.device_address + place))
+        launches = []
+        for step, values in (*calls, *then):
+            if step not in self._prepared:
+                self._prepared[step] = self._lane.prepare(step)
+            launches.append((self._prepared[step], *values))
         self._totals.append(self._totals[-1] + nbytes)
         self._pump.submit(slot.address, filling.reads, uploads, launches)
 

@@ -1,0 +1,122 @@
+"""Which of a model's weights are packed. Each is decided once, by the first plan that reads it, and so held once."""
+
+import math
+
+import numpy as np
+
+from cudaep import dtypes
+from cudaep.dtypes import Array, DType
+from cudaep.graph.model import Model
+from cudaep.kernels.packing import MOST_ESCAPES, TILE_COLUMNS, TILE_ROWS, Packed, Planes
+from cudaep.plan.steps import Step, buffers_of
+from cudaep.plan.weights import Weight, reach
+from cudaep.residency.boxes import is_padded
+from cudaep.residency.reads import read_into
+from cudaep.residency.slots import Read
+from cudaep.schedule.packing import Candidate, candidates, unserved_lookups, with_packed
+
+LEAST_BYTES = 256 << 10  # unless asked for: a smaller weight is read in the time that its kernel takes to start
+MOST_FAST_ESCAPES = 4  # in a tile, on average. A product decodes them one after the other
+CROWDED = 0.9  # of the room: activations take the rest
+_RUNS, _RUN_ELEMENTS = 16, 256  # of a sample
+_SPARE_ESCAPES = 1.5  # in the pool, for each tile: with the headers, 0.9% on top of 12 bits
+_WINDOW = 8  # of the levels that a tile's base serves
+
+
+def _is_decoder(model: Model) -> bool:
+    """Whether it takes and gives a cache of keys and values."""
+
+    pasts = sum(info.dtype in dtypes.FLOATS and len(info.shape or ()) >= 4 for info in model.inputs)
+    presents = sum(info.shape is None or len(info.shape) >= 4 for info in model.outputs)
+    return pasts >= 2 and presents >= 2
+
+
+def _sample(weight: Weight, dtype: DType) -> Array:
+    """Runs of elements from all over each piece, as rows."""
+    reads, size = list[Read](), dtype.itemsize
+    extents = [(reach(p.shape, p.read_strides) + 1) * p.stored.dtype.itemsize // size for p in weight.pieces]
+    length, place = min(_RUN_ELEMENTS, *extents), 0
+    for piece, extent in zip(weight.pieces, extents, strict=True):
+        runs = min(-(-_RUNS * extent // sum(extents)), extent // length)
+        position = piece.stored.offset + piece.first * piece.stored.dtype.itemsize
+        stride = (extent - length) // max(runs - 1, 1) * size
+        reads.append(Read(piece.stored.source, position, length * size, place, runs, stride))
+        place += runs * length * size
+    sample = np.empty(place, np.uint8)
+    read_into(reads, sample.data)
+    return sample.view(dtype).reshape(-1, length)
+
+
+def escapes_per_tile(weight: Weight, dtype: DType) -> float:
+    """An estimate that errs low: one escape in the sample says little."""
+    sample = _sample(weight, dtype)
+    with np.errstate(invalid="ignore"):
+        wide = sample.astype(np.float32).view(np.uint32)
+    levels = (wide >> 24 & 127) + 128 * np.arange(len(wide))[:, None]
+    below = np.bincount(levels.ravel(), minlength=128 * len(wide)).reshape(-1, 128).cumsum(1)
+    below[:, _WINDOW:] -= below[:, :-_WINDOW].copy()
+    escapes = wide.size - int(below.max(1).sum()) + np.count_nonzero(wide & 0xFFFF)
+    return float(max(escapes - 1, 0) * TILE_ROWS * TILE_COLUMNS / wide.size)
+
+
+def _parts(weight: Weight, candidate: Candidate, escapes: float) -> dict[range, Packed]:
+    parts = {}
+    for span, columns in sorted(candidate.columns.items(), key=lambda entry: entry[0].start):
+        rows = len(span) // (columns * candidate.dtype.itemsize)
+        # Escapes that are rare come in clusters, such as a row of zeros, and plentiful ones are counted well.
+        room = _SPARE_ESCAPES + escapes + min(escapes, 4 * math.sqrt(escapes))
+        planes = Planes(rows, columns, math.ceil(room * Planes(rows, columns, 0).tiles))
+        parts[span] = Packed.of(weight.part(span.start, span.stop), candidate.dtype, planes)
+    return parts
+
+
+class Packer:
+    """`room` is the device memory that the session may expect."""
+
+    def __init__(self, model: Model, compression: str, room: int) -> None:
+        self._compression = compression
+        self._decoder = _is_decoder(model)
+        self._crowded = sum(tensor.nbytes for tensor in model.constants.values()) > CROWDED * room
+        self._forms: dict[Weight, dict[range, Packed]] = {}
+        self._decided: set[object] = set()
+
+    @property
+    def why_not(self) -> str:
+        """For a model of which nothing was packed."""
+        if self._compression == "off":
+            return "weight_compression='off'"
+        if self._compression == "always" or self._decoder or self._crowded:
+            return "no matrix holds bf16 values that are worth packing"
+        return "the model is no decoder, and fits its memory"
+
+    def apply(self, steps: list[Step]) -> list[Step]:
+        if self._compression == "off" or not (self._compression == "always" or self._decoder or self._crowded):
+            return steps
+        new = {
+            w: parts
+            for w, each in candidates(steps).items()
+            if w not in self._decided
+            if (parts := self._packed(w, each))
+        }
+        for weight in unserved_lookups(steps, new) if new else ():
+            del new[weight]
+        parts = [part for own in new.values() for part in own.values()]
+        saved = sum(part.dense_bytes - part.nbytes for part in parts)
+        # An expansion needs scratch, which leaves less room for weights.
+        if self._compression == "always" or self._decoder or all(part.dense_bytes < saved for part in parts):
+            self._forms |= new
+        self._decided.update(buffer for step in steps for buffer in buffers_of(step) if isinstance(buffer, Weight))
+        return with_packed(steps, self._forms) if self._forms else steps
+
+    def _packed(self, weight: Weight, candidate: Candidate) -> dict[range, Packed] | None:
+        for_room = self._compression == "always" or self._crowded
+        if candidate.dtype not in (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32) or is_padded(weight):
+            return None
+        if not (for_room or candidate.in_registers) or (self._compression == "auto" and weight.nbytes < LEAST_BYTES):
+            return None
+        escapes = escapes_per_tile(weight, candidate.dtype)
+        if escapes > MOST_FAST_ESCAPES and not for_room:
+            return None
+        parts = _parts(weight, candidate, escapes)
+        shrink = all(part.nbytes < part.dense_bytes for part in parts.values())
+        return parts if shrink and all(part.planes.escapes <= MOST_ESCAPES for part in parts.values()) else None

@@ -1,0 +1,125 @@
+"""The pass that has a plan's steps read packed weights. It changes no product's kernel or order of sums.
+
+Our own products decode in registers, and so do lookups. For any other reader, a step before it expands the weight.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from cudaep.dtypes import DType
+from cudaep.kernels.packing import TILE_COLUMNS, Packed, looking_up, unpack
+from cudaep.plan.sizes import Dim, hint, minimum
+from cudaep.plan.steps import Address, Convolution, Gemm, Launch, Matrix, Scratch, Step, operands_of
+from cudaep.plan.weights import Weight
+
+Forms: TypeAlias = Mapping[Weight, Mapping[range, Packed]]  # each weight's packed parts, by the bytes that they hold
+
+
+@dataclass
+class Candidate:
+    """A weight that products or convolutions read. Each of its spans is a matrix with so many `columns`."""
+
+    dtype: DType
+    columns: dict[range, int]
+    in_registers: bool = False  # whether a kernel of ours would read it without an expansion
+
+
+def _span(address: Address) -> range:
+    assert isinstance(address.buffer, Weight)
+    return address.span or range(address.buffer.nbytes)
+
+
+def _weights_of(step: Step) -> list[tuple[Weight, Address]]:
+    return [(at.buffer, at) for at in operands_of(step) if isinstance(at, Address) and isinstance(at.buffer, Weight)]
+
+
+def _as_matrix(step: Step) -> tuple[Address, DType, Dim] | None:
+    """The operand that may be a weight, with its type and the length of its rows."""
+    if isinstance(step, Gemm):
+        return step.b.address, step.dtype, step.b.leading
+    if isinstance(step, Convolution):
+        return step.w, step.dtype, TILE_COLUMNS
+    return step.packed and (step.packed.weight, step.packed.dtype, step.packed.columns)
+
+
+def candidates(steps: Sequence[Step]) -> dict[Weight, Candidate]:
+    found: dict[Weight, Candidate] = {}
+    for step in steps:
+        if (matrix := _as_matrix(step)) and isinstance(weight := matrix[0].buffer, Weight):
+            address, dtype, columns = matrix
+            candidate = found.setdefault(weight, Candidate(dtype, {}))
+            if isinstance(step, Launch) and hint(columns) % TILE_COLUMNS == 0:
+                candidate.columns[_span(address)], candidate.in_registers = hint(columns), True
+            else:  # what is only ever expanded may be cut into rows anywhere
+                whole = isinstance(columns, int) and columns % TILE_COLUMNS == 0
+                candidate.columns.setdefault(_span(address), hint(columns) if whole else TILE_COLUMNS)
+    return {weight: candidate for weight, candidate in found.items() if _is_cut_into_rows(weight, candidate)}
+
+
+def _is_cut_into_rows(weight: Weight, candidate: Candidate) -> bool:
+    end = 0
+    for span in sorted(candidate.columns, key=lambda span: span.start):
+        if span.start != end or len(span) % (candidate.columns[span] * candidate.dtype.itemsize):
+            return False
+        end = span.stop
+    return end == weight.nbytes
+
+
+def _replaced(part: Any, move: Callable[[Address], Address]) -> Any:
+    if isinstance(part, Address):
+        return move(part)
+    if isinstance(part, tuple):
+        return tuple(_replaced(each, move) for each in part)
+    if isinstance(part, Step | Matrix):
+        return replace(part, **{name: _replaced(each, move) for name, each in vars(part).items()})
+    return part
+
+
+def _after_expansion(step: Step, weight: Weight, parts: Mapping[range, Packed]) -> list[Step]:
+    spans = [_span(address) for own, address in _weights_of(step) if own == weight]
+    start, stop = min(span.start for span in spans), max(span.stop for span in spans)
+    read = {span: part for span, part in parts.items() if span.start < stop and start < span.stop}
+    start, stop = min(span.start for span in read), max(span.stop for span in read)
+    work = step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else 1
+    needed = minimum(work, 1) if isinstance(work, Dim) else 1
+    scratch = Scratch(needed * (stop - start))
+    reader = _replaced(step, lambda at: Address(scratch, at.offset - start) if at.buffer == weight else at)
+    if isinstance(reader, Launch):  # it would read its weight ahead of the wait
+        reader = replace(reader, overlaps=False, packed=None, job=None)
+    return [*(unpack(part, Address(scratch, span.start - start), needed) for span, part in read.items()), reader]
+
+
+def _in_registers(step: Launch, weights: Sequence[tuple[Weight, Address]], forms: Forms) -> Launch:
+    """The step, with those of its weights packed that it can decode."""
+    if (twin := step.packed) and isinstance(twin.weight.buffer, Weight):
+        part = forms.get(twin.weight.buffer, {}).get(_span(twin.weight))
+        if part and (part.dtype, part.planes.rows, part.planes.columns) == (twin.dtype, twin.rows, twin.columns):
+            return twin.of(step, *part.addresses())
+    tables = {weight: list(forms[weight].values()) for weight, at in weights if at.looked_up and weight in forms}
+    return (tables and looking_up(step, tables)) or step
+
+
+def unserved_lookups(steps: Sequence[Step], forms: Forms) -> set[Weight]:
+    """The weights that would have to be expanded whole, only for a few of their rows to be read."""
+    found = set()
+    for step in steps:
+        if isinstance(step, Launch):
+            tables = [(weight, at) for weight, at in _weights_of(step) if at.looked_up and weight in forms]
+            if tables:
+                found |= {weight for weight, at in _weights_of(_in_registers(step, tables, forms)) if at.looked_up}
+    return found & forms.keys()
+
+
+def with_packed(steps: Sequence[Step], forms: Forms) -> list[Step]:
+    result: list[Step] = []
+    for step in steps:
+        weights = [(weight, at) for weight, at in _weights_of(step) if weight in forms]
+        if weights and isinstance(step, Launch):
+            step = _in_registers(step, weights, forms)
+            weights = [(weight, at) for weight, at in _weights_of(step) if weight in forms]
+        for weight in dict(weights):
+            *expansions, step = _after_expansion(step, weight, forms[weight])
+            result += expansions
+        result.append(step)
+    return result
