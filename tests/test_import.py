@@ -17,3 +17,8 @@ def test_every_public_name_exists_and_every_error_is_ours():
     assert all(issubclass(value, cudaep.Error) for name, value in public.items() if name.endswith("Error"))
     with pytest.raises(AttributeError, match="InferenceSession"):
         _ = cudaep.InferenceSession
+
+
+def test_numpy_is_imported_only_once_the_driver_is_starting():
+    script = "import sys, cudaep; cudaep.Session, cudaep.Generator; print(*sys.modules)"
+    assert "numpy" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()

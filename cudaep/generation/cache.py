@@ -15,10 +15,13 @@ def _common(prompt: list[int], held: list[int]) -> int:
 
 
 class Cache:
-    """`held[slot]` are the tokens whose rows are known to be right. Later rows may hold anything."""
+    """`held[slot]` are the tokens whose rows are known to be right. Later rows may hold anything.
 
-    def __init__(self, pages: PagedBuffers, slots: int, token_bytes: int) -> None:
-        self._pages, self._token_bytes = pages, token_bytes
+    Without `reuses`, rows depend on more than the tokens, as on an encoder's source, and serve no other sequence.
+    """
+
+    def __init__(self, pages: PagedBuffers, slots: int, token_bytes: int, reuses: bool = True) -> None:
+        self._pages, self._token_bytes, self._reuses = pages, token_bytes, reuses
         self.held: list[list[int]] = [[] for _ in range(slots)]
         self._writable = [0] * slots  # the end of each slot's own pages, or 0 if they are to be checked
 
@@ -67,9 +70,8 @@ class Cache:
             self._writable[slot] = self._pages.make_writable(slot, start * size, stop * size)
 
     def _longest(self, prompt: list[int], slots: Sequence[int]) -> tuple[int, int]:
-        return max(
-            ((_common(prompt, self.held[slot]), slot) for slot in slots), key=lambda pair: pair[0], default=(0, 0)
-        )
+        matches = ((_common(prompt, self.held[slot]), slot) for slot in slots if self._reuses)
+        return max(matches, key=lambda pair: pair[0], default=(0, 0))
 
     def _inherit(self, slot: int, source: int, tokens: list[int]) -> None:
         self.held[slot] = []

@@ -1,17 +1,19 @@
 """What a sequence's tokens look like to the caller."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from cudaep.errors import Error
-from cudaep.generation.loop import Sequence
-from cudaep.generation.text import Transcript
+
+if TYPE_CHECKING:
+    from cudaep.generation.loop import Sequence
+    from cudaep.generation.text import Transcript
 
 
 class Reader:
     """Turns new tokens into items: ids or pieces of text, with their log-probabilities if those were asked for."""
 
-    def __init__(self, sequence: Sequence, transcript: Transcript | None, as_text: bool) -> None:
+    def __init__(self, sequence: "Sequence", transcript: "Transcript | None", as_text: bool) -> None:
         self.sequence, self._transcript, self._as_text = sequence, transcript, as_text
         self._items: list[Any] = []
         self._read = 0
@@ -45,7 +47,7 @@ class Reader:
 class Completion(Iterator[Any]):
     """The output for one prompt, made as it is read. It can be dropped at any point, or read on after other calls."""
 
-    def __init__(self, reader: Reader, advance: Callable[[list[Sequence]], None]) -> None:
+    def __init__(self, reader: Reader, advance: Callable[[list["Sequence"]], None]) -> None:
         self._reader, self._advance = reader, advance
         self._sequence = reader.sequence
         self._batch = [reader.sequence]

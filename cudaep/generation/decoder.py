@@ -1,5 +1,6 @@
 """What a decoder's inputs and outputs are for, read from its graph."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,7 +9,9 @@ from enum import Enum, auto
 from cudaep import dtypes
 from cudaep.dtypes import DType
 from cudaep.errors import UnsupportedError
+from cudaep.generation.parts import Parts
 from cudaep.graph.model import Model, Node, TensorInfo
+from cudaep.plan.sizes import Dim, Shape
 from cudaep.runtime.feeds import shared_name
 
 _RAGGED = "GroupQueryAttention"  # it takes each sequence's length as data
@@ -26,6 +29,7 @@ class Feed(Enum):
     LAST_POSITION = auto()
     TOTAL_LENGTH = auto()
     KEPT_LOGITS = auto()
+    SOURCE_MASK = auto()
 
 
 _RAGGED_FEEDS = {5: Feed.LAST_POSITION, 6: Feed.TOTAL_LENGTH}
@@ -44,10 +48,27 @@ class Past:
 
 
 @dataclass(frozen=True)
+class Memory:
+    """A tensor that comes from the encoder, and is the same for all of a sequence's steps."""
+
+    name: str
+    dtype: DType
+    sizes: tuple[int | None, ...]  # for one sequence, with None for the source's length
+
+    def shape(self, length: Dim) -> Shape:
+        return tuple(length if size is None else size for size in self.sizes)
+
+    def nbytes(self, length: int) -> int:
+        return math.prod(length if size is None else size for size in self.sizes) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
 class Decoder:
     feeds: tuple[tuple[TensorInfo, Feed], ...]
     pasts: tuple[Past, ...]
+    memories: tuple[Memory, ...]
     logits: int
+    stepwise: bool  # a prompt goes in one token at a time
     ragged: bool  # so a step has one shape for all lengths, and can serve a whole batch
     embedded_tokens: int | None
     positions: int | None
@@ -56,11 +77,12 @@ class Decoder:
 def _refusal(problem: str) -> UnsupportedError:
     return UnsupportedError(
         f"{problem}. Generator takes a decoder from token ids and past keys and values to logits, as Optimum's "
-        "task text-generation-with-past or the onnxruntime-genai builder exports it. Run other models with Session."
+        "tasks that end in -with-past or the onnxruntime-genai builder export it. An encoder-decoder needs its "
+        "encoder_model.onnx beside it, or given as encoder. Run other models with Session."
     )
 
 
-class _Wiring:
+class Wiring:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._outputs = {info.name: index for index, info in enumerate(model.outputs)}
@@ -101,7 +123,7 @@ class _Wiring:
                 yield from self.rows(node, _TABLES[node.op, index])
 
 
-def _pasts(wiring: _Wiring) -> Iterator[tuple[Past, Node]]:
+def _pasts(wiring: Wiring) -> Iterator[tuple[Past, Node]]:
     """A node's inputs of the model pair off, in order, with its outputs of the model."""
     joined: dict[int, tuple[Node, list[tuple[int, TensorInfo]]]] = {}
     for info in wiring.model.inputs:
@@ -127,13 +149,21 @@ def _pasts(wiring: _Wiring) -> Iterator[tuple[Past, Node]]:
             yield Past(info.name, present, info.dtype, sizes, batch_axis, token_axis), node
 
 
-def _feed(wiring: _Wiring, info: TensorInfo) -> Feed:
+def _memory(info: TensorInfo) -> Memory:
+    assert info.dtype is not None and info.shape is not None
+    sizes = (1, *(size if isinstance(size, int) else None for size in info.shape[1:]))
+    if sizes.count(None) > 1:
+        raise _refusal(f"input {info.name!r} does not declare its heads and their size")
+    return Memory(info.name, info.dtype, sizes)
+
+
+def _feed(wiring: Wiring, info: TensorInfo) -> Feed:
     for node, index in wiring.readers(info.name):
         if node.op == _RAGGED and index in _RAGGED_FEEDS:
             return _RAGGED_FEEDS[index]
     rank = 2 if info.shape is None else len(info.shape)
     if "mask" in info.name.lower() and rank == 2:
-        return Feed.MASK
+        return Feed.SOURCE_MASK if "encoder" in info.name else Feed.MASK
     if info.dtype in dtypes.SIGNED and "logits_to_keep" in info.name and rank < 2:
         return Feed.KEPT_LOGITS
     if info.dtype in dtypes.SIGNED and "position" in info.name.lower() and rank in (1, 2):
@@ -154,14 +184,19 @@ def with_whole_caches(model: Model) -> Model:
     return replace(model, nodes=tuple(map(whole, model.nodes)))
 
 
-def find_decoder(model: Model) -> Decoder:
-    wiring = _Wiring(model)
+def find_decoder(parts: Parts) -> Decoder:
+    model = parts.step
+    wiring = Wiring(model)
     found = list(_pasts(wiring))
     pasts = tuple(past for past, _ in found)
     if not pasts:
         raise _refusal("the model has no key-value cache")
     cached = {past.name for past in pasts}
-    feeds = tuple((info, _feed(wiring, info)) for info in model.inputs if info.name not in cached)
+    rest = [info for info in model.inputs if info.name not in cached]
+    encoded = [info for info in rest if parts.encoder and info.dtype in dtypes.FLOATS and len(info.shape or ()) >= 3]
+    if parts.encoder and not encoded:
+        raise _refusal("the decoder reads nothing of the encoder's")
+    feeds = tuple((info, _feed(wiring, info)) for info in rest if info not in encoded)
     tokens = [info.name for info, feed in feeds if feed is Feed.TOKENS]
     if len(tokens) != 1:
         raise _refusal(f"one input must be token ids, and the candidates are {tokens}")
@@ -176,8 +211,10 @@ def find_decoder(model: Model) -> Decoder:
     return Decoder(
         feeds,
         pasts,
+        tuple(map(_memory, encoded)),
+        stepwise=parts.stepwise,
         logits=next((index for index in others if "logits" in model.outputs[index].name), others[0]),
-        ragged=all(node.op == _RAGGED for _, node in found) and not any(map(wiring.measured, padded)),
+        ragged=all(node.op == _RAGGED for _, node in found) and not (encoded or any(map(wiring.measured, padded))),
         embedded_tokens=min(wiring.table_rows(tokens[0]), default=None),
         positions=min(positions, default=None),
     )

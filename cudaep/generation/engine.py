@@ -1,4 +1,4 @@
-"""One decoder on one device: the state behind a generator. It is used by one thread at a time."""
+"""One model on one device: the state behind a generator. It is used by one thread at a time."""
 
 import dataclasses
 import functools
@@ -8,11 +8,13 @@ from cudaep.device import open_device
 from cudaep.errors import CaptureError, UnsupportedError
 from cudaep.generation import stepper
 from cudaep.generation.cache import Cache
-from cudaep.generation.decoder import Decoder
+from cudaep.generation.decoder import Decoder, with_whole_caches
+from cudaep.generation.encoder import Encoder
 from cudaep.generation.loop import IN_FLIGHT, Loop
 from cudaep.generation.metrics import GeneratorMetrics
+from cudaep.generation.parts import Parts
 from cudaep.generation.planning import StepPlanner
-from cudaep.graph.model import Model
+from cudaep.generation.sources import Sources, most_bytes
 from cudaep.memory.governor import Role, Tier, governor_for, spelled
 from cudaep.memory.pages import PagedBuffers
 from cudaep.observe.explain import explain_plan
@@ -27,7 +29,10 @@ _GROWING = "the cache has a new shape on every step, unless only GroupQueryAtten
 
 
 class Engine:
-    def __init__(self, model: Model, decoder: Decoder, context: int, options: Options) -> None:
+    slots = stepper.SLOTS
+
+    def __init__(self, parts: Parts, decoder: Decoder, context: int, options: Options) -> None:
+        model = with_whole_caches(parts.step)
         self._decoder, self._context, self._options = decoder, context, options
         self._device = device = open_device(options.device)
         if device.granule is None:
@@ -57,9 +62,17 @@ class Engine:
                 device, account, stream, self._holder, options, metrics, layout, link, pages.address
             )
             undo.callback(self._stepper.close)
-            self._cache = Cache(pages, stepper.SLOTS, layout.token_bytes)
+            self.encoder: Encoder | None = None
+            self._sources: Sources | None = None
+            if parts.encoder and parts.first_step:
+                self.encoder = Encoder(parts.encoder, parts.first_step, decoder, device.traits, options.allow_tf32)
+                memories = PagedBuffers(device, account, Role.KV, stream, stepper.SLOTS, most_bytes(decoder))
+                undo.callback(memories.close)
+                self._sources = Sources(self.encoder, decoder, planner, self._stepper, memories)
+                self._sources.try_out()
+            self._cache = Cache(pages, stepper.SLOTS, layout.token_bytes, reuses=self.encoder is None)
             self.loop = Loop(
-                stream, events, self._stepper, self._cache, planner.faults, metrics,
+                stream, events, self._stepper, self._cache, self._sources, planner.faults, metrics,
                 layout.ragged, context, layout.logits,
             )  # fmt: skip
             undo.callback(self.loop.forget)
@@ -69,7 +82,7 @@ class Engine:
         return dataclasses.replace(
             measured(self._metrics, self._device, self._account, self._holder),
             kv_bytes=self._account.held(Tier.DEVICE, Role.KV),
-            kv_used_bytes=self._cache.used_bytes(),
+            kv_used_bytes=self._cache.used_bytes() + (self._sources.used_bytes() if self._sources else 0),
         )
 
     def explain(self) -> str:
@@ -80,12 +93,15 @@ class Engine:
             graphs = "none, since capture='off'"
         else:
             graphs = f"{metrics.captures} captured, one for each size of batch, and {metrics.replays} replays"
+        memories = len(self._decoder.memories)
+        chunk = "one token" if self._layout.stepwise else f"{stepper.CHUNK:,} tokens"
         return "\n".join([
             f"Device: {self._device.name} ({self._device.description}).",
             *explain_weights("generator", metrics, self._holder),
             f"Cache: {len(self._decoder.pasts)} tensors, {spelled(self._layout.token_bytes)} a token, for up to "
             f"{self._context:,} tokens. {spelled(metrics.kv_bytes)} mapped, {spelled(metrics.kv_used_bytes)} used.",
-            f"Prompts: launched step by step, {stepper.CHUNK:,} tokens at a time, with logits for the last token only.",
+            *[f"Sources: encoded once each, into {memories} tensors that the steps read in place."] * bool(memories),
+            f"Prompts: launched step by step, {chunk} at a time, with logits for the last token only.",
             f"Graphs for decoding: {graphs}.",
             *(f"Not captured: {reason}" for reason in sorted(self._stepper.capturer.fallback_reasons)),
             f"Plans: {len(plans)} kept of {metrics.plans} made.",

@@ -8,7 +8,7 @@ from typing import Any
 from cudaep.errors import ModelError
 from cudaep.graph.paths import absolute
 
-_CONTEXT_NAMES = ("context_length", "max_position_embeddings", "n_positions")
+_CONTEXT_NAMES = ("context_length", "max_target_positions", "max_position_embeddings", "n_positions")
 
 
 class Folder:
@@ -58,6 +58,20 @@ class Folder:
 
     def stop_tokens(self) -> frozenset[int]:
         return frozenset(self._numbers("eos_token_id"))
+
+    def decoder_opening(self) -> list[list[int]]:
+        """The candidates for each of the tokens that an encoder-decoder's output starts with.
+
+        Whisper's are its start, one of its languages, the task of transcribing, and no timestamps.
+        """
+        start, config = self._numbers("decoder_start_token_id")[:1], self.config("generation_config.json")
+        if not start:
+            return []
+        languages, tasks = (config.get(key) for key in ("lang_to_id", "task_to_id"))
+        opening = [start, self._numbers("forced_bos_token_id")]
+        if isinstance(languages, dict) and isinstance(tasks, dict) and "transcribe" in tasks:
+            opening += [list(languages.values()), [tasks["transcribe"]]]
+        return [candidates for candidates in (*opening, self._numbers("no_timestamps_token_id")) if candidates]
 
     def context_length(self) -> int | None:
         return next((length for length in self._numbers(*_CONTEXT_NAMES) if length > 0), None)

@@ -14,6 +14,7 @@ from cudaep.generation.cache import Cache
 from cudaep.generation.metrics import GeneratorMetrics
 from cudaep.generation.planning import Extent
 from cudaep.generation.settings import Settings
+from cudaep.generation.sources import Sources
 from cudaep.kernels.sample import RING, SEQUENCE
 from cudaep.plan.faults import Faults
 
@@ -21,10 +22,21 @@ IN_FLIGHT = 3  # while the caller holds a token, the steps for the next two are 
 
 
 class Sequence:
-    """A prompt, and what has been made of it. Whoever reads it may finish it between steps."""
+    """A prompt, and what has been made of it. Whoever reads it may finish it between steps.
 
-    def __init__(self, prompt: list[int], settings: Settings, index: int) -> None:
-        self.tokens, self.settings = prompt, settings
+    `source` is what an encoder reads. `choices` has, by position in the prompt, candidates of which the likeliest
+    is to stand there.
+    """
+
+    def __init__(
+        self,
+        prompt: list[int],
+        settings: Settings,
+        index: int,
+        source: Array | None = None,
+        choices: dict[int, list[int]] | None = None,
+    ) -> None:
+        self.tokens, self.settings, self.source, self.choices = prompt, settings, source, choices or {}
         self.logprobs: list[float] = []
         self.prompt_length = len(prompt)
         self.full_length = len(prompt) + settings.max_new_tokens
@@ -64,6 +76,7 @@ class Loop:
         events: list[Event],
         steps: stepper.Stepper,
         cache: Cache,
+        sources: Sources | None,
         faults: Faults,
         metrics: GeneratorMetrics,
         ragged: bool,
@@ -71,7 +84,7 @@ class Loop:
         logits: int,
     ) -> None:
         self._stream, self._events, self._stepper, self._cache = stream, events, steps, cache
-        self._faults, self._metrics = faults, metrics
+        self._sources, self._faults, self._metrics = sources, faults, metrics
         self._ragged, self._context, self._logits = ragged, context, logits
         self._batch: list[Sequence] | None = None  # whose run is on the device
         self._slots: list[_Slot] = []
@@ -97,20 +110,26 @@ class Loop:
     def forget(self) -> None:
         self._batch = None
         self._cache.clear()
+        if self._sources:
+            self._sources.keep(0)
 
     def _start(self, batch: list[Sequence]) -> None:
         live = [each for each in batch if each.finish_reason is None and len(each.tokens) <= self._context]
         self._stepper.clear_fault()
         try:
             places = self._cache.arrange([sequence.tokens for sequence in live])
+            if self._sources:
+                self._sources.keep(len(live))
             slots = {}
             for index, (place, sequence) in enumerate(zip(places, live, strict=True)):
                 start, end = len(sequence.tokens), min(sequence.full_length, self._context + 1)
                 slots[place] = _Slot(sequence, start, end - start, min(end, self._context))
                 self._cache.borrow(place, sequence.tokens, places[:index])
+                if self._sources and sequence.source is not None:
+                    self._sources.encode(place, sequence.source)
                 self._prefill(place, slots[place])
         except BaseException:
-            self._cache.clear()
+            self.forget()
             raise
         self._stream.record(self._events[0])
         self._batch, self._slots = batch, [slots[place] for place in range(len(live))]
@@ -127,11 +146,13 @@ class Loop:
         tokens, held = slot.sequence.tokens, self._cache.held[place]
         self._metrics.prompt_tokens += len(tokens)
         self._metrics.reused_tokens += len(held)
-        if slot.sequence.settings.repetition_penalty != 1:
-            self._stepper.penalize(place, tokens)
-        for start in range(len(held), len(tokens), stepper.CHUNK):
-            chunk = tokens[start : start + stepper.CHUNK]
+        for start in range(len(held), len(tokens), self._stepper.chunk):
+            if candidates := slot.sequence.choices.pop(start, None):
+                tokens[start] = candidates[int(self._stepper.logits()[candidates].argmax())]
+            chunk = tokens[start : start + self._stepper.chunk]
             stop = start + len(chunk)
+            if stop == len(tokens) and slot.sequence.settings.repetition_penalty != 1:
+                self._stepper.penalize(place, tokens)
             self._cache.make_room(place, start, stop)
             self._stepper.feed(
                 place, self._record(slot, stop), chunk, 0 if self._ragged else start, stop == len(tokens)

@@ -26,7 +26,7 @@ from cudaep.plan.traits import Traits
 from cudaep.runtime.planner import Planner
 
 TOKENS, LENGTHS = input_buffer(0), input_buffer(1)
-FIRST_PAST = 2  # the index of its input buffer; the other pasts follow
+FIRST_PAST = 2  # the index of its input buffer; the other pasts follow, and then the memories
 _ROW_ALIGNMENT = 16
 _WORDS = SEQUENCE.itemsize // 8
 
@@ -38,14 +38,15 @@ class Extent(NamedTuple):
     new: int
     past: int
     samples: bool
+    source: int = 0  # the tokens of an encoder's output
 
     def varying(self) -> dict[str, int]:
         """The sizes that are symbols. The others are 1, or no past, and have plans of their own."""
         sizes = ("batch", self.batch, 1), ("new tokens", self.new, 1), ("past tokens", self.past, 0)
-        return {name: size for name, size, least in sizes if size > least}
+        return {name: size for name, size, least in (*sizes, ("source tokens", self.source, 0)) if size > least}
 
 
-def _lower(planner: Planner, inputs: dict[str, Value]) -> list[Value]:
+def lower(planner: Planner, inputs: dict[str, Value]) -> list[Value]:
     try:
         return planner.lower(inputs)
     except NeedsHostValues:
@@ -55,7 +56,7 @@ def _lower(planner: Planner, inputs: dict[str, Value]) -> list[Value]:
         ) from None
 
 
-def _feed(info: TensorInfo, feed: Feed, tokens: Value, lengths: Value, mask: Value) -> Value:
+def _feed(info: TensorInfo, feed: Feed, tokens: Value, lengths: Value, mask: Value, source: Dim) -> Value:
     """`lengths` is a column, and counts the new tokens."""
     assert info.dtype is not None
     rank, new = 2 if info.shape is None else len(info.shape), tokens.shape[1]
@@ -70,6 +71,8 @@ def _feed(info: TensorInfo, feed: Feed, tokens: Value, lengths: Value, mask: Val
             value = apply(fn.SUBTRACT, lengths, 1)
         case Feed.TOTAL_LENGTH:
             value = views.full((1,) * rank, mask.shape[1], dtypes.INT64)
+        case Feed.SOURCE_MASK:
+            value = views.full((1, source), True, dtypes.BOOL)
         case Feed.KEPT_LOGITS:
             value = views.full((1,) * rank, 1, dtypes.INT64)
     return cast(views.reshape(value, (value.size,)) if rank == 1 else value, info.dtype)
@@ -111,6 +114,8 @@ class StepPlanner:
         outputs = expand_attention(self._probe(), traits)
         # Attention kernels add to the cache by themselves, but there are none for some sizes of head.
         self._by_kernels = all(isinstance(outputs[past.present], Present) for past in decoder.pasts)
+        self.first_extent = Extent(1, 1 if decoder.stepwise else 2, 0, True, 64 * bool(decoder.memories))  # a prompt's
+        self.stepwise = decoder.stepwise
         self.ragged = decoder.ragged and self._by_kernels
         self.logits_dtype, self.logits = outputs[decoder.logits].dtype, hint(outputs[decoder.logits].shape[-1])
         self._rows = [hints(outputs[past.present].shape) for past in decoder.pasts]  # the shapes for one token
@@ -123,7 +128,8 @@ class StepPlanner:
     def _probe(self) -> list[Value]:
         """The outputs for one token and no past, which tell the sizes that the model does not declare."""
         tokens, one = Input(dtypes.INT64, (1, 1), (), "tokens"), views.full((1, 1), 1, dtypes.INT64)
-        inputs = {info.name: _feed(info, feed, tokens, one, one) for info, feed in self._decoder.feeds}
+        inputs = {info.name: _feed(info, feed, tokens, one, one, 1) for info, feed in self._decoder.feeds}
+        inputs |= self._memories(1)
         trace = Trace()
         while True:
             guesses = dict(trace.expected)
@@ -131,7 +137,7 @@ class StepPlanner:
                 row = [n if isinstance(n, int) else trace.symbol(n, guesses.get(n, 1)) for n in past.sizes]
                 inputs[past.name] = views.full(_resized(past, row, 1, 0), 0, past.dtype)
             try:
-                outputs = _lower(self._planner, inputs)
+                outputs = lower(self._planner, inputs)
                 break
             except InputError as error:
                 if len(trace.expected) == len(guesses):
@@ -144,6 +150,9 @@ class StepPlanner:
                 f"the logits of one token are {logits.dtype} {hints(logits.shape)}, and not one row."
             )
         return outputs
+
+    def _memories(self, source: Dim) -> dict[str, Input]:
+        return {each.name: Input(each.dtype, each.shape(source), (), each.name) for each in self._decoder.memories}
 
     def _cache(self, index: int, batch: Dim, tokens: Dim) -> Input:
         past, row = self._decoder.pasts[index], self._rows[index]
@@ -167,19 +176,22 @@ class StepPlanner:
         else:
             lengths = known([[held + new]])
             mask = views.full((1, held + new), True, dtypes.BOOL)
-        inputs = {info.name: _feed(info, feed, tokens, lengths, mask) for info, feed in decoder.feeds}
+        source: Dim = symbols.get("source tokens", 0)
+        memories = self._memories(source)
+        inputs = {info.name: _feed(info, feed, tokens, lengths, mask, source) for info, feed in decoder.feeds}
+        inputs |= memories
         caches = [self._cache(index, batch, held) for index in range(len(decoder.pasts))]
         for past, cache in zip(decoder.pasts, caches, strict=True):
             inputs[past.name] = views.full(cache.shape, 0, cache.dtype) if cache.empty else cache
 
-        lowered = _lower(self._planner, inputs)
+        lowered = lower(self._planner, inputs)
         outputs = [lowered[past.present] for past in decoder.pasts]
         if not self._by_kernels or same(held, 0):
             outputs = list(map(_appended, caches, outputs, (past.token_axis for past in decoder.pasts)))
         if extent.samples:
             logits = lowered[decoder.logits]
             outputs.append(last_row(logits, 1, set(in_order(outputs))) if logits.rank == 3 else logits)
-        names = ["tokens", "lengths", *(cache.name for cache in caches)]
+        names = ["tokens", "lengths", *(cache.name for cache in caches), *memories]
         plan = self._planner.finish(_count_without_mask(outputs, mask, lengths), names, trace, list(symbols.values()))
         if stale := [past.name for index, past in enumerate(decoder.pasts) if index not in plan.updated]:
             raise UnsupportedError(

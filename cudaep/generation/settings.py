@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, cast
@@ -26,6 +26,8 @@ class Settings:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     logprobs: bool = False
+    as_text: bool | None = None
+    decoder_prompt: Any = None  # checked as a prompt is
 
 
 def _is_whole(value: object) -> bool:
@@ -44,6 +46,7 @@ _NUMBERS = {
     "top_p": (float, "a number above 0, and at most 1", lambda x: _is_real(x) and 0 < x <= 1),
     "repetition_penalty": (float, "a positive number, where 1 is none", lambda x: _is_real(x) and 1e-30 < x < 1e30),
     "logprobs": (bool, "True or False", lambda flag: isinstance(flag, bool | np.bool_)),
+    "as_text": (bool, "True or False", lambda flag: isinstance(flag, bool | np.bool_)),
 }
 
 
@@ -73,6 +76,8 @@ def check_settings(
             checked[name] = tuple(_several(value))
             if not all(isinstance(text, str) and text for text in checked[name]):
                 raise _refusal(name, value, "a string or a list of strings, none of them empty")
+        elif name == "decoder_prompt":
+            checked[name] = list(value) if isinstance(value, Iterator) else value  # a batch reads it several times
         elif name == "stop_tokens":
             tokens = _several(value)
             if value is not stop_tokens and not all(_is_whole(token) and 0 <= token < vocabulary for token in tokens):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -67,6 +67,10 @@ class Stepper:
         self._planner, self._link, self._cache_address = planner, link, cache_address
         self._plans = PlanCache()
         self._replays: dict[int, _Bound] = {}  # by batch
+        self._encoded: dict[
+            int, tuple[int, list[int]]
+        ] = {}  # by slot: the source's tokens, and the memories' addresses
+        self._logits = 0  # where the latest step leaves them
         self._forget = functools.partial(_forget, self._replays, metrics)
         self.capturer = Capturer(options, metrics)
         self._seen_bytes = sample.seen_bytes(planner.logits)
@@ -77,7 +81,7 @@ class Stepper:
             arena = open_arena(device, account, Role.ACTIVATIONS, options.allocator)
             undo.callback(arena.close, stream)
             self._workspace = Workspace(arena, stream, holder, self._forget)
-            first = self._shaped(Extent(1, 2, 0, True))  # a prompt's plan, which refuses a model that cannot run
+            first = self._shaped(planner.first_extent)  # refuses a model that cannot run
             first_page = round_up(planner.token_bytes, device.granule or 1)
             first.linked.admit(total + arena.rounded(self._arena_bytes(first, 1)) + first_page)
             state = open_fixed_arena(device, account, Role.ACTIVATIONS, "plain", total)
@@ -97,6 +101,10 @@ class Stepper:
     def plans(self) -> list[Plan]:
         return [linked.plan for linked in self._plans.entries]
 
+    @property
+    def chunk(self) -> int:
+        return 1 if self._planner.stepwise else CHUNK
+
     def clear_fault(self) -> None:
         self._stream.zero(self._fault, 8)
 
@@ -113,11 +121,32 @@ class Stepper:
         self._upload(self._sequences + slot * SEQUENCE.itemsize, record)
         if len(tokens) > 1:
             self._upload(self._prompt, np.array(tokens, np.int64))
-        self.launch(slot, Extent(1, len(tokens), past, samples))
+        self.launch(slot, Extent(1, len(tokens), past, samples or self._planner.stepwise))  # which saves two plans
+
+    def encode(self, slot: int, shaped: Shaped, source: Array, length: int, memories: list[int]) -> None:
+        """Runs an encoder's plan into these addresses, which the slot's steps then read."""
+        self._workspace.review()
+        nbytes = shaped.scratch_bytes + source.nbytes
+        arena = self._workspace.address(nbytes)
+        givens = {SCRATCH: arena, FAULT: self._fault, input_buffer(0): arena + shaped.scratch_bytes}
+        givens |= {output_buffer(index): address for index, address in enumerate(memories)}
+        epoch = shaped.linked.supply(shaped.registers, givens)
+        self._upload(givens[input_buffer(0)], source)
+        self._launch(_Bound(shaped.linked, shaped.registers, epoch, nbytes))
+        self._encoded[slot] = length, memories
+
+    def logits(self) -> Array:
+        """Those of the latest step, which sampled for one sequence. It waits for them."""
+        found = np.empty(self._planner.logits, self._planner.logits_dtype)
+        self._stream.download(found.ctypes.data, self._logits, found.nbytes)
+        self._stream.wait()
+        return found
 
     def launch(self, slot: int, extent: Extent) -> None:
         self._workspace.review()
-        bound = self._bind(slot, extent)
+        self._launch(self._bind(slot, extent))
+
+    def _launch(self, bound: _Bound) -> None:
         self._count(bound)
         bound.linked.program.launch(self._stream, bound.registers)
         self._metrics.launches += 1
@@ -144,10 +173,12 @@ class Stepper:
         self._stream.upload(target, array.ctypes.data, array.nbytes)
         self._metrics.htod_bytes += array.nbytes
 
+    def shaped(self, pattern: Hashable, symbols: list[int], plan: Callable[[], Plan]) -> Shaped:
+        return self._plans.shaped(pattern, symbols, [], lambda: self._link(plan()))
+
     def _shaped(self, extent: Extent) -> Shaped:
         sizes = extent.varying()
-        pattern, symbols = (*sizes, extent.samples), list(sizes.values())
-        return self._plans.shaped(pattern, symbols, [], lambda: self._link(self._planner.plan(extent)))
+        return self.shaped((*sizes, extent.samples), list(sizes.values()), lambda: self._planner.plan(extent))
 
     def _count(self, bound: _Bound) -> None:
         if self._holder.paging:
@@ -157,13 +188,16 @@ class Stepper:
         return shaped.scratch_bytes + batch * self._planner.logits * self._planner.logits_dtype.itemsize
 
     def _bind(self, slot: int, extent: Extent) -> _Bound:
-        planner, shaped = self._planner, self._shaped(extent)
+        source, memories = self._encoded.get(slot, (0, []))
+        planner, shaped = self._planner, self._shaped(extent._replace(source=source))
         nbytes = self._arena_bytes(shaped, extent.batch)
         arena = self._workspace.address(nbytes)
         record, cache = self._sequences + slot * SEQUENCE.itemsize, self._cache_address + slot * planner.span
+        self._logits = arena + shaped.scratch_bytes
+        inputs = [*(cache + offset for offset in planner.offsets), *memories]
         givens = {
             SCRATCH: arena,
-            output_buffer(len(planner.offsets)): arena + shaped.scratch_bytes,
+            output_buffer(len(planner.offsets)): self._logits,
             FAULT: self._fault,
             TOKENS: self._prompt if extent.new > 1 else record + _offset_of("token"),
             LENGTHS: record + _offset_of("length"),
@@ -171,6 +205,6 @@ class Stepper:
             sample.SEEN: self._seen + slot * self._seen_bytes,
             sample.SUMMARIES: self._summaries,
             sample.RESULTS: self._ring.device_address + slot * RING * RESULT.itemsize,
-            **{input_buffer(index): cache + offset for index, offset in enumerate(planner.offsets, FIRST_PAST)},
+            **{input_buffer(index): address for index, address in enumerate(inputs, FIRST_PAST)},
         }
         return _Bound(shaped.linked, shaped.registers, shaped.linked.supply(shaped.registers, givens), nbytes)

@@ -219,7 +219,7 @@ def test_a_growing_cache_says_that_it_is_not_captured(opened):
     generator = opened(decoder("concat"))
     list(generator.generate(prompt_of(3), 12))
     metrics = generator.metrics()
-    assert (metrics.captures, metrics.launches, metrics.plans) == (0, 12, 3)
+    assert (metrics.captures, metrics.launches, metrics.plans) == (0, 12, 2)
     assert "new shape on every step" in generator.explain()
     with pytest.raises(cudaep.CaptureError, match="new shape on every step"):
         opened(decoder("concat"), capture="required")
