@@ -7,6 +7,7 @@ from cudaep.fusion.merge import merge_products
 from cudaep.fusion.merge_integer import merge_integer_products
 from cudaep.fusion.plain_attention import expand_attention
 from cudaep.fusion.repeats import share_repeats
+from cudaep.fusion.requantize import requantize_in_reductions
 from cudaep.fusion.softmax import expand_softmax
 from cudaep.fusion.split import split_reductions
 from cudaep.ir.values import Value
@@ -15,5 +16,5 @@ from cudaep.plan.traits import Traits
 
 def fuse(outputs: list[Value], traits: Traits) -> list[Value]:
     outputs = expand_attention(fuse_attention(share_repeats(work_on_codes(outputs)), traits), traits)
-    outputs = keep_codes(merge_integer_products(outputs))
+    outputs = keep_codes(requantize_in_reductions(merge_integer_products(outputs)))
     return merge_products(fuse_epilogues(split_reductions(expand_softmax(outputs)), traits))

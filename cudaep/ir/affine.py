@@ -25,7 +25,7 @@ DEQUANTIZE = Function("dequantize", "(f32({0}) - {1}) * {2}", lambda x, zero, sc
 # The correctly rounded {0} / {1}, from the reciprocal {2} and one correction. An infinite estimate would turn into
 # NaN there, so it is bounded, far beyond all codes.
 _ESTIMATE = "fmin(fmax({0} * {2}, -0x1p24f), 0x1p24f)"
-_QUOTIENT = Function("quotient", f"fma(fma(-{_ESTIMATE}, {{1}}, {{0}}), {{2}}, {_ESTIMATE})", lambda x, s, _: x / s)
+QUOTIENT = Function("quotient", f"fma(fma(-{_ESTIMATE}, {{1}}, {{0}}), {{2}}, {_ESTIMATE})", lambda x, s, _: x / s)
 
 
 class Affine(NamedTuple):
@@ -82,7 +82,7 @@ def quantize(x: Value, zero: Value, scale: Value, saturate: bool = True) -> Valu
         offset = uniform(zero)
         if offset is not None and uniform(old.zero) == offset:
             return old.codes  # quantizers put such a pair around each operator that only moves elements
-    return rounded(apply(_QUOTIENT, cast(x, FLOAT32), known(number, FLOAT32), known(1 / number, FLOAT32)), zero)
+    return rounded(apply(QUOTIENT, cast(x, FLOAT32), known(number, FLOAT32), known(1 / number, FLOAT32)), zero)
 
 
 def dequantize(codes: Value, zero: Value, scale: Value, dtype: DType = FLOAT32) -> Value:

@@ -1,0 +1,1 @@
+"""Models quantized to 8-bit integers, beside ONNX Runtime."""
