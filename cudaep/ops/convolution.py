@@ -6,16 +6,13 @@ from cudaep import dtypes
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, matmul, reduce, require, require_alike, retype, widen
+from cudaep.ir.compute import apply, matmul, require, require_alike
 from cudaep.ir.fold import known
 from cudaep.ir.values import Conv, Value
+from cudaep.ops.integer_windows import convolve_dequantized
 from cudaep.ops.registry import operator
 from cudaep.ops.windows import Windows, windows
-from cudaep.plan.sizes import concrete, hints, product, round_up, same, same_shape
-
-# For fewer channels a group, cuDNN either joins groups with zeros between them, which spreads a NaN from one to its
-# neighbours, or takes an engine that is twenty times slower.
-NARROW_GROUP = 16
+from cudaep.plan.sizes import hints, product, round_up, same, same_shape
 
 
 def check_filters(
@@ -57,10 +54,10 @@ def conv(
 ) -> Value:
     check_filters(x, w, bias, kernel_shape, group)
     geometry = windows(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    if (exact := convolve_dequantized(x, w, geometry, group)) is not None:
+        return with_bias(exact, bias)
     if group == 1 and _cuts_patches(x, geometry):
         return _on_patches(x, w, bias, geometry)
-    if group > 1 and w.shape[1] < NARROW_GROUP and not (x.empty or w.empty):
-        return _on_windows(x, w, bias, geometry, group)
     return with_bias(_convolve(x, w, geometry, group), bias)
 
 
@@ -80,32 +77,12 @@ def _on_patches(x: Value, w: Value, bias: Value | None, geometry: Windows) -> Va
     return channels_first(result)
 
 
-def _on_windows(x: Value, w: Value, bias: Value | None, geometry: Windows, group: int) -> Value:
-    """As a reduction over [batch, *positions; *taps, a group's channels; groups, a group's filters].
-
-    With the filters innermost, as the result has them, a thread reads a vector of weights at once.
-    """
-    zero, spatial = known(0, x.dtype), x.rank - 2
-    slid = geometry.slide(geometry.padded(x, zero), zero)
-    channels, filters = concrete(w.shape[1]), w.shape[0] // group
-    shape = (x.shape[0], *geometry.counts, *geometry.kernel, channels, group, filters)
-    values = views.view(
-        slid, shape, [(0, 1), *((axis, 1) for axis in range(2, slid.rank)), (1, 1), (1, channels), None]
-    )
-    weights = views.reshape(views.laid_out(views.permute(w, [*range(2, x.rank), 1, 0])), shape[1 + spatial :])
-    total = reduce(fn.ADD, apply(fn.MULTIPLY, widen(values), widen(weights)), range(1 + spatial, len(shape) - 2))
-    if bias is not None:
-        total = apply(fn.ADD, total, widen(views.reshape(bias, (group, filters))))
-    result = views.reshape(retype(total, x.dtype), (x.shape[0], *geometry.counts, w.shape[0]))
-    return channels_first(result)
-
-
 def _convolve(x: Value, w: Value, geometry: Windows, group: int) -> Value:
     shape = (x.shape[0], w.shape[0], *geometry.counts)
     if x.empty or w.empty:
         return views.full(shape, 0, x.dtype)
-    if group == 1 and x.shape[1] < 8:
-        # cuDNN's tensor-core kernels want 4 or 8 channels, and would otherwise pad on every run.
+    if group == 1 and 1 < x.shape[1] < 8:
+        # Tensor-core kernels want 4 or 8 channels, and would otherwise pad on every run.
         extra = round_up(x.shape[1], 4) - x.shape[1]
         x, w = (views.pad(operand, 1, 0, extra, known(0, x.dtype)) for operand in (x, w))
     return Conv(x.dtype, shape, (x, w), geometry.before, geometry.after, geometry.strides, geometry.dilations)
