@@ -66,6 +66,10 @@ class Handle(opened.Observed, Generic[E]):
             raise Error(f"the {self._noun} is closed. Open a new one.")
         return self._engine
 
+    def _awake(self) -> E:
+        """Within a turn, for a call that runs the model."""
+        return self._open()
+
     def close(self) -> None:
         """Give back all device memory. Arrays that were returned stay valid."""
         if not process.forked:
