@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from cudaep.dtypes import Array, DType
-from cudaep.errors import UnsupportedError
+from cudaep.dtypes import Array, DType, unpack
 
 
 class Source(Protocol):
@@ -54,14 +53,13 @@ class Stored:
 
 @dataclass(frozen=True)
 class PackedSource:
-    """Of a tensor of 4-bit integers, which lie two to a byte, the first in the low bits."""
+    """Of a tensor of 2, 4 or 6 bits an element. Read as a source, it has a byte for each."""
 
     packed: Stored
+    dtype: DType
 
     def read_into(self, target: memoryview, position: int) -> None:
-        raise UnsupportedError(
-            f"tensor {self.packed.name!r} holds 4-bit integers, which cudaep cannot read as numbers."
-        )
+        target[:] = unpack(self.packed.read(), self.dtype, position + len(target))[position:].tobytes()
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from cudaep.dtypes import UINT8, DType
+from cudaep.dtypes import UINT8, DType, bits
 from cudaep.errors import ModelError, UnsupportedError
 from cudaep.graph.external import DataFiles
 from cudaep.graph.model import MemorySource, PackedSource, Source, Stored
 from cudaep.graph.wire import EMBEDDED
-
-# Their elements are not a whole, fixed number of bytes, so `Stored` cannot describe where they lie.
-_IRREGULAR = frozenset(
-    code for name, code in onnx.TensorProto.DataType.items() if re.fullmatch(r"STRING|U?INT2|FLOAT[46]E.*", name)
-)
-_NIBBLES = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,15 +49,14 @@ class TensorReader:
             raise ModelError(f"its element type, {tensor.data_type}, is not one that onnx {onnx.__version__} knows.")
         if min(shape, default=0) < 0:
             raise ModelError(f"its shape {list(shape)} has a negative dimension.")
-        nibbles = tensor.data_type in _NIBBLES
-        if tensor.data_type in _IRREGULAR:
+        if tensor.data_type == onnx.TensorProto.STRING:
             return Stored(dtype, shape, _Irregular(name, onnx.TensorProto.DataType.Name(tensor.data_type)), name=name)
-        nbytes = -(-math.prod(shape) // 2) if nibbles else math.prod(shape) * dtype.itemsize
+        nbytes = -(-math.prod(shape) * bits(dtype) // 8)
         source, offset, length = self._range(tensor, nbytes)
         if length != nbytes:
             raise ModelError(f"it has {length} bytes of data, where {dtype} of shape {list(shape)} takes {nbytes}.")
-        if nibbles:
-            return Stored(dtype, shape, PackedSource(Stored(UINT8, (nbytes,), source, offset, name)), name=name)
+        if bits(dtype) < 8:
+            return Stored(dtype, shape, PackedSource(Stored(UINT8, (nbytes,), source, offset, name), dtype), name=name)
         return Stored(dtype, shape, source, offset, name)
 
     def _range(self, tensor: onnx.TensorProto, nbytes: int) -> tuple[Source, int, int]:
@@ -88,7 +81,7 @@ class TensorReader:
 
     def _sparse(self, tensor: onnx.SparseTensorProto, name: str) -> Stored:
         values, shape = self._dense(tensor.values, name), tuple(tensor.dims)
-        if isinstance(values.source, _Irregular | PackedSource):
+        if isinstance(values.source, _Irregular):
             return replace(values, shape=shape, source=_Irregular(name, str(values.dtype)))
         indices, entries = self._dense(tensor.indices, name).read(), values.read()
         try:
@@ -107,9 +100,7 @@ def _count(text: str) -> int:
 
 
 def _typed_bytes(tensor: onnx.TensorProto) -> bytes:
-    if tensor.data_type in _NIBBLES:
-        return bytes(pair & 0xFF for pair in tensor.int32_data)
     try:
-        return onnx.numpy_helper.to_array(tensor).tobytes()
+        return onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor)).raw_data
     except ValueError as error:
         raise ModelError(f"its data does not fit the shape {list(tensor.dims)}: {error}.") from None

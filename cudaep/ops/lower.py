@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from cudaep import dtypes
 from cudaep.cancellation import checkpoint
 from cudaep.errors import InputError, ModelError, UnsupportedError
-from cudaep.graph.model import Model, Node, PackedSource, Stored, all_nodes
+from cudaep.graph.model import Model, Node, Stored, all_nodes
 from cudaep.ir import views
 from cudaep.ir.fold import NeedsHostValues
-from cudaep.ir.values import Nibbles, Value, credit
+from cudaep.ir.values import Value, credit
 from cudaep.ops import registry
 
 
@@ -46,12 +46,9 @@ class Lowering:
             raise self._misfit
         if self._host_inputs:
             raise NeedsHostValues(frozenset(self._host_inputs))
-        if missing := [info.name for info in self._model.outputs if not self._is_tensor(info.name)]:
+        if missing := [info.name for info in self._model.outputs if info.name not in self._values]:
             raise UnsupportedError(f"output {missing[0]!r} is a constant of a type that is not supported.")
         return [self._values[info.name] for info in self._model.outputs]
-
-    def _is_tensor(self, name: str) -> bool:
-        return name in self._values and not isinstance(self._values[name], Nibbles)
 
     def _lower(self, node: Node) -> Sequence[Node]:
         """Returns the nodes that take its place, if any do."""
@@ -63,7 +60,7 @@ class Lowering:
         operator = registry.find(node)
         for name in node.inputs:
             stored = self._stored.get(name)
-            if stored and stored.dtype not in dtypes.SUPPORTED and not (operator.nibbles and name in self._values):
+            if stored and stored.dtype not in dtypes.STORED:
                 raise UnsupportedError(f"it reads a constant of type {stored.dtype}, which is not supported")
         if any(name and name not in self._values for name in node.inputs):
             return ()  # it follows a node that failed
@@ -91,11 +88,7 @@ class Lowering:
 
 def lower_constant(stored: Stored) -> Value | None:
     """None for a type that no operator takes."""
-    if stored.dtype in dtypes.SUPPORTED:
-        return views.constant(stored)
-    if isinstance(stored.source, PackedSource):
-        return Nibbles(stored.dtype, stored.shape, (views.constant(stored.source.packed),), stored.dtype.name == "int4")
-    return None
+    return views.constant(stored) if stored.dtype in dtypes.STORED else None
 
 
 def lower_constants(model: Model) -> dict[str, Value]:

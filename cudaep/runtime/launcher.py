@@ -53,7 +53,7 @@ class Launcher:
             self._mailbox = self.copier.pinned(MAILBOX_BYTES)
             undo.callback(self._mailbox.release)
             self.fault = self._mailbox.array[:8].data.cast("q")  # not 0 once a kernel has met a bad index
-            self.fault[0] = 0
+            self._mailbox.array[:16] = 0  # the next word counts the random streams that kernels have started
             undo.callback(self._routes.entries.clear)
             undo.callback(self.ordering.wait)
             self.close = undo.pop_all().close

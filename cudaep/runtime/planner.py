@@ -52,7 +52,7 @@ class Planner:
         """Shapes to try the model with before any call. `expected` has the sizes of some symbols."""
         examples = []
         for info in self._model.inputs:
-            if info.dtype not in dtypes.SUPPORTED:
+            if info.dtype not in dtypes.STORED:
                 raise UnsupportedError(
                     f"input {info.name!r} is {'no tensor' if info.dtype is None else info.dtype}, "
                     "where tensors of numbers and booleans are supported."

@@ -156,8 +156,15 @@ def test_typed_fields_are_read(dtype):
     assert (read.dtype, read.shape, read.tobytes()) == (array.dtype, array.shape, array.tobytes())
 
 
-@pytest.mark.parametrize("array", [np.array(["a", "bc"], object), np.ones(5001, ml_dtypes.int4)])
-def test_strings_and_packed_types_keep_their_dtype(array):
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint2, ml_dtypes.float4_e2m1fn])
+def test_packed_types_read_as_a_byte_each(dtype):
+    array = (np.arange(5001) % 3).astype(dtype)
+    stored = open_model(adding(numpy_helper.from_array(array, "w")).SerializeToString()).model.constants["w"]
+    assert stored.read().tobytes() == array.tobytes()
+
+
+def test_strings_keep_their_dtype():
+    array = np.array(["a", "bc"], object)
     stored = open_model(adding(numpy_helper.from_array(array, "w")).SerializeToString()).model.constants["w"]
     assert (stored.dtype, stored.shape) == (array.dtype, array.shape)
     with pytest.raises(UnsupportedError, match="'w'"):
