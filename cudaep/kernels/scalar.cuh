@@ -37,6 +37,16 @@ template <class T> __device__ __forceinline__ T floored_remainder(T a, T b) {
     return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
 }
 
+template <class T> __device__ __forceinline__ T floored_mean(T sum, T count) {
+    if constexpr (is_real<T>) return sum / count;
+    else return sum / count - (sum % count < 0);
+}
+
+template <class T> __device__ __forceinline__ T log_add_exp(T a, T b) {
+    const T top = larger(a, b);
+    return top - top != 0 ? top : top + log1p(exp(-fabs(a - b)));
+}
+
 // A shift by a negative amount, or by the width or more, leaves what the sign alone would.
 template <class T> __device__ __forceinline__ T shifted_left(T a, T by) {
     return u64(by) < 8 * sizeof(T) ? T(u64(a) << by) : T(0);

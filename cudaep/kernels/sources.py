@@ -16,3 +16,9 @@ def headers() -> Mapping[str, str]:
     """All that a kernel may include, by name."""
     names = sorted(entry.name for entry in resources.files("cudaep.kernels").iterdir())
     return {name: read(name) for name in names if name.endswith(".cuh")}
+
+
+def configured(file: str, **macros: object) -> str:
+    """The text of a .cu file, behind these macros. They follow rows.cuh, whose own names they cannot disturb."""
+    lines = (f"#define {name} {int(text) if isinstance(text, bool) else text}\n" for name, text in macros.items())
+    return '#include "rows.cuh"\n' + "".join(lines) + read(file)

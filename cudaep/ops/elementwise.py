@@ -207,6 +207,46 @@ def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
     return apply(fn.WHERE, apply(fn.LESS, x, 0), apply(fn.MULTIPLY, x, alpha), x)
 
 
+@_activation("Elu")
+def exponential_linear(x: Value, *, alpha: float = 1.0) -> Value:
+    return apply(fn.WHERE, apply(fn.LESS, x, 0), apply(fn.MULTIPLY, apply(EXPM1, x), alpha), x)
+
+
+@_activation("Selu")
+def scaled_exponential_linear(
+    x: Value, *, alpha: float = 1.67326319217681885, gamma: float = 1.05070102214813232
+) -> Value:
+    return apply(fn.MULTIPLY, exponential_linear(x, alpha=alpha), gamma)
+
+
+@_activation("Celu")
+def continuous_exponential_linear(x: Value, *, alpha: float = 1.0) -> Value:
+    below = apply(fn.MULTIPLY, apply(EXPM1, apply(fn.DIVIDE, x, alpha)), alpha)
+    return apply(fn.WHERE, apply(fn.LESS, x, 0), below, x)
+
+
+@_activation("Mish")
+def mish(x: Value) -> Value:
+    return apply(fn.MULTIPLY, x, apply(fn.TANH, apply(UNARY["Softplus"], x)))
+
+
+@_activation("Swish")
+def swish(x: Value, *, alpha: float = 1.0) -> Value:
+    return apply(fn.MULTIPLY, x, apply(SIGMOID, apply(fn.MULTIPLY, x, alpha)))
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    return apply(fn.WHERE, apply(fn.LESS, alpha, x), x, 0)
+
+
+@operator("Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    real = x if x.dtype in dtypes.FLOATS else cast(x, dtypes.FLOAT64)
+    above = apply(fn.WHERE, apply(fn.LESS, lambd, real), apply(fn.SUBTRACT, real, bias), 0)
+    return cast(apply(fn.WHERE, apply(fn.LESS, real, -lambd), apply(fn.ADD, real, bias), above), x.dtype)
+
+
 def _ramp(x: Value, slope: float, offset: float) -> Value:
     return apply(fn.MINIMUM, apply(fn.RELU, apply(fn.ADD, apply(fn.MULTIPLY, x, slope), offset)), 1)
 
@@ -243,4 +283,4 @@ for _name, _form in ("Gelu", "none"), ("BiasGelu", "none"), ("FastGelu", "tanh")
 
 @_activation("QuickGelu", "com.microsoft")
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return apply(fn.MULTIPLY, x, apply(SIGMOID, apply(fn.MULTIPLY, x, alpha)))
+    return swish(x, alpha=alpha)

@@ -1,14 +1,18 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 import dataclasses
 
+from cudaep import dtypes
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import compute, views
 from cudaep.ir import functions as fn
-from cudaep.ir.compute import apply, retype, widen
+from cudaep.ir.calls import Site, call
+from cudaep.ir.compute import apply, require, retype, widen
 from cudaep.ir.values import MatMul, Value
+from cudaep.kernels import sources
 from cudaep.ops.registry import operator
-from cudaep.plan.sizes import hints
+from cudaep.plan.sizes import hints, product
+from cudaep.plan.steps import Kernel, Launch
 
 
 @operator("MatMul")
@@ -44,3 +48,22 @@ def gemm(
     if c is None or beta == 0:
         return result
     return apply(fn.ADD, result, views.broadcast(_scaled(c, beta), result.shape))
+
+
+def _eliminate(site: Site) -> list[Launch]:
+    (x,) = site.call.inputs
+    threads = 32 if x.shape[-1] <= 16 else 256
+    source = sources.configured("determinant.cu", ELEMENT=dtypes.c_name(x.dtype), THREADS=threads)
+    operands = *site.results, x.shape[-1]
+    return [Launch(Kernel("determinant", source), product(x.shape[:-2]), threads, operands, label="elimination")]
+
+
+@operator("Det")
+def determinant(x: Value) -> Value:
+    require(x, dtypes.FLOATS)
+    if x.rank < 2 or x.shape[-1] != x.shape[-2]:
+        raise InputError(f"the shape {hints(x.shape)} holds no square matrices")
+    if x.empty:
+        return views.full(x.shape[:-2], 1, x.dtype)
+    wide = widen(x)
+    return retype(call(_eliminate, [wide], [(wide.dtype, x.shape), (wide.dtype, x.shape[:-2])], seeded=1)[1], x.dtype)

@@ -10,12 +10,13 @@ from cudaep import dtypes
 from cudaep.errors import InputError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, mean, reduce, require, retype, widen
+from cudaep.ir.compute import apply, cast, mean, reduce, require, retype, widen
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Value
 from cudaep.ops.elementwise import ABS, OR
 from cudaep.ops.registry import operator
 from cudaep.ops.shape import given_axes
+from cudaep.plan.sizes import product
 
 
 def _sum(x: Value, axes: Sequence[int]) -> Value:
@@ -83,6 +84,17 @@ def _position(extreme: Function, x: Value, *, axis: int = 0, keepdims: int = 1, 
     candidates = apply(fn.WHERE, found, views.positions(x.shape, axis), int(fn.identity_of(pick, dtypes.INT64)))
     result = reduce(pick, candidates, [axis])
     return result if keepdims else views.squeeze(result, [axis])
+
+
+@operator("Hardmax")
+def hardmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
+    """Before opset 13, all axes from `axis` on count as one."""
+    axis = views.normalize_axis((1 if opset < 13 else -1) if axis is None else axis, x.rank)
+    if x.empty:
+        return x
+    rows = views.reshape(x, (*x.shape[:axis], product(x.shape[axis:]))) if opset < 13 else x
+    first = apply(fn.EQUAL, views.positions(rows.shape, axis), _position(fn.MAXIMUM, rows, axis=axis))
+    return views.reshape(cast(first, x.dtype), x.shape)
 
 
 for _name, _total in REDUCTIONS.items():

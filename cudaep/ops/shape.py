@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, ModelError
 from cudaep.graph.model import Stored
 from cudaep.ir import functions as fn
 from cudaep.ir import views
@@ -147,25 +147,6 @@ def slice_(x: Value, starts: Value, ends: Value, axes: Value | None = None, step
     return x
 
 
-@operator("Pad")
-def pad(
-    x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
-) -> Value:
-    if mode != "constant":
-        raise UnsupportedError(f"mode={mode!r}, where 'constant' is supported")
-    chosen = views.normalize_axes(given_axes(axes, range(x.rank)) or (), x.rank)
-    amounts = dims(pads, "padding")
-    if len(amounts) != 2 * len(chosen):
-        raise InputError(f"{len(amounts)} pads do not fit {len(chosen)} axes")
-    filler = known(0, x.dtype) if fill is None or fill.empty else views.reshape(fill, ())
-    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
-        length = x.shape[axis] + before + after
-        if length < 0:
-            raise InputError(f"the pads {hints(amounts)} remove more than the shape {hints(x.shape)} has")
-        x = views.narrow(views.pad(x, axis, before, after, filler), axis, 0 if before >= 0 else -before, length)
-    return x
-
-
 @operator("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: Stored | None = None) -> Value:
     filler = known(0, dtypes.FLOAT32) if value is None else views.constant(value)
@@ -190,12 +171,3 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         raise InputError(f"there is no range from {a} to {b} in steps of {c}")
     counted = cast(views.iota(math.ceil(steps)), a.dtype)
     return retype(apply(fn.ADD, apply(fn.MULTIPLY, counted, widen(delta)), widen(start)), start.dtype)
-
-
-@operator("Dropout")
-def dropout(
-    x: Value, share: Value | None = None, training: Value | None = None, *, ratio: float = 0.5, seed: int = 0
-) -> list[Value]:
-    if training is not None and contents(training, "mode").any() and (not share or contents(share, "ratio").any()):
-        raise UnsupportedError("training mode is not supported. Export the model for inference")
-    return [x, views.full(x.shape, True, dtypes.BOOL)]

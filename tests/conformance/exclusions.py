@@ -27,6 +27,10 @@ EXCLUSIONS = [
         "cast(like)?_FLOAT(16)?_to_U?INT[24](_expanded)?",
         "Out of range, the cast is undefined. cudaep wraps, and the case expects what the installed ml_dtypes does.",
     ),
+    Exclusion(
+        "training_dropout(_default)?(_mask)?|bernoulli.*",
+        "The case expects NumPy's own random bits, where the specification leaves the generator open.",
+    ),
     Refused("(string_|strnorm|regex_full_match|equal_string).*", "Strings are not supported.", "object|string|no such"),
     Refused("ai_onnx_ml_.*", "The domain of classical machine learning is not supported.", "object|no such operator"),
     Refused(

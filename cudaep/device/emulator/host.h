@@ -49,6 +49,12 @@ template <class T> inline T shuffle_xor(T value, int lane_mask) {
 // A fiber runs until it meets a barrier or a shuffle, so nothing can come between the read and the write.
 inline unsigned atomicAdd(unsigned* target, unsigned amount) { return (*target += amount) - amount; }
 
+template <class T> inline T atomicMax(T* target, T value) {
+    const T old = *target;
+    *target = value > old ? value : old;
+    return old;
+}
+
 inline bool arrives_last(unsigned* counter, unsigned count) { return !(*counter = (*counter + 1) % count); }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }

@@ -1,0 +1,86 @@
+"""Sorting, and the largest of a row."""
+
+from cudaep import dtypes
+from cudaep.dtypes import DType
+from cudaep.errors import InputError, UnsupportedError
+from cudaep.ir import views
+from cudaep.ir.calls import Site, call
+from cudaep.ir.compute import require
+from cudaep.ir.fold import dims
+from cudaep.ir.values import Value
+from cudaep.kernels import sources
+from cudaep.ops.registry import operator
+from cudaep.plan.sizes import Dim, ceil_div, hint, minimum, product, same
+from cudaep.plan.steps import Address, Kernel, Launch, Scratch
+
+THREADS = 256
+TILE = 2048  # entries that a block sorts in shared memory
+LONGEST_ROW = 2**31
+
+
+def _covering(size: Dim) -> int:
+    """A power of two, up to a tile. Sizes that vary have few to choose from, since each choice is a plan."""
+    if isinstance(size, int):
+        return min(1 << (size - 1).bit_length(), TILE)
+    return next((bound for bound in (16, 256) if size <= bound), TILE)
+
+
+def sort_steps(
+    dtype: DType, source: Address, values: Address, positions: Address, rows: Dim, length: Dim, k: Dim, descending: bool
+) -> list[Launch]:
+    """From [rows, length] to the first [rows, k] elements in order, and their int64 positions."""
+    if length > LONGEST_ROW:
+        raise UnsupportedError(f"{hint(length)} elements must be sorted, where {LONGEST_ROW} are the most")
+    span, key_bytes = _covering(length), max(dtype.itemsize, 4)
+    tile = max(span, 2 * THREADS)
+
+    def kernel(name: str, **macros: int) -> Kernel:
+        types = {"ELEMENT": dtypes.c_name(dtype), "KEY": f"u{8 * key_bytes}"}
+        return Kernel(name, sources.configured("sort.cu", **types, DESCENDING=descending, THREADS=THREADS, **macros))
+
+    def entries(span: int) -> Dim:
+        return rows * ceil_div(length, span) * minimum(k, span)
+
+    def runs_of(span: int) -> Address:
+        return Address(Scratch(entries(span) * 2 * key_bytes if length > span else 0))
+
+    runs = runs_of(span)
+    tiles = kernel("sort_tiles", TILE=tile, SPAN=span, KEPT=min(_covering(k), span))
+    blocks = ceil_div(rows * ceil_div(length, span), tile // span)
+    steps = [Launch(tiles, blocks, THREADS, (source, values, positions, runs, rows, length, k), label="sort")]
+    while length > span:
+        ways = 32 if k <= TILE else 8
+        merged = runs_of(span * ways)
+        operands = source, values, positions, merged, rows, length, k, runs, span
+        blocks = ceil_div(entries(span) * ways, THREADS)
+        steps.append(Launch(kernel("merge_runs", WAYS=ways), blocks, THREADS, operands, label="merge sorted runs"))
+        runs, span = merged, span * ways
+    return steps
+
+
+def _steps(site: Site, k: Dim, descending: bool) -> list[Launch]:
+    (x,), (values, positions) = site.call.inputs, site.results
+    return sort_steps(x.dtype, site.inputs[0], values, positions, product(x.shape[:-1]), x.shape[-1], k, descending)
+
+
+def sort(x: Value, axis: int, descending: bool = False, k: Dim | None = None) -> list[Value]:
+    """The elements in order along `axis`, or the first `k`, and their positions. It is stable, and NaN is largest."""
+    require(x, dtypes.SUPPORTED)
+    order = [*range(axis), *range(axis + 1, x.rank), axis]
+    rows, k = views.permute(x, order), x.shape[axis] if k is None else k
+    results = [(dtype, (*rows.shape[:-1], k)) for dtype in (x.dtype, dtypes.INT64)]
+    if x.empty or same(k, 0):
+        found = [views.full(shape, 0, dtype) for dtype, shape in results]
+    else:
+        found = call(_steps, [rows], results, k, descending)
+    return [views.permute(result, [order.index(i) for i in range(x.rank)]) for result in found]
+
+
+@operator("TopK")
+def top(x: Value, count: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    axis, counts = views.normalize_axis(axis, x.rank), dims(count, "count")
+    if len(counts) != 1 or not 0 <= counts[0] <= x.shape[axis]:
+        raise InputError(
+            f"k is {list(map(hint, counts))}, where one number from 0 to {hint(x.shape[axis])} is accepted"
+        )
+    return sort(x, axis, bool(largest), counts[0] if counts[0] > 0 else 0)
