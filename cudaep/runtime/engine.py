@@ -40,7 +40,7 @@ class Engine:
         self._pinned = pinned_pool(device)
         self._loader = Loader(device, self._account, options)
         with self._loader.opening(model.stored), ExitStack() as undo:
-            self._planner = Planner(model, device.traits, options.allow_tf32)
+            self._planner = Planner(model, device.traits, options.allow_tf32, self._loader.packing(model))
             launcher = Launcher(device, self._account, self._loader, options, self._planner.faults, metrics)
             self._launcher, self._holder = launcher, launcher.holder
             undo.callback(launcher.close)

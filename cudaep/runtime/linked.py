@@ -91,7 +91,8 @@ class Linked:
                 tape.register(operand)
         checkpoint()
         self.arithmetic = tape.finish()
-        self._bases, self.uses = bases, uses_of(self._steps)
+        self.uses = uses_of(self._steps)
+        self._bases = [bases[use.reading] for use in self.uses]
         self._binding: Binding | None = None
         self._program: Program | None = None
         self._placed: tuple[Registers, Registers]  # the registers that follow the placement, and their values
@@ -127,7 +128,7 @@ class Linked:
         """As the holder's, for this plan's weights. While a large model first loads, the steps are made ready too."""
         long = not self._holder.placement.places and sum(use.weight.nbytes for use in self.uses) >= LEAST_MODEL_BYTES
         with meanwhile(self._prepare) if long else nullcontext():
-            self._holder.admit(self.uses, *reserves)
+            self.uses = self._holder.loader.settle(self.uses, lambda uses: self._holder.admit(uses, *reserves))
 
     def _prepare(self) -> None:
         """Compiles or loads the kernels, and starts the libraries that the steps call."""
@@ -140,7 +141,8 @@ class Linked:
             self._binding = self._program = None
             self.admit()
             binding = Binding(self._device, self._holder, self._steps, self.uses, self._tape.register)
-            givens = binding.givens | {self._bases[reading]: at for reading, at in binding.addresses.items()}
+            addresses = (binding.addresses[use.reading] for use in self.uses)
+            givens = binding.givens | dict(zip(self._bases, addresses, strict=True))
             self._placed = np.array(list(map(self._tape.register, givens))), np.array(list(givens.values()), np.int64)
             self._binding = binding
         return self._binding

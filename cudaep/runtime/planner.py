@@ -21,7 +21,7 @@ from cudaep.plan.faults import Faults
 from cudaep.plan.placement import place
 from cudaep.plan.plan import SCRATCH, Plan
 from cudaep.plan.sizes import LARGEST, Size, Trace
-from cudaep.plan.steps import Address
+from cudaep.plan.steps import Address, Step
 from cudaep.plan.traits import Traits
 from cudaep.runtime.feeds import shared_name
 from cudaep.schedule.schedule import schedule
@@ -43,7 +43,10 @@ def _symbol(info: TensorInfo, axis: int) -> str:
 
 
 class Planner:
-    def __init__(self, model: Model, traits: Traits, tf32: bool) -> None:
+    def __init__(
+        self, model: Model, traits: Traits, tf32: bool, pack: Callable[[list[Step]], list[Step]] = list
+    ) -> None:
+        self._pack = pack
         self.faults = Faults()
         self._model, self._traits, self._tf32 = model, traits, tf32
         self._constants = lower_constants(model)
@@ -155,6 +158,7 @@ class Planner:
         outputs = fuse(outputs, self._traits)
         steps, in_place, updated = schedule(outputs, input_names, self._traits, self._tf32, self.faults)
         checkpoint()
+        steps = self._pack(steps)
         offsets, scratch_bytes = place(steps, in_place)
         homes = {buffer: Address(SCRATCH, offset) for buffer, offset in offsets.items()}
         homes |= {buffer: Address(output) for buffer, output in in_place.items()}
