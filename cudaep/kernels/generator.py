@@ -283,9 +283,9 @@ def _as_bits(job: Generated) -> Generated:
     return Generated(root, job.shape, replace(job.out, dtype=root.dtype))
 
 
-def generate(job: Generated, label: str) -> Launch:
-    job = _as_bits(job)
-    parameters = Parameters("a")
+def generate(job: Generated, label: str, parameters: Parameters | None = None) -> Launch:
+    given, job = job, _as_bits(job)
+    parameters = parameters or Parameters("a")
     writer = _Writer(job, parameters)
     writer.write(job.root, job.out)
     tiling = writer.tiling
@@ -293,4 +293,4 @@ def generate(job: Generated, label: str) -> Launch:
     head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(parameters.declarations)}) {{'
     source = "\n".join(['#include "rows.cuh"', head, *writer.lines, "}"])
     blocks = ceil_div(tiling.rows, tiling.teams)
-    return Launch(Kernel(name, source), blocks, threads, tuple(parameters.operands), label=label)
+    return Launch(Kernel(name, source), blocks, threads, tuple(parameters.operands), label=label, job=given)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from cudaep.ir.calls import Call, Result
+from cudaep.ir.integer import IntegerProduct, Kept
 from cudaep.ir.values import (
     Attention,
     Concat,
@@ -65,7 +66,8 @@ def _order_below(value: View | Reshape, order: Order | None) -> Order | None:
 def _wanted_order(consumer: Value, operand: Value) -> Order | None:
     if isinstance(consumer, Conv) and operand.rank > 1:
         return channels_last(operand.rank)
-    return row_major(operand.rank) if isinstance(consumer, Attention | Call) or operand is consumer.inputs[0] else None
+    dense = isinstance(consumer, Attention | Call | IntegerProduct) or operand is consumer.inputs[0]
+    return row_major(operand.rank) if dense else None
 
 
 def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]:
@@ -92,7 +94,7 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
             or is_weight(value)
         ):
             continue
-        if isinstance(value, Product | Attention | Call):
+        if isinstance(value, Product | IntegerProduct | Attention | Call):
             for operand in value.inputs:
                 want(operand, _wanted_order(value, operand))
             continue
@@ -104,6 +106,7 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
             if (
                 group is None
                 or value in wanted
+                or isinstance(value, Kept)
                 or group.operands > MOST_OPERANDS
                 or (value in follows_reduction and through is not None)
                 or (isinstance(value, Reduce) and not group.admits(value))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cudaep.cancellation import checkpoint
 from cudaep.ir.calls import Result
+from cudaep.ir.integer import IntegerProduct
 from cudaep.ir.values import Attention, Concat, Conv, MatMul, Present, Value, in_order
 from cudaep.kernels.expression import Load
 from cudaep.plan.faults import Faults
@@ -14,9 +15,11 @@ from cudaep.plan.steps import Given, Scratch, Step
 from cudaep.plan.traits import Traits
 from cudaep.schedule.attention import Attentions
 from cudaep.schedule.calls import Calls
+from cudaep.schedule.convolution import Convolutions
 from cudaep.schedule.groups import find_groups
+from cudaep.schedule.integer import IntegerProducts
 from cudaep.schedule.linear import Linear, add_variants
-from cudaep.schedule.products import emit_conv, emit_matmul
+from cudaep.schedule.products import emit_matmul
 from cudaep.schedule.tensors import Tensors, dense_load
 from cudaep.schedule.updates import emit_append, find_updates
 
@@ -32,6 +35,8 @@ def schedule(
     updates = find_updates(values, outputs)
     attentions = Attentions(tensors, traits, tf32, faults, updates.values())
     calls = Calls(tensors, traits, faults)
+    integers = IntegerProducts(tensors, traits)
+    convolutions = Convolutions(tensors, traits, tf32)
     for value in values:
         checkpoint()
         if value in updates and isinstance(value, Concat):
@@ -40,8 +45,10 @@ def schedule(
             tensors.run(groups[value])
         elif isinstance(value, MatMul):
             linears += emit_matmul(tensors, value, traits, tf32)
+        elif isinstance(value, IntegerProduct):
+            integers.emit(value)
         elif isinstance(value, Conv):
-            emit_conv(tensors, value, tf32)
+            convolutions.emit(value)
         elif isinstance(value, Attention | Present):
             attentions.emit(value)
         elif isinstance(value, Result) and not value.empty:
@@ -59,4 +66,6 @@ def schedule(
                 in_place[found.buffer] = output_buffer(index)
                 continue
         tensors.copy(value, out, "an output is dense and its own")
+    integers.finish(in_place)
+    convolutions.take_in_readers(in_place)
     return add_variants(tensors.steps, linears, tensors.generated, in_place, traits), in_place, updated
