@@ -6,7 +6,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
-from cudaep.dtypes import BFLOAT16, SUPPORTED
+from cudaep.dtypes import STORED
 from cudaep.errors import Error, InputError
 
 cdef extern from "Python.h":
@@ -32,7 +32,18 @@ cdef const char* USED_VERSIONED = "used_dltensor_versioned"
 cdef const char* EXCHANGE = "dlpack_exchange_api"
 
 KINDS = {"i": 0, "u": 1, "f": 2, "b": 6}
-cdef dict CODES = {dtype: 4 if dtype == BFLOAT16 else KINDS[dtype.kind] for dtype in SUPPORTED}
+NAMED = {
+    "bfloat16": 4,
+    "float8_e4m3fn": 10,
+    "float8_e4m3fnuz": 11,
+    "float8_e5m2": 12,
+    "float8_e5m2fnuz": 13,
+    "float8_e8m0fnu": 14,
+}
+# DLPack packs narrower types, which here take a byte each.
+cdef dict CODES = {
+    dtype: NAMED.get(dtype.name) or KINDS[dtype.kind] for dtype in STORED if dtype.name in NAMED or dtype.isbuiltin == 1
+}
 cdef list DTYPES = [None] * (1 << 12)  # by code and bits
 for supported, its_code in CODES.items():
     DTYPES[its_code << 8 | 8 * supported.itemsize] = supported
@@ -75,6 +86,8 @@ cdef class Borrowed:
             return self.read_versioned()
         self.legacy = <Legacy*>PyCapsule_GetPointer(exported, LEGACY)
         PyCapsule_SetName(exported, USED_LEGACY)
+        # This older structure cannot say so.
+        self.read_only = type(array).__module__.partition(".")[0] in ("jax", "jaxlib")
         return self.read(&self.legacy.tensor)
 
     cdef int read_versioned(self) except -1:
@@ -92,7 +105,7 @@ cdef class Borrowed:
         if self.dtype is None or tensor.lanes != 1:
             raise InputError(
                 f"The array's element type (DLPack code {tensor.code}, {tensor.bits * tensor.lanes} bits) is not "
-                "supported. Convert it to a boolean, an integer, bfloat16, float16, float32 or float64."
+                "supported. Convert it to a boolean, an integer, or a float of 8 to 64 bits."
             )
         for axis in reversed(range(tensor.ndim)):
             if tensor.strides != NULL and tensor.shape[axis] != 1 and tensor.strides[axis] != count:
@@ -131,6 +144,8 @@ cdef class Borrower:
 
     cdef Borrowed borrow(self, array):
         """None if it has no DLPack."""
+        if type(array) is Borrowed:
+            return array
         if type(array) is not self.kind:
             self.exchange = exchange_of(type(array))
             self.is_negated = getattr(type(array), "is_neg", None)
@@ -212,6 +227,8 @@ cdef int describe(Tensor* tensor, int64_t* sizes, uintptr_t address, tuple shape
     tensor.data = <void*>address
     tensor.device_type, tensor.device_id = device
     tensor.ndim = len(shape)
+    if dtype not in CODES:
+        raise BufferError(f"DLPack cannot describe {dtype} with a byte for each element. Copy the array to the host.")
     tensor.code = CODES[dtype]
     tensor.bits = 8 * dtype.itemsize
     tensor.lanes = 1
@@ -247,3 +264,14 @@ def capsule(owner, uintptr_t address, shape, dtype, device, bint versioned):
         raise
     Py_INCREF(owner)
     return result
+
+
+def view(owner, uintptr_t address, shape, dtype, device):
+    """A dense array at an address, which sessions take as it is. Calls with it wait for the default stream."""
+    cdef Borrowed borrowed = Borrowed.__new__(Borrowed)
+    exported = capsule(owner, address, shape, dtype, device, True)
+    borrowed.versioned = <Versioned*>PyCapsule_GetPointer(exported, VERSIONED)
+    PyCapsule_SetName(exported, USED_VERSIONED)
+    borrowed.read_versioned()
+    borrowed.producer_stream = 0
+    return borrowed

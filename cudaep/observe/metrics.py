@@ -22,6 +22,8 @@ class Metrics:
     mapped_bytes: int = 0
     disk_bytes: int = 0
     ring_bytes: int = 0
+    packed_bytes: int = 0
+    compression_ratio: float = 1.0
     pinned_weight_bytes: int = 0
     byte_hit_rate: float = 1.0
     evicted_bytes: int = 0

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import cudaep
+import cudaep.onnxruntime
 from cudaep.runtime.route import IN_PLACE_BYTES
-from tests.models import draw
+from tests.models import draw, model
 from tests.runtime.cases import DOUBLE, DOUBLE_2D, address, ramp
 
 pytestmark = pytest.mark.gpu
@@ -155,3 +156,79 @@ def test_torch_works_in_another_thread_during_captures(torch, session):
             stop.set()
         other.result()
     assert s.metrics().captures == 100
+
+
+@pytest.fixture
+def jax(device, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("this JAX has no CUDA")
+    return jax
+
+
+def slowly(jax, value, x):
+    """`x + value`, after products that keep the GPU busy for a while."""
+
+    def compute(value, x):
+        ones = jax.numpy.full((4096, 4096), 1 + 0 * value)
+        return x + value * jax.lax.fori_loop(0, 200, lambda _, a: a @ a / 4096, ones)[0, 0]
+
+    return jax.jit(compute)(np.float32(value), x)
+
+
+@COUNTS
+def test_jax_both_ways_without_a_copy(jax, session, count):
+    s, kept = session(DOUBLE), []
+    for call in range(3):
+        y = s.run({"x": jax.numpy.asarray(ramp(count, call))})["y"]
+        kept.append(jax.dlpack.from_dlpack(y))
+        assert kept[-1].unsafe_buffer_pointer() == address(y)
+    assert all(np.array_equal(taken, 2 * ramp(count, call)) for call, taken in enumerate(kept))
+    assert s.metrics().htod_bytes == 0
+
+
+def test_jax_arrays_are_never_written(jax, session):
+    x = jax.numpy.ones(5)
+    with pytest.raises(cudaep.InputError, match="read-only"):
+        session(DOUBLE).run({"x": x}, out={"y": jax.numpy.zeros(5)})
+
+
+def test_jax_bfloat16_on_the_device_and_the_host(jax, session):
+    s, x = session("(bfloat16[N] x) => (y) { y = Add(x, x) }"), jax.numpy.arange(3, dtype="bfloat16")
+    assert jax.dlpack.from_dlpack(s.run({"x": x})["y"]).tolist() == [0, 2, 4]
+    assert s.run({"x": jax.device_put(x, jax.devices("cpu")[0])})["y"].tolist() == [0, 2, 4]
+
+
+def test_a_slow_jax_producer_and_a_slow_jax_consumer(jax, cupy, session):
+    s, zeros, side = session(DOUBLE), jax.numpy.zeros(5), cupy.cuda.Stream(non_blocking=True)
+    s.warm_up({"x": zeros})
+    for value, stream in enumerate((None, side, side), 1):
+        y = jax.dlpack.from_dlpack(s.run({"x": slowly(jax, value, zeros)}, stream=stream)["y"])
+        total = slowly(jax, 10, y)
+        del y
+        for _ in range(3):  # any of these might be given the memory that JAX has yet to read
+            s.run({"x": zeros}, stream=stream)
+        assert total.tolist() == [2 * value + 10] * 5
+
+
+def test_raw_torch_pointers_through_an_io_binding(torch):
+    session, side = cudaep.onnxruntime.InferenceSession(model(DOUBLE).SerializeToString()), torch.cuda.Stream()
+    binding = session.io_binding()
+    for value, stream in enumerate((torch.cuda.default_stream(), side) * 2, 1):
+        with torch.cuda.stream(stream):
+            x, y = torch.zeros(5, device="cuda"), torch.empty(5, device="cuda")
+            torch.cuda._sleep(SLOW_CYCLES // 10)
+            x.fill_(value)
+            binding.bind_input("x", "cuda", 0, np.float32, x.shape, x.data_ptr())
+            binding.bind_output("y", "cuda", 0, np.float32, y.shape, y.data_ptr())
+            if stream is side:
+                binding.synchronize_inputs()
+            session.run_with_iobinding(binding)
+            assert y.tolist() == torch.from_dlpack(binding.get_outputs()[0]).tolist() == [2 * value] * 5
+
+
+def test_float8_passes_to_and_from_torch(torch, session):
+    x = torch.tensor([0.5, -2, 448], device="cuda").to(torch.float8_e4m3fn)
+    y = torch.from_dlpack(session("(float8e4m3fn[N] x) => (y) { y = Identity(x) }").run({"x": x})["y"])
+    assert y.dtype == x.dtype and y.float().tolist() == [0.5, -2, 448]

@@ -1,0 +1,144 @@
+"""What `cudaep.onnxruntime` and DLPack each add to a call: `python -m benchmarks.overhead`.
+
+Each row times two ways to make the same call of one tiny model, in alternating rounds, and gives the difference of
+their medians. It exits with 1 if a row misses the target.
+"""
+
+import argparse
+import importlib
+import importlib.util
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx.parser
+
+import cudaep
+import cudaep.onnxruntime as ort
+from cudaep.device.dlpack import view
+
+TARGET_MICROSECONDS = 10
+MODEL = '<ir_version: 10, opset_import: ["" : 21]> double (float[N] x) => (float[N] y) { y = Add(x, x) }'
+X = np.arange(1024, dtype=np.float32)
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """`read` gives what `call` returned, as a NumPy array."""
+
+    name: str
+    plain: Call
+    call: Call
+    read: Callable[[Any], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    plain_microseconds: float
+    added_microseconds: float
+    captures: int
+    fallbacks: int
+
+
+def prepared(array: cudaep.DeviceArray) -> Any:
+    """It needs no exchange."""
+    return view(array, array.address, array.shape, array.dtype, array.__dlpack_device__())
+
+
+def pairs(layer: ort.InferenceSession, session: cudaep.Session) -> Iterator[Pair]:
+    x, y = cudaep.DeviceArray.from_numpy(X), cudaep.DeviceArray.from_numpy(0 * X)
+    feed, ready, out = {"x": X}, {"x": prepared(x)}, {"y": prepared(y)}
+
+    def into_out() -> Any:
+        return session.run(ready, out=out)
+
+    def into_new() -> Any:
+        return session.run(ready)
+
+    def run_bound(rebind: bool) -> Call:
+        binding, target = layer.io_binding(), cudaep.DeviceArray.from_numpy(0 * X)
+        source_address, target_address, bound = x.address, target.address, False
+
+        def call() -> Any:
+            nonlocal bound
+            if rebind or not bound:
+                binding.bind_input("x", "cuda", 0, np.float32, X.shape, source_address)
+                binding.bind_output("y", "cuda", 0, np.float32, X.shape, target_address)
+                bound = True
+            layer.run_with_iobinding(binding)
+            return target
+
+        return call
+
+    numpy = cudaep.DeviceArray.numpy
+    yield Pair("layer: run", lambda: session.run(feed), lambda: layer.run(None, feed), lambda arrays: arrays[0])
+    yield Pair("layer: run_with_iobinding", into_out, run_bound(False), numpy)
+    yield Pair("layer: the same, binding both arrays", into_out, run_bound(True), numpy)
+
+    def through_dlpack(name: str, take: Callable[[Any], Any], read: Callable[[Any], Any]) -> Iterator[Pair]:
+        source, target = take(x), take(cudaep.DeviceArray.from_numpy(0 * X))
+        inputs, targets = {"x": source}, {"y": target}
+        if name != "JAX":  # whose arrays cannot be written
+            yield Pair(f"{name}: input and out", into_out, lambda: session.run(inputs, out=targets)["y"], read)
+        yield Pair(f"{name}: input", into_new, lambda: session.run(inputs)["y"], numpy)
+        yield Pair(f"{name}: input, and from_dlpack", into_new, lambda: take(session.run(inputs)["y"]), read)
+
+    yield from through_dlpack("DeviceArray", lambda array: array, numpy)
+    libraries = {
+        "torch": ("PyTorch", "torch", lambda tensor: tensor.cpu().numpy()),
+        "cupy": ("CuPy", "cupy", lambda array: array.get()),
+        "jax": ("JAX", "jax.dlpack", np.asarray),
+    }
+    for package, (name, module, read) in libraries.items():
+        if session._holder._device.name != "emulator" and importlib.util.find_spec(package):
+            yield from through_dlpack(name, importlib.import_module(module).from_dlpack, read)
+
+
+def microseconds(call: Call, calls: int) -> float:
+    started = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - started) / calls * 1e6
+
+
+def measure(pair: Pair, session: cudaep.Session, rounds: int, calls: int) -> Row:
+    before = session.metrics()
+    times = [[microseconds(call, calls) for call in (pair.plain, pair.call)] for _ in range(1 + rounds)]
+    np.testing.assert_array_equal(pair.read(pair.call()), 2 * X, pair.name)
+    plain, other = map(statistics.median, zip(*times[1:], strict=True))
+    after = session.metrics()
+    return Row(pair.name, plain, other - plain, after.captures - before.captures, after.fallbacks - before.fallbacks)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--calls", type=int, default=300, help="in a round")
+    parser.add_argument("--json", type=Path, help="a file for the rows")
+    arguments = parser.parse_args()
+    layer = ort.InferenceSession(onnx.parser.parse_model(MODEL).SerializeToString())
+    assert layer.cudaep_session is not None
+    print(layer.cudaep_session.explain().splitlines()[0])
+    print(f"{'':40}{'plain, µs':>10}{'added, µs':>11}{'captures':>10}{'fallbacks':>11}")
+    rows = []
+    for pair in pairs(layer, layer.cudaep_session):
+        rows.append(row := measure(pair, layer.cudaep_session, arguments.rounds, arguments.calls))
+        verdict = "" if row.added_microseconds < TARGET_MICROSECONDS else f"  misses {TARGET_MICROSECONDS} µs"
+        figures = f"{row.plain_microseconds:10.1f}{row.added_microseconds:11.1f}{row.captures:10}{row.fallbacks:11}"
+        print(f"{row.name:40}{figures}{verdict}", flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(list(map(asdict, rows)), indent=1))
+    return any(row.added_microseconds >= TARGET_MICROSECONDS for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
