@@ -43,7 +43,7 @@ class Engine:
         self._account = account = governor_for(device).account(options.limit_bytes(device.memory_info()[1]))
         self._loader = Loader(device, account, options)
         with self._loader.opening(model.constants.values()), ExitStack() as undo:
-            planner = Planner(model, device.traits, options.allow_tf32)
+            planner = Planner(model, device.traits, options.allow_tf32, self._loader.packing(model))
             self._layout = layout = StepPlanner(planner, decoder, context, device.traits, device.granule)
             if options.capture == "required" and not layout.ragged:
                 raise CaptureError(f"Steps cannot be captured, since {_GROWING}. Pass capture='preferred'.")

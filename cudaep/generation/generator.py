@@ -72,7 +72,7 @@ class Generator(Handle["Engine"]):
 
     def _advance(self, batch: list["Sequence"]) -> None:
         with self._turn():
-            self._open().loop.advance(batch)
+            self._awake().loop.advance(batch)
 
     def generate(self, token_ids: Any, max_new_tokens: int = 64, **settings: Any) -> Completion:
         """An iterator of the next token ids, or of pieces of text if it is given text. Greedy by default.

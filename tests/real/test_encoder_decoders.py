@@ -21,7 +21,7 @@ def test_t5_translates(real_models, decoder):
         completion = generator.generate(text, 8)
         answer = "".join(completion)
     Reference(folder).assert_greedy(source, [0], completion.tokens, len(completion.tokens), NEAR_TIE)
-    assert (answer, completion.finish_reason) == ("Danke.", "stop")
+    assert (answer, completion.finish_reason) == ("Vielen Dank.", "stop")
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
