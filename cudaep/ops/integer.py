@@ -1,6 +1,7 @@
 """Products of quantized operands, ONNX's and com.microsoft's. The sums are exact, and are scaled afterwards."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from cudaep import dtypes
 from cudaep.dtypes import FLOAT32, INT32
@@ -16,6 +17,7 @@ from cudaep.ops.convolution import check_filters, with_bias
 from cudaep.ops.integer_windows import convolve_codes, per_feature
 from cudaep.ops.quantization import along, quantized_to_range, scalar, zero_point
 from cudaep.ops.registry import operator
+from cudaep.ops.variants import attributes_of, from_channels_last, to_channels_last
 from cudaep.ops.windows import windows
 from cudaep.plan.sizes import hints
 
@@ -29,7 +31,7 @@ def _per_line(parameter: Value, matrix: Value, axis: int, role: str) -> Value:
     return views.compact(views.broadcast(parameter, matrix.shape))
 
 
-def operand(codes: Value, scale: Value | None, zero: Value | None, axis: int) -> Affine:
+def _operand(codes: Value, scale: Value | None, zero: Value | None, axis: int) -> Affine:
     """The left operand of a product with `axis` -2, and the right one with -1."""
     if codes.rank < 2:  # a vector is one row, or one column
         return Affine(codes, scalar(zero_point(zero, codes.dtype), "zero point"), scalar(scale or _ONE, "scale"))
@@ -57,17 +59,9 @@ def _requantized(sums: Value, a_scale: Value, b_scale: Value, scale: Value, zero
     return rounded(rescaled(sums, factor), scalar(zero, "output's zero point"))
 
 
-def real_product(a: Affine, b: Affine, bias: Value | None) -> Value:
-    require(b.scale, dtypes.FLOATS)
-    result = rescaled(*_sums(a, b))
-    if bias is not None:
-        result = apply(fn.ADD, result, views.broadcast(retype(bias, FLOAT32), result.shape))
-    return retype(result, b.scale.dtype)
-
-
 @operator("MatMulInteger")
 def matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return _sums(operand(a, None, a_zero, -2), operand(b, None, b_zero, -1))[0]
+    return _sums(_operand(a, None, a_zero, -2), _operand(b, None, b_zero, -1))[0]
 
 
 @operator("MatMulInteger16", "com.microsoft")
@@ -82,7 +76,7 @@ def matmul_integer_16(a: Value, b: Value) -> Value:
 def quantized_matmul(
     a: Value, a_scale: Value, a_zero: Value, b: Value, b_scale: Value, b_zero: Value, scale: Value, zero: Value
 ) -> Value:
-    left, right = operand(a, a_scale, a_zero, -2), operand(b, b_scale, b_zero, -1)
+    left, right = _operand(a, a_scale, a_zero, -2), _operand(b, b_scale, b_zero, -1)
     if {a.dtype, b.dtype} <= BYTES:
         return _requantized(*_sums(left, right), scale, zero)
     for each in a, b, zero:
@@ -134,7 +128,7 @@ def quantized_gemm(
     if a.rank != 2 or b.rank != 2:
         raise InputError(f"the shapes {hints(a.shape)} and {hints(b.shape)} are not both matrices")
     a, b = views.swap_last(a) if transA else a, views.swap_last(b) if transB else b
-    sums, a_scale, b_scale = _sums(operand(a, a_scale, a_zero, -2), operand(b, b_scale, b_zero, -1))
+    sums, a_scale, b_scale = _sums(_operand(a, a_scale, a_zero, -2), _operand(b, b_scale, b_zero, -1))
     if c is not None:
         sums = apply(fn.ADD, sums, views.broadcast(c, sums.shape))
     a_scale = apply(fn.MULTIPLY, a_scale, alpha)
@@ -169,6 +163,7 @@ def conv_integer(
 
 @operator("QLinearConv")
 @operator("QLinearConv", "com.microsoft")
+@attributes_of(conv_integer)
 def quantized_conv(
     x: Value,
     x_scale: Value,
@@ -180,30 +175,12 @@ def quantized_conv(
     zero: Value,
     bias: Value | None = None,
     *,
-    kernel_shape: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    auto_pad: str = "NOTSET",
-    group: int = 1,
     channels_last: int = 0,
+    **window: Any,
 ) -> Value:
-    sums = conv_integer(
-        from_channels_last(x, channels_last), w, x_zero, w_zero, kernel_shape=kernel_shape, strides=strides,
-        dilations=dilations, pads=pads, auto_pad=auto_pad, group=group,
-    )  # fmt: skip
+    sums = conv_integer(from_channels_last(x, channels_last), w, x_zero, w_zero, **window)
     if bias is not None and bias.shape != w.shape[:1]:
         raise InputError(f"a bias of shape {hints(bias.shape)} does not fit filters of shape {hints(w.shape)}")
     w_scale = per_feature(along(w_scale, w, 0, "filters' scale"), x.rank)
     codes = _requantized(with_bias(sums, bias), scalar(x_scale, "scale"), w_scale, scale, zero)
     return to_channels_last(codes, channels_last)
-
-
-def from_channels_last(x: Value, wanted: int = 1) -> Value:
-    if wanted and x.rank < 2:
-        raise InputError(f"the shape {hints(x.shape)} has no channels")
-    return views.permute(x, [0, x.rank - 1, *range(1, x.rank - 1)]) if wanted else x
-
-
-def to_channels_last(x: Value, wanted: int = 1) -> Value:
-    return views.permute(x, [0, *range(2, x.rank), 1]) if wanted else x
