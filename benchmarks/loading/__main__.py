@@ -1,13 +1,16 @@
 """Time the loading of a decoder beside its peers, each in a new process, and write the results as JSON."""
 
 import argparse
+import datetime
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +18,16 @@ import onnx
 
 from benchmarks import models
 from benchmarks.loading import disk
+from cudaep.device import open_device
+from cudaep.options import default_device
 
 Record = dict[str, Any]
 
 ROWS = ("warm", "cold", "bytes")
 COPIERS = ("cudaep", "instanttensor", "instanttensor-mmap", "cufile")
 READY_TARGET, TOKEN_TARGET, DISK_TARGET = 1.7, 1.3, 0.95
+MOST_PACKED_COST = 1.15
+OURS = {"cudaep": "raw", "cudaep-packed": "packed", "cudaep-generator": "packed, by `Generator`"}
 MOST_HOST_BYTES = 1_500_000_000
 LOGITS_LIMIT = 0.2  # the relative distance from ONNX Runtime's, after up to 32 layers of bfloat16 rounding
 
@@ -37,39 +44,50 @@ def child(module: str, *arguments: object) -> Record:
     return found | {"started_at": started}
 
 
-def _row(name: str, times: Record, peer: str, target: float | None) -> Record:
+def _row(name: str, times: Record, ours: str, peer: str, target: float | None) -> Record:
     """`times` has milliseconds by way, or why there are none."""
-    ours, theirs = times.get("cudaep"), times.get(peer)
-    ratio = theirs / ours if isinstance(ours, float) and isinstance(theirs, float) else None
-    return {"name": name, "ms": times, "peer": peer, "ratio": ratio, "target": target}
+    own, theirs = times.get(ours), times.get(peer)
+    ratio = theirs / own if isinstance(own, float) and isinstance(theirs, float) else None
+    return {"name": name, "ms": times, "ours": ours, "peer": peer, "ratio": ratio, "target": target}
 
 
 def _median(found: Record, key: str) -> float | str:
     return found.get("failure") or statistics.median(found[key])
 
 
+def _check(found: dict[str, Record]) -> None:
+    raw, theirs = found["cudaep"].get("logits"), found.get("ort", {}).get("logits")
+    if raw and theirs and not math.dist(raw, theirs) <= LOGITS_LIMIT * math.hypot(*theirs):
+        found["cudaep"]["failure"] = "its logits are not ONNX Runtime's"
+    if found["cudaep-packed"].get("logits") != raw:
+        found["cudaep-packed"].setdefault("failure", "its logits are not those of the raw weights")
+    for engine in OURS:
+        if found[engine].get("peak_host_bytes", 0) > MOST_HOST_BYTES:
+            found[engine]["failure"] = f"it held {found[engine]['peak_host_bytes']:,} bytes of host memory"
+
+
 def warm(path: Path, head_size: int, peers: list[str], repeats: int) -> Iterator[Record]:
     disk.read_ms(f"{path}.data", direct=False)
-    found = {}
-    for engine in "cudaep", "cudaep-generator", *{"ort"}.intersection(peers):
-        child("sessions", engine, str(path), head_size, 0, False)  # fills its kernel cache, and the page cache
-        found[engine] = child("sessions", engine, str(path), head_size, repeats, False)
-    ours, theirs = found["cudaep"].get("logits"), found.get("ort", {}).get("logits")
-    if ours and theirs and not math.dist(ours, theirs) <= LOGITS_LIMIT * math.hypot(*theirs):
-        found["cudaep"]["failure"] = "its logits are not ONNX Runtime's"
-    if found["cudaep"].get("peak_host_bytes", 0) > MOST_HOST_BYTES:
-        found["cudaep"]["failure"] = f"it held {found['cudaep']['peak_host_bytes']:,} bytes of host memory"
+    engines = [*OURS, *{"ort"}.intersection(peers)]
+    with ThreadPoolExecutor() as threads:  # fills the kernel cache, and the page cache with the libraries
+        list(threads.map(lambda engine: child("sessions", engine, str(path), head_size, 0, False), engines))
+    found = {engine: child("sessions", engine, str(path), head_size, repeats, False) for engine in engines}
+    _check(found)
     ready = {engine: _median(own, "ready_ms") for engine, own in found.items()}
-    yield _row("session ready, file in the page cache", ready, "ort", READY_TARGET)
+    yield _row("session ready, raw", ready, "cudaep", "ort", READY_TARGET)
+    yield _row("session ready, packed", ready, "cudaep-packed", "ort", None)
+    yield _row("session ready, packed against raw", ready, "cudaep-packed", "cudaep", 1 / MOST_PACKED_COST)
     token = {name: own.get("failure") or (own["token_at"] - own["started_at"]) * 1e3 for name, own in found.items()}
-    peaks = {engine: own.get("peak_host_bytes") for engine, own in found.items()}
-    yield _row("new process to first token", token, "ort", TOKEN_TARGET) | {"peak_host_bytes": peaks}
+    for engine, name in OURS.items():
+        peaks = {"peak_host_bytes": {way: found.get(way, {}).get("peak_host_bytes") for way in (engine, "ort")}}
+        yield _row(f"new process to first token, {name}", token, engine, "ort", TOKEN_TARGET) | peaks
 
 
 def cold(path: Path, head_size: int, repeats: int) -> Iterator[Record]:
-    ours = _median(child("sessions", "cudaep", str(path), head_size, repeats, True), "ready_ms")
+    ours = _median(child("sessions", "cudaep-packed", str(path), head_size, repeats, True), "ready_ms")
     raw = statistics.median(disk.read_ms(f"{path}.data", direct=True) for _ in range(repeats))
-    yield _row("session ready, cold disk", {"cudaep": ours, "raw direct read": raw}, "raw direct read", DISK_TARGET)
+    times = {"cudaep-packed": ours, "raw direct read": raw}
+    yield _row("session ready, packed, from a cold disk", times, *times, DISK_TARGET)
 
 
 def copied(path: Path, peers: list[str], repeats: int, scratch: str | None) -> Iterator[Record]:
@@ -77,7 +95,7 @@ def copied(path: Path, peers: list[str], repeats: int, scratch: str | None) -> I
     found = child("copiers", f"{path}.data", ways, repeats, scratch)
     times = {way: _median(found.get(way, found), "times_ms") for way in ways}
     best = min((way for way in ways[1:] if isinstance(times[way], float)), key=times.__getitem__, default="")
-    yield _row("bytes only, in the page cache", times, best, None)
+    yield _row("bytes only, by `load_ranges`", times, "cudaep", best, None)
 
 
 def main() -> int:
@@ -88,6 +106,7 @@ def main() -> int:
     peers = ["ort", "instanttensor", "cufile"]
     parser.add_argument("--peers", nargs="+", choices=[*peers, "none"], default=peers)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cold-repeats", type=int, default=1)
     parser.add_argument("--scratch", metavar="FOLDER", help="where the bytes row keeps a copy of the weights")
     parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
     args = parser.parse_args()
@@ -98,14 +117,21 @@ def main() -> int:
     measures = {
         "warm": warm(path, head_size, args.peers, args.repeats),
         "bytes": copied(path, args.peers, args.repeats, args.scratch),
-        "cold": cold(path, head_size, args.repeats),  # last, since it empties the page cache
+        "cold": cold(path, head_size, args.cold_repeats),  # last, since it empties the page cache
     }
-    results: Record = {"model": args.model, "bytes": Path(f"{path}.data").stat().st_size, "rows": []}
+    results: Record = {
+        "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
+        "card": open_device(default_device()).description,
+        "cores": len(os.sched_getaffinity(0)),
+        "model": args.model,
+        "bytes": Path(f"{path}.data").stat().st_size,
+        "loading": [],
+    }
     for row in (row for name, rows in measures.items() if name in args.rows for row in rows):
-        results["rows"].append(row)
+        results["loading"].append(row)
         args.output.write_text(json.dumps(results, indent=1) + "\n")
         print(json.dumps(row), flush=True)
-    return any(isinstance(ms, str) for row in results["rows"] for way, ms in row["ms"].items() if "cudaep" in way)
+    return any(isinstance(ms, str) for row in results["loading"] for way, ms in row["ms"].items() if "cudaep" in way)
 
 
 if __name__ == "__main__":

@@ -21,10 +21,10 @@ def _feeds(pasts: dict[str, tuple[int, Any]], head_size: int) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), **empty}
 
 
-def _cudaep(path: str) -> Any:
+def _cudaep(path: str, compression: str = "auto") -> Any:
     import cudaep
 
-    return cudaep.Session(path, weight_load="required")
+    return cudaep.Session(path, weight_load="required", weight_compression=compression)
 
 
 def _cudaep_token(session: Any, head_size: int) -> tuple[int, list[float]]:
@@ -70,7 +70,8 @@ def _ort_token(session: Any, head_size: int) -> tuple[int, list[float]]:
 
 
 ENGINES = {
-    "cudaep": (_cudaep, _cudaep_token),
+    "cudaep": (lambda path: _cudaep(path, "off"), _cudaep_token),
+    "cudaep-packed": (_cudaep, _cudaep_token),
     "cudaep-generator": (_generator, _generator_token),
     "ort": (_ort, _ort_token),
 }

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from cudaep.device.interface import Device
 from cudaep.errors import DeviceError
+from cudaep.kernels.packing import Packed
 from cudaep.memory.governor import Account, Tier, spelled
 from cudaep.observe.metrics import Metrics
 from cudaep.residency.holder import Holder
@@ -14,10 +15,15 @@ from cudaep.residency.placement import Demand, Place, Placement
 M = TypeVar("M", bound=Metrics)
 
 
+def _packed(placement: Placement) -> list[Packed]:
+    return [weight for weight in placement.places if isinstance(weight, Packed)]
+
+
 def measured(counted: M, device: Device, account: Account, holder: Holder) -> M:
     """A copy of the counters, with all that is not counted on the way."""
     placement = holder.placement
     kept, streamed, mapped, disk = map(placement.nbytes, (Place.KEEP, Place.STREAM, Place.MAP, Place.DISK))
+    held, packed = kept + streamed + mapped + disk, _packed(placement)
     moved, streaming_ns, waited_ns = holder.totals()
     overhead = None
     with suppress(DeviceError):  # NVML does not serve every platform, and the other figures do not need it
@@ -27,6 +33,8 @@ def measured(counted: M, device: Device, account: Account, holder: Holder) -> M:
         "streamed_bytes": streamed,
         "mapped_bytes": mapped,
         "disk_bytes": disk,
+        "packed_bytes": sum(weight.nbytes for weight in packed),
+        "compression_ratio": (held + sum(w.dense_bytes - w.nbytes for w in packed)) / held if packed else 1.0,
         "ring_bytes": placement.ring_bytes,
         "pinned_weight_bytes": holder.copies.nbytes,
         "byte_hit_rate": kept / (kept + streamed + disk) if streamed or disk else 1.0,
@@ -52,12 +60,25 @@ def explain_placement(demand: Demand, placement: Placement) -> list[str]:
     ]
 
 
+def _explain_packing(metrics: Metrics, holder: Holder) -> str:
+    packer, packed = holder.loader.packer, _packed(holder.placement)
+    if not packed:
+        return f"Packing: none, since {packer.why_not if packer else 'no plan asked for it'}."
+    dense = sum(weight.dense_bytes for weight in packed)
+    bits = 8 * metrics.packed_bytes / sum(weight.planes.rows * weight.planes.columns for weight in packed)
+    return (
+        f"Packing: {len(packed)} matrices of {spelled(dense)} take {spelled(metrics.packed_bytes)}, which is "
+        f"{bits:.2f} bits an element. The ratio over all weights is {metrics.compression_ratio:.2f}."
+    )
+
+
 def explain_weights(owner: str, metrics: Metrics, holder: Holder) -> list[str]:
     holds = f"The {owner} holds {spelled(metrics.device_bytes)}."
     if metrics.overhead_bytes:
         holds += f" The driver counts {spelled(metrics.overhead_bytes)} beside all that cudaep holds."
+    loading = _explain_packing(metrics, holder), *holder.loader.explain()
     if not holder.paging:
-        return [f"Weights: {spelled(metrics.resident_bytes)}, all resident. {holds}", *holder.loader.explain()]
+        return [f"Weights: {spelled(metrics.resident_bytes)}, all resident. {holds}", *loading]
     return [
         f"Weights: {spelled(metrics.resident_bytes)} kept, {spelled(metrics.mapped_bytes)} mapped, and "
         f"{spelled(metrics.streamed_bytes)} from pinned memory and {spelled(metrics.disk_bytes)} from disk "
@@ -65,5 +86,5 @@ def explain_weights(owner: str, metrics: Metrics, holder: Holder) -> list[str]:
         *explain_placement(holder.demand, holder.placement),
         f"Streaming: {metrics.link_bytes_per_second / 1e9:.1f} GB/s, and steps have waited "
         f"{metrics.weight_wait_microseconds / 1000:,.1f} ms for weights. Placement has changed {metrics.moves} times.",
-        *holder.loader.explain(),
+        *loading,
     ]

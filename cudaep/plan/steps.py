@@ -1,9 +1,10 @@
 """What a plan is made of. Whatever changes with the input shapes is an `Operand`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from cudaep.dtypes import DType
 from cudaep.plan.sizes import Dim
@@ -182,13 +183,19 @@ class Wait:
 Command: TypeAlias = Step | Upload | Record | Wait
 
 
-def operands_of(part: Step | Matrix | tuple[object, ...]) -> list[Operand]:
+@functools.cache
+def _is_operand(kind: type) -> bool | None:
+    """None for what holds operands. Asking a table takes a third of the time of asking the classes."""
+    return None if issubclass(kind, tuple | Matrix) else issubclass(kind, Operand)
+
+
+def operands_of(part: Step | Matrix | tuple[Any, ...]) -> list[Operand]:
     """Those of a step, with its other integers among them."""
     found: list[Operand] = []
     for each in part if isinstance(part, tuple) else vars(part).values():
-        if isinstance(each, Operand):
+        if answer := _is_operand(type(each)):
             found.append(each)
-        elif isinstance(each, (tuple, Matrix)):
+        elif answer is None:
             found += operands_of(each)
     return found
 

@@ -8,18 +8,18 @@ from cudaep import dtypes
 from cudaep.dtypes import Array, DType
 from cudaep.graph.model import Model
 from cudaep.kernels.packing import MOST_ESCAPES, TILE_COLUMNS, TILE_ROWS, Packed, Planes
-from cudaep.plan.steps import Step, buffers_of
+from cudaep.plan.steps import Step
 from cudaep.plan.weights import Weight, reach
 from cudaep.residency.boxes import is_padded
 from cudaep.residency.reads import read_into
 from cudaep.residency.slots import Read
-from cudaep.schedule.packing import Candidate, candidates, unserved_lookups, with_packed
+from cudaep.schedule.packing import Candidate, Readers, candidates
 
 LEAST_BYTES = 256 << 10  # unless asked for: a smaller weight is read in the time that its kernel takes to start
 MOST_FAST_ESCAPES = 4  # in a tile, on average. A product decodes them one after the other
 CROWDED = 0.9  # of the room: activations take the rest
 _RUNS, _RUN_ELEMENTS = 16, 256  # of a sample
-_SPARE_ESCAPES = 1.5  # in the pool, for each tile: with the headers, 0.9% on top of 12 bits
+_SPARE_ESCAPES = 1  # in the pool, for each tile: with the headers, 0.8% on top of 12 bits
 _WINDOW = 8  # of the levels that a tile's base serves
 
 
@@ -78,7 +78,7 @@ class Packer:
         self._decoder = _is_decoder(model)
         self._crowded = sum(tensor.nbytes for tensor in model.constants.values()) > CROWDED * room
         self._forms: dict[Weight, dict[range, Packed]] = {}
-        self._decided: set[object] = set()
+        self._decided: set[Weight] = set()
 
     @property
     def why_not(self) -> str:
@@ -98,15 +98,16 @@ class Packer:
             if w not in self._decided
             if (parts := self._packed(w, each))
         }
-        for weight in unserved_lookups(steps, new) if new else ():
+        readers = Readers(steps)
+        for weight in readers.unserved_lookups(new):
             del new[weight]
         parts = [part for own in new.values() for part in own.values()]
         saved = sum(part.dense_bytes - part.nbytes for part in parts)
         # An expansion needs scratch, which leaves less room for weights.
         if self._compression == "always" or self._decoder or all(part.dense_bytes < saved for part in parts):
             self._forms |= new
-        self._decided.update(buffer for step in steps for buffer in buffers_of(step) if isinstance(buffer, Weight))
-        return with_packed(steps, self._forms) if self._forms else steps
+        self._decided |= readers.weights
+        return readers.with_packed(self._forms)
 
     def _packed(self, weight: Weight, candidate: Candidate) -> dict[range, Packed] | None:
         for_room = self._compression == "always" or self._crowded

@@ -3,16 +3,19 @@
 Our own products decode in registers, and so do lookups. For any other reader, a step before it expands the weight.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from cudaep.dtypes import DType
 from cudaep.kernels.packing import TILE_COLUMNS, Packed, looking_up, unpack
-from cudaep.plan.sizes import Dim, hint, minimum
+from cudaep.plan.placement import ALIGNMENT
+from cudaep.plan.sizes import Dim, hint, key, maximum, minimum
 from cudaep.plan.steps import Address, Convolution, Gemm, Launch, Matrix, Scratch, Step, operands_of
 from cudaep.plan.weights import Weight
 
+Reads: TypeAlias = list[tuple[Weight, Address]]
 Forms: TypeAlias = Mapping[Weight, Mapping[range, Packed]]  # each weight's packed parts, by the bytes that they hold
 
 
@@ -30,7 +33,7 @@ def _span(address: Address) -> range:
     return address.span or range(address.buffer.nbytes)
 
 
-def _weights_of(step: Step) -> list[tuple[Weight, Address]]:
+def _weights_of(step: Step) -> Reads:
     return [(at.buffer, at) for at in operands_of(step) if isinstance(at, Address) and isinstance(at.buffer, Weight)]
 
 
@@ -76,21 +79,7 @@ def _replaced(part: Any, move: Callable[[Address], Address]) -> Any:
     return part
 
 
-def _after_expansion(step: Step, weight: Weight, parts: Mapping[range, Packed]) -> list[Step]:
-    spans = [_span(address) for own, address in _weights_of(step) if own == weight]
-    start, stop = min(span.start for span in spans), max(span.stop for span in spans)
-    read = {span: part for span, part in parts.items() if span.start < stop and start < span.stop}
-    start, stop = min(span.start for span in read), max(span.stop for span in read)
-    work = step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else 1
-    needed = minimum(work, 1) if isinstance(work, Dim) else 1
-    scratch = Scratch(needed * (stop - start))
-    reader = _replaced(step, lambda at: Address(scratch, at.offset - start) if at.buffer == weight else at)
-    if isinstance(reader, Launch):  # it would read its weight ahead of the wait
-        reader = replace(reader, overlaps=False, packed=None, job=None)
-    return [*(unpack(part, Address(scratch, span.start - start), needed) for span, part in read.items()), reader]
-
-
-def _in_registers(step: Launch, weights: Sequence[tuple[Weight, Address]], forms: Forms) -> Launch:
+def _in_registers(step: Launch, weights: Reads, forms: Forms) -> Launch:
     """The step, with those of its weights packed that it can decode."""
     if (twin := step.packed) and isinstance(twin.weight.buffer, Weight):
         part = forms.get(twin.weight.buffer, {}).get(_span(twin.weight))
@@ -100,26 +89,52 @@ def _in_registers(step: Launch, weights: Sequence[tuple[Weight, Address]], forms
     return (tables and looking_up(step, tables)) or step
 
 
-def unserved_lookups(steps: Sequence[Step], forms: Forms) -> set[Weight]:
-    """The weights that would have to be expanded whole, only for a few of their rows to be read."""
-    found = set()
-    for step in steps:
-        if isinstance(step, Launch):
-            tables = [(weight, at) for weight, at in _weights_of(step) if at.looked_up and weight in forms]
-            if tables:
-                found |= {weight for weight, at in _weights_of(_in_registers(step, tables, forms)) if at.looked_up}
-    return found & forms.keys()
+def _expanded(step: Step, weights: Reads, forms: Forms, area: Scratch) -> tuple[list[Step], Dim]:
+    """The step after the expansions of these weights, and how much of the area it needs."""
+    work = step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else 1
+    needed = minimum(work, 1) if isinstance(work, Dim) else 1
+    expansions: list[Step] = []
+    shifts, end = {}, 0
+    for weight in dict(weights):
+        spans = [_span(address) for own, address in weights if own == weight]
+        start, stop = min(span.start for span in spans), max(span.stop for span in spans)
+        read = [span for span in forms[weight] if span.start < stop and start < span.stop]
+        shift = shifts[weight] = end - read[0].start
+        expansions += [unpack(forms[weight][span], Address(area, span.start + shift), needed) for span in read]
+        end += -(-(read[-1].stop - read[0].start) // ALIGNMENT) * ALIGNMENT
+    reader = _replaced(step, lambda at: Address(area, at.offset + shifts[at.buffer]) if at.buffer in shifts else at)
+    if isinstance(reader, Launch):  # it would read its weight ahead of the wait
+        reader = replace(reader, overlaps=False, packed=None, job=None)
+    return [*expansions, reader], needed * end
 
 
-def with_packed(steps: Sequence[Step], forms: Forms) -> list[Step]:
-    result: list[Step] = []
-    for step in steps:
-        weights = [(weight, at) for weight, at in _weights_of(step) if weight in forms]
-        if weights and isinstance(step, Launch):
-            step = _in_registers(step, weights, forms)
-            weights = [(weight, at) for weight, at in _weights_of(step) if weight in forms]
-        for weight in dict(weights):
-            *expansions, step = _after_expansion(step, weight, forms[weight])
-            result += expansions
-        result.append(step)
-    return result
+class Readers:
+    """A plan's steps, with the weights that each reads."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._reads = [(step, _weights_of(step)) for step in steps]
+        self.weights = {weight for _, weights in self._reads for weight, _ in weights}
+
+    def unserved_lookups(self, forms: Forms) -> set[Weight]:
+        """The weights that would have to be expanded whole, only for a few of their rows to be read."""
+        found = set()
+        for step, weights in self._reads:
+            if isinstance(step, Launch) and any(at.looked_up and weight in forms for weight, at in weights):
+                found |= {weight for weight, at in _weights_of(_in_registers(step, weights, forms)) if at.looked_up}
+        return found & forms.keys()
+
+    def with_packed(self, forms: Forms) -> list[Step]:
+        """All expansions take turns in one area: each with scratch of its own would end up in a slot of its own."""
+        result: list[Step] = []
+        area, sizes = Scratch(0), {}
+        for step, weights in self._reads:
+            weights = [(weight, at) for weight, at in weights if weight in forms]
+            if weights and isinstance(step, Launch):
+                step = _in_registers(step, weights, forms)
+                weights = [(weight, at) for weight, at in _weights_of(step) if weight in forms]
+            steps, nbytes = _expanded(step, weights, forms, area) if weights else ([step], 0)
+            result += steps
+            sizes[key(nbytes)] = nbytes
+        # Its size is known only now, and nothing has read it yet.
+        object.__setattr__(area, "nbytes", functools.reduce(maximum, sizes.values(), 0))
+        return result
