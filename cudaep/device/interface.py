@@ -97,6 +97,9 @@ class Device(Protocol):
     def used_bytes(self) -> int:
         """What the driver counts for this process: contexts, kernels and other libraries' memory too."""
 
+    def status(self) -> dict[str, float]:
+        """What NVML says of the whole GPU, by names that end in their units. It leaves out what a card cannot tell."""
+
     def allocate(self, nbytes: int) -> int: ...
     def free(self, address: int) -> None: ...
     def reserve(self, nbytes: int) -> int: ...

@@ -58,6 +58,9 @@ class Emulator:
     def used_bytes(self) -> int:
         return self._memory.used
 
+    def status(self) -> dict[str, float]:
+        return {"memory_used_bytes": self._memory.used, "memory_total_bytes": self._memory.capacity}
+
     def allocate(self, nbytes: int) -> int:
         with self._calls.enter("allocate"):
             return self._memory.allocate(nbytes)
