@@ -6,6 +6,8 @@ import pytest
 from cudaep.device import open_device
 from cudaep.errors import DeviceError
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it when it is imported
+
 
 @functools.cache
 def gpu_problem():

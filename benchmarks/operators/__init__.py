@@ -1,0 +1,1 @@
+"""One operator at a time, beside ONNX Runtime and beside the rate of a plain copy."""

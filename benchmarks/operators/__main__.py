@@ -1,0 +1,41 @@
+"""Time single operators beside ONNX Runtime's CUDA provider, check the outputs, and write the results as JSON."""
+
+import argparse
+import datetime
+import json
+import re
+import sys
+from pathlib import Path
+
+import cudaep
+from benchmarks.engines import gpu, ort_cuda
+from benchmarks.operators import timing
+from benchmarks.operators.cases import CASES
+from benchmarks.operators.report import line, tables
+from benchmarks.results import Record
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.operators", description=__doc__)
+    parser.add_argument("--rows", default="", metavar="PATTERN", help="a regular expression for their names")
+    parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
+    args = parser.parse_args()
+
+    rate, today = timing.copy_rate(), datetime.datetime.now(datetime.UTC).date().isoformat()
+    machine = gpu.facts() | ort_cuda.facts()
+    results: Record = {"date": today, "machine": machine, "copy_bytes_per_second": rate, "operators": []}
+    failed = False
+    for case in (case for case in CASES if re.search(args.rows, case.name)):
+        with cudaep.Session(case.model()) as session:
+            small, large = (timing.measure(case, n, session) for n in case.sizes)
+        results["operators"].append({"name": case.name, "small": small, "large": large})
+        args.output.write_text(json.dumps(results, indent=1) + "\n")
+        failures = [call["failure"][:200] for call in (small, large) if "failure" in call]
+        print(*line(results["operators"][-1], rate).values(), *failures, sep=" | ", flush=True)
+        failed |= bool(failures)
+    print(tables(results)["summary"])
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
