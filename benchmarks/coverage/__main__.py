@@ -19,12 +19,12 @@ from benchmarks.workers import Job, run_jobs
 EXPORT = Path(__file__).parents[2] / "scripts" / "export-models"
 
 
-def jobs_for(rows: Sequence[Row], folder: Path) -> list[Job]:
+def jobs_for(rows: Sequence[Row], folder: Path, peer: bool) -> list[Job]:
     """A process for each engine and model."""
     return [
         Job(f"benchmarks.coverage.{engine}", folder / CASES[model].file, (*(r for r in rows if r.model == model),))
         for model in dict.fromkeys(row.model for row in reversed(rows))
-        for engine in ("ort_cuda", "cudaep_gpu", "reference")
+        for engine in (*["ort_cuda"] * peer, "cudaep_gpu", "reference")
     ]
 
 
@@ -36,6 +36,7 @@ def main() -> int:
     parser.add_argument(
         "--models", type=Path, default=models.BUILT, metavar="FOLDER", help="those that it lacks are exported into it"
     )
+    parser.add_argument("--peers", choices=["ort", "none"], default="ort")
     parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
     parser.add_argument("--timeout", type=float, default=600, help="seconds for the preparation, and for each timing")
     args = parser.parse_args()
@@ -49,7 +50,9 @@ def main() -> int:
     args.output.parent.mkdir(parents=True, exist_ok=True)
 
     results: Record = {"date": datetime.datetime.now(datetime.UTC).date().isoformat(), "models": []}
-    for row, outcomes, facts in run_jobs(jobs_for(rows, args.models.absolute()), rows, args.timeout):
+    for row, outcomes, facts in run_jobs(
+        jobs_for(rows, args.models.absolute(), args.peers == "ort"), rows, args.timeout
+    ):
         results["models"].append(judge(row, outcomes))
         save(results := results | {"machine": facts}, args.output)
 

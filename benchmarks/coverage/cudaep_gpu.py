@@ -10,20 +10,28 @@ from benchmarks.engines import gpu
 from benchmarks.measure import Measure, Prepare
 from benchmarks.rows import Row
 
+PROFILED_RUNS = 3
+
 facts = gpu.facts
 _session = cache(cudaep.Session)
 
 
-def _prepare(row: Row, path: Path, on_device: bool) -> Measure:
+def _prepare(row: Row, path: Path, with_numpy: bool) -> Measure:
     session, feed = _session(path, allow_tf32=row.tf32), feed_for(row, path)
     call = timing.Call(lambda _: session.run(feed), lambda outputs: list(outputs.values()))
-    if on_device:
+    if not with_numpy and not CASES[row.model].sized_by_data:
         call = timing.on_device(feed, session.run(feed), lambda _, outputs: partial(session.run, out=outputs))
     for _ in range(3):
         call.run(None)
-    return partial(call.measured, lambda: {"metrics": session.metrics().as_dict()})
+
+    def figures() -> dict[str, object]:
+        found: dict[str, object] = {"metrics": session.metrics().as_dict()}
+        if not with_numpy:
+            found["profile"] = str(cudaep.profile(session, feed, PROFILED_RUNS)).splitlines()
+        return found
+
+    return partial(call.measured, figures)
 
 
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
-    on_device = not CASES[row.model].sized_by_data
-    return {"cudaep": partial(_prepare, row, path, on_device), "cudaep-numpy": partial(_prepare, row, path, False)}
+    return {"cudaep": partial(_prepare, row, path, False), "cudaep-numpy": partial(_prepare, row, path, True)}

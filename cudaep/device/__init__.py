@@ -49,3 +49,7 @@ def open_device(name: str) -> "Device":
                 start_driver(name)
                 _opened[name] = CudaDevice(_contexts[ordinal])
         return _opened[name]
+
+
+def opened_devices() -> list["Device"]:
+    return list(_opened.values())

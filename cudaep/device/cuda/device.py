@@ -39,6 +39,11 @@ class CudaDevice(Memory):
 
         return nvml.used_bytes(self._context.uuid)
 
+    def status(self) -> dict[str, float]:
+        from cudaep.device.cuda import nvml
+
+        return nvml.status(self._context.uuid)
+
     def event(self) -> Event:
         return Event(self._context)
 
