@@ -23,7 +23,7 @@ NARROW_COUNTS = 1 << 30
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """As in convolution.cuh."""
+    """As in convolution_axes.cu."""
 
     size: Dim
     count: Dim
@@ -78,7 +78,7 @@ class OwnConvolution:
         listed = ", ".join(f"{{{', '.join(f'int({name})' for name in row)}}}" for row in names)
         most = self.tokens * self.groups * maximum(self.filters, self.channels)
         source = "\n".join([
-            '#include "convolution.cuh"',
+            sources.read("convolution_axes.cu"),
             '#include "wgmma.cuh"' if "STAGES" in constants else "",
             f"using T = {c_name(self.dtype)}; using Sum = {c_name(dtypes.widened(self.dtype))};",
             f"using Count = {'u32' if most < NARROW_COUNTS else 'u64'};",
