@@ -25,6 +25,8 @@ class Metrics:
     replays: int = counter("Calls that were one graph launch")
     fallbacks: int = counter("Launches that were due to a failed capture, or to weights on disk")
     invalidations: int = counter("Graphs dropped because memory moved")
+    seams: int = counter("Times that a call stopped for the host between segments")
+    host_nodes: int = counter("Nodes that ran on onnx.reference")
     plans: int = counter("Plans made")
     kernels_compiled: int = counter("Kernels that were in no cache")
     resident_bytes: int = gauge("Weights in device memory")
