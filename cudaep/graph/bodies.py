@@ -68,10 +68,20 @@ def defined(node: Node, types: Sequence[TensorType | None]) -> list[Node]:
     body = body_for(function, proto, (kind.default_value for kind in schema.attributes.values()))
     opsets = {"": onnx.defs.onnx_opset_version(), node.domain: node.opset, **opsets_of(function)}
     graph = Converter(opsets, TensorReader(DataFiles(None, {}))).subgraph(body)
-    if graph.captured:
-        raise UnsupportedError(f"ONNX's definition of it reads {min(graph.captured)!r}, which it does not define")
+    outer = {inner: name for own in node.subgraphs for inner, name in own.captured.items()}
+    if undefined := graph.captured.keys() ^ outer.keys():
+        raise UnsupportedError(f"ONNX's definition of it does not resolve the name {min(undefined)!r}")
+    graph = replace(graph, captured=outer)
     nodes = inlined(graph, node.inputs, list(filter(None, node.outputs)), node.scope)
     return [replace(inner, within=node.within or node) for inner in nodes]
+
+
+def _type_proto(kind: TensorType | None) -> onnx.TypeProto:
+    if kind is None:
+        return onnx.TypeProto()
+    if kind[0].hasobject:  # a sequence, whose elements' type no definition asks for
+        return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None))
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(kind[0]), kind[1])
 
 
 def _function(
@@ -81,12 +91,7 @@ def _function(
     version = max((version for version in versions if version <= opset), default=min(versions))
     if version not in schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined, unused-ignore]
         return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined, unused-ignore]
-    protos = [
-        onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(kind[0]), kind[1])
-        if kind
-        else onnx.TypeProto()
-        for kind in types
-    ]
+    protos = list(map(_type_proto, types))
     try:
         data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined, unused-ignore]
             version, node.SerializeToString(), [proto.SerializeToString() for proto in protos]

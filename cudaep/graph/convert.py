@@ -83,12 +83,24 @@ def _initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.S
 
 
 def _info(value: onnx.ValueInfoProto) -> TensorInfo:
-    tensor = value.type.tensor_type
+    return _typed(value.name, value.type)
+
+
+def _typed(name: str, declared: onnx.TypeProto) -> TensorInfo:
+    match declared.WhichOneof("value"):
+        case "sequence_type":
+            return TensorInfo(name, None, None, "sequence", _typed(name, declared.sequence_type.elem_type))
+        case "optional_type":
+            return TensorInfo(name, None, None, "optional", _typed(name, declared.optional_type.elem_type))
+        case "tensor_type" | None:
+            tensor = declared.tensor_type
+        case _:
+            return TensorInfo(name, None, None, "other")
     shape = tuple(
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor.shape.dim
     )
-    return TensorInfo(value.name, dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
+    return TensorInfo(name, dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
 
 
 def _links(node: onnx.NodeProto) -> Links:

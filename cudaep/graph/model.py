@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -68,11 +68,14 @@ class TensorInfo:
 
     A dimension is a number, a name, or None where the model says nothing. `shape` is None where
     even the rank is open, and `dtype` is None where the value is no tensor or has no declared type.
+    A sequence or an optional says in `holds` what is in it.
     """
 
     name: str
     dtype: DType | None
     shape: tuple[int | str | None, ...] | None
+    kind: Literal["tensor", "sequence", "optional", "other"] = field(default="tensor", repr=False)
+    holds: "TensorInfo | None" = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

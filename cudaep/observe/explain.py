@@ -25,6 +25,15 @@ def explain_plan(plan: Plan) -> list[str]:
     ]
 
 
+def _explain_segments(segments: Sequence[tuple[Plan, Sequence[str]]]) -> list[str]:
+    shown = [(plan, reasons) for plan, reasons in segments if plan.steps or reasons]
+    lines = [f"Seams: {sum(bool(reasons) for _, reasons in shown)}. Each segment between them is a graph of its own."]
+    for number, (plan, reasons) in enumerate(shown, 1):
+        lines += [f"Segment {number}:", *explain_plan(plan)] if plan.steps else []
+        lines += [f"Seam at {reason}" for reason in reasons]
+    return lines
+
+
 def explain(
     device: Device,
     options: Options,
@@ -33,8 +42,9 @@ def explain(
     host_inputs: Sequence[str],
     fallback_reasons: Sequence[str],
     weights: Sequence[str],
+    segments: Sequence[tuple[Plan, Sequence[str]]] = (),
 ) -> str:
-    """`plans` ends with the one that was chosen last."""
+    """`plans` ends with the one that was chosen last. `segments` are the latest call's, with why a seam follows."""
     lines = [
         f"Device: {device.name} ({device.description}).",
         *weights,
@@ -45,6 +55,8 @@ def explain(
         "addresses of their large device arrays.",
         *(f"Not captured: {reason}" for reason in fallback_reasons),
         *(f"The host reads input {name!r} on each call, since shapes depend on its values." for name in host_inputs),
-        f"Plans: {len(plans)} kept of {metrics.plans} made.",
     ]
+    if segments:
+        return "\n".join([*lines, f"Plans: {metrics.plans} made.", *_explain_segments(segments)])
+    lines.append(f"Plans: {len(plans)} kept of {metrics.plans} made.")
     return "\n".join(lines + (explain_plan(plans[-1]) if plans else ["The first call makes one, from its inputs."]))

@@ -1,25 +1,175 @@
-"""If, whose chosen branch takes its place."""
+"""If, Loop and Scan. Where the host knows which nodes will run, those take their place."""
+
+from collections.abc import Mapping, Sequence
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError
+from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.graph.inline import inlined
-from cudaep.graph.model import Node, Subgraph
+from cudaep.graph.model import Node, Subgraph, TensorInfo, all_nodes
 from cudaep.ir.compute import require
 from cudaep.ir.fold import contents
-from cudaep.ir.values import Value
-from cudaep.ops.registry import Expansion, operator
-from cudaep.plan.sizes import hints
+from cudaep.ir.values import Known, Value
+from cudaep.ir.views import normalize_axis, permute
+from cudaep.ops.registry import OWN_DOMAIN, Expansion, Handover, operator
+from cudaep.ops.writer import Writer
+from cudaep.plan.sizes import Size, hints
+
+UNROLLED_TRIPS = 64
+UNROLLED_NODES = 4096
 
 
-def truth(condition: Value) -> bool:
-    require(condition, frozenset({dtypes.BOOL}))
-    if condition.size != 1:
-        raise InputError(f"its condition has the shape {hints(condition.shape)}, where one element is needed")
-    return bool(contents(condition, "condition").item())
+def _single(value: Value, dtype: dtypes.DType, role: str) -> None:
+    require(value, frozenset({dtype}))
+    if value.size != 1:
+        raise InputError(f"its {role} has the shape {hints(value.shape)}, where one element is needed")
 
 
 @operator("If")
 def if_(condition: Value, *, node: Node, then_branch: Subgraph, else_branch: Subgraph) -> Expansion:
     if any(branch.inputs or len(branch.outputs) != len(node.outputs) for branch in (then_branch, else_branch)):
         raise ModelError(f"each of its branches must have no inputs, and {len(node.outputs)} outputs")
-    return Expansion(inlined(then_branch if truth(condition) else else_branch, (), node.outputs, node.scope))
+    _single(condition, dtypes.BOOL, "condition")
+    branch, label = (then_branch, "then") if contents(condition, "condition").item() else (else_branch, "else")
+    return Expansion(inlined(branch, (), node.outputs, f"{node.scope}\0{label}"))
+
+
+def _is_true(value: Value) -> bool:
+    return (
+        isinstance(value, Known) and value.array.size == 1 and value.array.dtype != object and bool(value.array.item())
+    )
+
+
+def _never_breaks(body: Subgraph, values: Mapping[str, Value]) -> bool:
+    name = body.outputs[0].name
+    for node in reversed(body.nodes):
+        if name in node.outputs and node.op == "Constant":
+            return bool(node.attributes["value"].nbytes == 1 and node.attributes["value"].read().item())
+        if name in node.outputs and node.op in ("Identity", "Cast"):
+            name = node.inputs[0]
+    return name == body.inputs[1].name or (name in body.captured and _is_true(values[body.captured[name]]))
+
+
+@operator("Loop", structures=True)
+def loop(
+    most: Value | None = None,
+    condition: Value | None = None,
+    *carried: Value,
+    node: Node,
+    values: Mapping[str, Value],
+    body: Subgraph,
+) -> Expansion | Handover:
+    count = len(carried)
+    if len(body.inputs) != 2 + count or not count <= len(node.outputs) == len(body.outputs) - 1:
+        raise ModelError(f"its body must have {2 + count} inputs and {len(node.outputs) + 1} outputs")
+    if most is not None:
+        _single(most, dtypes.INT64, "trip count")
+    if condition is not None:
+        _single(condition, dtypes.BOOL, "condition")
+    if not ((condition is None or _is_true(condition)) and _never_breaks(body, values)):
+        return Handover("the host runs its body until the condition fails")
+    if most is None:
+        raise ModelError("it has no trip count, and its condition always holds, so it would never end")
+    if not isinstance(most, Known) or isinstance(trips := most.array.item(), Size):
+        return Handover("the host runs its body, since the trip count varies")
+    if not 0 < trips <= min(UNROLLED_TRIPS, UNROLLED_NODES // (1 + sum(1 for _ in all_nodes(body.nodes)))):
+        return Handover(f"the host runs its body, since {trips} trips are not unrolled")
+    return Expansion(_unrolled(node, body, trips))
+
+
+def _unrolled(node: Node, body: Subgraph, trips: int) -> list[Node]:
+    new, state = Writer(node, node.scope), node.inputs[2:]
+    rows: list[list[str]] = []
+    for trip in range(trips):
+        scope = f"{node.scope}\0trip {trip}"
+        results = [f"{scope} {index}" for index in range(len(node.outputs))]
+        inputs = [new.constant(trip), new.constant(True), *state]
+        new.nodes += inlined(body, inputs, ["", *results], scope)
+        state = tuple(results[: len(state)])
+        rows.append([new.add("Unsqueeze", name, axes=(0,)) for name in results[len(state) :]])
+    for name, last in zip(node.outputs, state, strict=False):
+        new.add("Identity", last, to=[name]) if name else None
+    for name, *column in zip(node.outputs[len(state) :], *rows, strict=True):
+        new.add("Concat", *column, to=[name], axis=0) if name else None
+    return new.nodes
+
+
+@operator("MoveFirstAxis", OWN_DOMAIN)
+def move_first_axis(x: Value, *, to_axis: int) -> Value:
+    axis = normalize_axis(to_axis, x.rank)
+    return permute(x, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)])
+
+
+@operator("Scan")
+def scan(
+    first: Value | None = None,
+    *rest: Value,
+    node: Node,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> Expansion:
+    """As a Loop, whose body first picks its rows."""
+    if node.opset < 9:
+        if first is not None:
+            raise UnsupportedError("sequence_lens is not supported. Convert the model to opset 9 or later")
+        return Expansion([_over_the_batch(node, body, num_scan_inputs, directions)])
+    states = len(node.inputs) - num_scan_inputs
+    if first is None or not 0 <= states < len(node.inputs) or len(body.inputs) != len(node.inputs):
+        raise ModelError(f"num_scan_inputs={num_scan_inputs} and its body do not fit its {len(node.inputs)} inputs")
+    if not states <= len(node.outputs) == len(body.outputs):
+        raise ModelError(f"its body must have {len(node.outputs)} outputs, and at least one for each state")
+    scanned, gathered = [first, *rest][states:], node.outputs[states:]
+    axes, backwards = (_each(given, len(scanned)) for given in (scan_input_axes, scan_input_directions))
+    axes = [normalize_axis(axis, x.rank) for axis, x in zip(axes, scanned, strict=True)]
+    lengths = [x.shape[axis] for x, axis in zip(scanned, axes, strict=True)]
+    if any(length != lengths[0] for length in lengths):
+        raise InputError(f"the inputs that it scans have the unequal lengths {hints(lengths)}")
+
+    outer, inner = Writer(node, node.scope), Writer(node, "\0scan")
+    captured = dict(body.captured)
+    trip, going = (TensorInfo(f"\0{name}", None, ()) for name in ("trip", "going"))
+    for info, name, axis, backward in zip(body.inputs[states:], node.inputs[states:], axes, backwards, strict=True):
+        captured[f"\0{info.name} whole"] = outer.reversed(name, axis) if backward else name
+        inner.add("Gather", f"\0{info.name} whole", trip.name, to=[info.name], axis=axis)
+    nodes = (*inner.nodes, *body.nodes)
+    looped = Subgraph((trip, going, *body.inputs[:states]), (going, *body.outputs), nodes, captured, body.opset)
+    trips = outer.add("Gather", outer.add("Shape", node.inputs[states]), outer.constant(axes[0]))
+    stacks = [name and f"{name}\0stacked" for name in gathered]
+    outer.add("Loop", trips, "", *node.inputs[:states], to=[*node.outputs[:states], *stacks], body=looped)
+    placed, prepended = (_each(given, len(gathered)) for given in (scan_output_axes, scan_output_directions))
+    for name, stack, axis, backward in zip(gathered, stacks, placed, prepended, strict=True):
+        if name:
+            stack = outer.reversed(stack, 0) if backward else stack
+            outer.add("MoveFirstAxis", stack, to=[name], domain=OWN_DOMAIN, to_axis=axis)
+    return Expansion(outer.nodes)
+
+
+def _each(given: Sequence[int], count: int) -> list[int]:
+    if given and len(given) != count:
+        raise ModelError(f"it has {len(given)} axes or directions, where {count} are needed")
+    return list(given) or [0] * count
+
+
+def _over_the_batch(node: Node, body: Subgraph, scanned: int, directions: Sequence[int]) -> Node:
+    """Opset 8 gives every input and output a batch axis, so that is a scan around the later kind of scan."""
+    inputs, outputs = (
+        tuple(TensorInfo(f"\0{side} {index}", None, None) for index in range(count))
+        for side, count in (("in", len(node.inputs) - 1), ("out", len(node.outputs)))
+    )
+    own = {name: name for name in body.captured}
+    inner, outer = Writer(node, ""), Writer(node, "")
+    inner.add(
+        "Scan",
+        *(info.name for info in inputs),
+        to=[info.name for info in outputs],
+        body=Subgraph(body.inputs, body.outputs, body.nodes, own, body.opset),
+        num_scan_inputs=scanned,
+        scan_input_directions=tuple(directions),
+    )
+    each = Subgraph(inputs, outputs, tuple(inner.nodes), body.captured, body.opset)
+    outer.add("Scan", *node.inputs[1:], to=node.outputs, body=each, num_scan_inputs=len(inputs))
+    return outer.nodes[0]

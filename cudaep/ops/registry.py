@@ -1,25 +1,26 @@
 """Which operators exist. An operator is a function: inputs by position, attributes by keyword.
 
-An absent input arrives as None. A keyword named `opset` gets the model's version of the domain, and one
-named `outputs` the number of outputs that the node has, and one named `node` the node. An operator that has no
-function here runs as the nodes by which ONNX defines it, if there are such.
+An absent input arrives as None, where its annotation allows that. These keywords get no attribute: `opset` is the
+model's version of the domain, `outputs` the number of the node's outputs, `node` the node, and `values` all that is
+lowered so far. An operator that has no function here runs as the nodes by which ONNX defines it, if there are such.
 """
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar, get_args, get_origin
 
 from cudaep.errors import ModelError, UnsupportedError
-from cudaep.graph.bodies import defined, has_definition
+from cudaep.graph.bodies import defined, has_definition, schema_of
 from cudaep.graph.model import Node
 from cudaep.ir.fold import known
 from cudaep.ir.values import Value
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+OWN_DOMAIN = "cudaep.internal"  # of the parts into which some operators expand
 
-_CONTEXT = frozenset({"opset", "outputs", "node"})
+_CONTEXT = frozenset({"opset", "outputs", "node", "values"})
 # Attributes that later opsets made inputs: the first such opset, and the attributes in the order of those inputs.
 _MOVED = {
     "Clip": (11, ("min", "max")),
@@ -36,7 +37,15 @@ class Expansion:
     nodes: Sequence[Node]
 
 
-Lowering: TypeAlias = Callable[..., Value | Sequence[Value] | Expansion]
+@dataclass(frozen=True)
+class Handover:
+    """An operator's answer, where the host runs the node at a seam."""
+
+    reason: str
+    falls_back: bool = False  # to onnx.reference
+
+
+Lowering: TypeAlias = Callable[..., Value | Sequence[Value] | Expansion | Handover]
 L = TypeVar("L", bound=Lowering)
 
 
@@ -47,11 +56,14 @@ class Operator:
     required_attributes: frozenset[str]
     least_inputs: int
     most_inputs: int | None
-    nibbles: bool  # it takes constants of 4-bit integers
+    structures: bool  # it takes sequences and optionals
+    may_be_absent: frozenset[int] = frozenset()
 
-    def __call__(self, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value] | Expansion:
-        context: dict[str, Any] = {"opset": node.opset, "outputs": len(node.outputs), "node": node}
-        attributes = {**node.attributes, **{k: v for k, v in context.items() if k in self.attributes}}
+    def __call__(
+        self, node: Node, inputs: Sequence[Value | None], values: Mapping[str, Value]
+    ) -> Sequence[Value] | Expansion | Handover:
+        context: dict[str, Any] = {"opset": node.opset, "outputs": len(node.outputs), "node": node, "values": values}
+        attributes = {**{k: v for k, v in context.items() if k in self.attributes}, **node.attributes}
         if moved := _moved(node, self):
             (x,) = inputs
             assert x is not None
@@ -64,7 +76,7 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(name: str, domain: str = "", nibbles: bool = False) -> Callable[[L], L]:
+def operator(name: str, domain: str = "", nibbles: bool = False, structures: bool = False) -> Callable[[L], L]:
     def register(lower: L) -> L:
         parameters = inspect.signature(lower).parameters.values()
         keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
@@ -75,7 +87,8 @@ def operator(name: str, domain: str = "", nibbles: bool = False) -> Callable[[L]
             frozenset(p.name for p in keywords if p.default is p.empty) - _CONTEXT,
             sum(p.default is p.empty for p in inputs),
             None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(inputs),
-            nibbles,
+            structures,
+            frozenset(i for i, p in enumerate(inputs) if type(None) in get_args(p.annotation)),
         )
         return lower
 
@@ -90,6 +103,13 @@ def _fits(value: object, annotation: Any) -> bool:
     return isinstance(value, int | float if annotation is float else annotation)
 
 
+def _is_known_version(node: Node) -> bool:
+    if node.opset >= OLDEST_OPSET:
+        return node.opset <= NEWEST_OPSET
+    schema = schema_of(replace(node, opset=OLDEST_OPSET))
+    return schema is not None and schema.since_version <= node.opset  # it had not changed by then
+
+
 def _moved(node: Node, found: Operator) -> tuple[str, ...]:
     since, names = _MOVED.get(node.op, (0, ()))
     return names if node.opset < since and not node.domain and names[0] not in found.attributes else ()
@@ -97,18 +117,20 @@ def _moved(node: Node, found: Operator) -> tuple[str, ...]:
 
 def _by_definition(*inputs: Value | None, node: Node, **_: object) -> Expansion:
     types = [x and (x.dtype, [size if isinstance(size, int) else None for size in x.shape]) for x in inputs]
+    if node.op != "SequenceMap" and any(kind and kind[0].hasobject for kind in types):
+        raise UnsupportedError("it reads a sequence or an optional, which is not supported")
     return Expansion(defined(node, types))
 
 
-_DEFINED = Operator(_by_definition, {"node": Node}, frozenset(), 0, None, nibbles=True)
+_DEFINED = Operator(_by_definition, {"node": Node}, frozenset(), 0, None, structures=True)
 
 
 def find(node: Node) -> Operator:
     """The node's operator, after every check that needs no shapes."""
     found = OPERATORS.get((node.domain, node.op))
-    if found is None and not has_definition(node):
+    if (found is None and not has_definition(node)) or (node.domain == OWN_DOMAIN and not node.within):
         raise UnsupportedError("cudaep has no such operator")
-    if not node.domain and not OLDEST_OPSET <= node.opset <= NEWEST_OPSET:
+    if not node.domain and not _is_known_version(node):
         raise UnsupportedError(
             f"opset {node.opset}, where {OLDEST_OPSET} to {NEWEST_OPSET} are supported. "
             "Convert the model with onnx.version_converter"
@@ -116,7 +138,8 @@ def find(node: Node) -> Operator:
     if found is None:
         return _DEFINED
     moved = _moved(node, found)
-    if unknown := node.attributes.keys() - (found.attributes.keys() - _CONTEXT) - set(moved):
+    reserved = _CONTEXT - {"opset"} if node.domain else _CONTEXT  # QLinearSoftmax has an attribute of that name
+    if unknown := node.attributes.keys() - (found.attributes.keys() - reserved) - set(moved):
         raise UnsupportedError(f"the attribute {min(unknown)!r} is not implemented")
     for name, value in node.attributes.items():
         if not _fits(value, found.attributes.get(name, float | Sequence[int])):
@@ -130,7 +153,8 @@ def find(node: Node) -> Operator:
             raise ModelError(f"the attribute {min(missing)!r} is missing")
         return found
     required = node.inputs if found.most_inputs is None else node.inputs[: found.least_inputs]
-    if len(node.inputs) < found.least_inputs or not all(required):
+    gaps = {index for index, name in enumerate(required) if not name}
+    if len(node.inputs) < found.least_inputs or gaps - found.may_be_absent:
         raise ModelError("a required input is missing")
     if found.most_inputs is not None and len(node.inputs) > found.most_inputs:
         raise ModelError(f"it has {len(node.inputs)} inputs, where at most {found.most_inputs} are accepted")

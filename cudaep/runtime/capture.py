@@ -1,5 +1,6 @@
 """What the `capture` option means."""
 
+from cudaep import watch
 from cudaep.device.interface import Graph, Program, Registers
 from cudaep.errors import CaptureError
 from cudaep.observe.metrics import Metrics
@@ -19,6 +20,8 @@ class Capturer:
         try:
             graph = program.capture(registers)
         except CaptureError as error:
+            if str(error) not in self.fallback_reasons:
+                watch.log.warning("not captured: %s", error)
             self.fallback_reasons.add(str(error))
             if self._required:
                 raise CaptureError(f"{error} Pass capture='preferred' to launch them one by one.") from error

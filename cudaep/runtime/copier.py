@@ -1,12 +1,13 @@
 """Copies that stand outside a plan: large host arrays, and device arrays with strides."""
 
 import os
+from typing import NamedTuple
 
 import numpy as np
 
 from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Device, Program, Stream
-from cudaep.dtypes import Array
+from cudaep.dtypes import Array, DType
 from cudaep.errors import InputError
 from cudaep.kernels import transfer
 from cudaep.memory.pinned import PinnedBlock, pinned_pool
@@ -21,6 +22,15 @@ THREADS = min(8, len(os.sched_getaffinity(0)))
 
 def _spread(target: int, source: int, nbytes: int, for_device: bool) -> Spread:
     return Spread(target, source, nbytes, min(THREADS, nbytes // THREAD_BYTES), for_device)
+
+
+class Strided(NamedTuple):
+    """Device memory, described as a `Borrowed` array is."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
 
 
 class Copier:
@@ -71,7 +81,7 @@ class Copier:
         finally:
             block.release()
 
-    def restride(self, array: Borrowed, dense: int, inward: bool) -> None:
+    def restride(self, array: Borrowed | Strided, dense: int, inward: bool) -> None:
         """Between `array` and its dense copy at `dense`."""
         itemsize, count = array.dtype.itemsize, 1
         axes: list[tuple[int, int, int]] = []  # size, our stride and the array's, innermost first

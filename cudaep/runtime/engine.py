@@ -1,32 +1,35 @@
 """One model on one device: the state behind a session. It is used by one thread at a time."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Sized
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cudaep.device import open_device
-from cudaep.dtypes import Array
 from cudaep.errors import InputError
 from cudaep.graph.model import Model
 from cudaep.memory.governor import governor_for
-from cudaep.memory.pinned import pinned_pool
 from cudaep.observe.explain import explain
 from cudaep.observe.metrics import Metrics
 from cudaep.observe.residency import explain_weights, measured
+from cudaep.ops.lower import NeedsSeams
 from cudaep.options import Options
+from cudaep.plan.plan import Plan
 from cudaep.residency.loader import Loader
 from cudaep.runtime.arguments import Collector
 from cudaep.runtime.device_calls import DeviceCalls
 from cudaep.runtime.feeds import Feed, FeedReader, unknown_name
 from cudaep.runtime.launcher import Launcher
-from cudaep.runtime.linked import Linked, Shaped
+from cudaep.runtime.linked import Linked
 from cudaep.runtime.ordering import stream_handle
 from cudaep.runtime.planner import Planner
 from cudaep.runtime.plans import Plans
-from cudaep.runtime.route import Route, Way
+from cudaep.runtime.route import Way
+
+if TYPE_CHECKING:
+    from cudaep.runtime.seams.calls import SeamedCalls
 
 
 class Engine:
@@ -37,12 +40,14 @@ class Engine:
         self._host_ways = self._ways(self._outputs.values())
         self._metrics = metrics = Metrics()
         self._account = governor_for(device).account(options.limit_bytes(device.memory_info()[1]))
-        self._pinned = pinned_pool(device)
         self._loader = Loader(device, self._account, options)
         with self._loader.opening(model.stored), ExitStack() as undo:
-            self._planner = Planner(model, device.traits, options.allow_tf32, self._loader.packing(model))
+            self._planner = Planner(
+                model, device.traits, options.allow_tf32, self._loader.packing(model), options.host_fallback
+            )
             launcher = Launcher(device, self._account, self._loader, options, self._planner.faults, metrics)
-            self._launcher, self._holder = launcher, launcher.holder
+            self._launcher = launcher
+            self.holder = self._holder = launcher.holder
             undo.callback(launcher.close)
             self._reader = reader = FeedReader(model, device)
             self._collector = Collector(
@@ -51,8 +56,15 @@ class Engine:
             link = functools.partial(Linked, len(model.inputs), device, self._holder, metrics)
             self._plans = Plans(model, self._planner, self._reader, link)
             undo.callback(self._plans.clear)
-            if nominal := self._plans.try_out():
-                launcher.expect(nominal)
+            self._later = undo.enter_context(ExitStack())
+            self._has_seams = False
+            try:
+                if nominal := self._plans.try_out():
+                    launcher.expect(nominal)
+            except NeedsSeams:
+                self._has_seams = True
+            if self._has_seams:
+                self._seamed.rehearse()
             undo.callback(launcher.ordering.wait)
             self._device_calls = DeviceCalls(reader.roles, device, self._plans, launcher)
             undo.callback(self._device_calls.clear)
@@ -83,15 +95,17 @@ class Engine:
     ) -> dict[str, Any]:
         if self._launcher.fault[0]:
             self.wait()
-        given = self._reader.read(inputs)
         wanted = self._outputs if outputs is None else self._select(outputs)
         caller = None if stream is None else stream_handle(stream)
         if out is not None and type(out) is not dict:
             if not isinstance(out, Mapping):
                 raise InputError(f"out must be a dict of device arrays by output name, and not a {type(out).__name__}.")
             out = dict(out)
+        if self._has_seams or (self._model.optional_inputs and self._overrides(inputs)):
+            self._select(out or ())
+            return self._seamed.run(inputs, wanted, out, caller, warming)
         try:
-            arguments = self._collector.collect(given, out)
+            arguments = self._collector.collect(self._reader.read(inputs), out)
         except KeyError:
             self._select(out or ())
             raise
@@ -99,42 +113,44 @@ class Engine:
             if arguments.on_device:
                 return self._device_calls.run(arguments, wanted, wanted is self._outputs, caller, warming)
             return self._run_on_host(arguments.feeds, wanted, warming)
+        except NeedsSeams:  # which the nominal shapes and values did not lead to
+            self._has_seams = True
         except BaseException:
             # What was queued may use arrays that are about to go, and which the traceback holds until here.
             self._launcher.ordering.wait()
             raise
+        return self.run(inputs, outputs, out, stream, warming)
+
+    def _overrides(self, inputs: object) -> bool:
+        return isinstance(inputs, Sized) and len(inputs) > len(self._model.inputs)
+
+    @functools.cached_property
+    def _seamed(self) -> "SeamedCalls":
+        from cudaep.runtime.seams.calls import SeamedCalls
+
+        def link(inputs: int, plan: Plan) -> Linked:
+            return Linked(inputs, device, holder, metrics, plan)
+
+        device, holder, metrics = self._device, self.holder, self._metrics
+        calls = SeamedCalls(
+            self._model, self._options, device, self._account, self._planner, self._launcher, link, metrics
+        )
+        self._later.callback(calls.close)
+        return calls
 
     def _run_on_host(self, feeds: list[Feed], wanted: dict[str, int], warming: bool) -> dict[str, Any]:
         launcher = self._launcher
         shaped = self._plans.find(feeds, np.asarray, {})
         route = launcher.route(shaped, self._host_ways if wanted is self._outputs else self._ways(wanted.values()))
-        arrays = self._lend(shaped, route) if route.loans else {}
-        launcher.launch(route, feeds, warming)
-        launcher.wait()
-        for index in route.loans:
-            if index not in arrays:
-                arrays[index] = launcher.copier.download(np.empty(*shaped.arrays[index][:2]), route.near[index])
-        for index, letter in route.mail_out.items():
-            arrays[index] = letter.copy()
+        arrays = launcher.fetch(shaped, route, feeds, warming)
         return {name: arrays[index] for name, index in wanted.items()}
-
-    def _lend(self, shaped: Shaped, route: Route) -> dict[int, Array]:
-        """Pinned arrays for the graph to write large outputs to. It skips those that are past the budget."""
-        arrays = {}
-        for index in route.loans:
-            shape, dtype, nbytes = shaped.arrays[index]
-            port = route.linked.ports[index]
-            if loan := self._pinned.lend(shape, dtype):
-                arrays[index] = loan[0]
-                route.registers[port.far] = self._metrics.count_pinned(loan[1]).device_address
-            route.registers[port.nbytes] = nbytes if loan else 0
-        return arrays
 
     def metrics(self) -> Metrics:
         return measured(self._metrics, self._device, self._account, self._holder)
 
     def explain(self) -> str:
         metrics = self.metrics()
+        pieces = self._seamed.pieces if self._has_seams else []
         return explain(
             self._device,
             self._options,
@@ -143,4 +159,5 @@ class Engine:
             [self._model.inputs[index].name for index in self._plans.host_inputs],
             sorted(self._launcher.capturer.fallback_reasons),
             explain_weights("session", metrics, self._holder),
+            [(piece.linked.plan, piece.reasons) for piece in pieces],
         )

@@ -9,7 +9,7 @@ import numpy as np
 from cudaep import dtypes
 from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Device
-from cudaep.dtypes import Array
+from cudaep.dtypes import Array, DType
 from cudaep.errors import InputError
 from cudaep.graph.model import Model, TensorInfo
 
@@ -54,9 +54,11 @@ class FeedReader:
             return f"inputs must be a dict of arrays, by the names {self._names}, and not a {type(inputs).__name__}."
         problems = [f"input {name!r} is missing." for name in self._names if name not in inputs]
         for name in inputs:
+            if name in self._names or any(name == info.name for info in self._model.optional_inputs):
+                continue
             if name in self._model.constants:
                 problems.append(f"{name!r} is a constant of the model, and cannot be fed.")
-            elif name not in self._names:
+            else:
                 problems.append(unknown_name("input", name, self._names))
         return " ".join(problems)
 
@@ -115,6 +117,28 @@ class FeedReader:
                         f"the dimension {name!r} is {seen[name][1]} in input {seen[name][0]!r}, but {size} in input "
                         f"{info.name!r}. The model says that they are equal."
                     )
+
+
+def check_target(role: str, target: Borrowed, shape: tuple[int, ...], dtype: DType) -> None:
+    """Of an array of `out`, against its output."""
+    if target.shape != shape or target.dtype != dtype:
+        raise InputError(f"{role} is {target.dtype} {list(target.shape)}, but the output is {dtype} {list(shape)}.")
+    if target.read_only or (
+        target.strides and any(n > 1 and not s for n, s in zip(shape, target.strides, strict=True))
+    ):
+        raise InputError(f"{role} is read-only or broadcast, and cannot be written.")
+
+
+def check_sharing(roles: Sequence[str], spans: list[tuple[int, int, int]], arrays: list[Any]) -> None:
+    """Arrays of `out` may only interleave."""
+    spans.sort()
+    for position, (_, high, index) in enumerate(spans, 1):
+        for low, _, other in spans[position:]:
+            if low >= high:
+                break
+            first, second = arrays[index], arrays[other]
+            if not (first.strides and second.strides and first.address != second.address):
+                raise InputError(f"{roles[index]} shares memory with another array of out.")
 
 
 class _HostMemory:

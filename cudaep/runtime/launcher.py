@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from cudaep.device.interface import Device
+from cudaep.dtypes import Array
+from cudaep.errors import OutOfMemoryError
 from cudaep.memory.arena import open_arena
 from cudaep.memory.governor import Account, Role
+from cudaep.memory.pinned import pinned_pool
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.faults import Faults
@@ -38,6 +41,7 @@ class Launcher:
     ) -> None:
         self._faults, self._metrics = faults, metrics
         self._routes: Recent[tuple[Shaped, tuple[int, ...]], Route] = Recent(CACHED_ROUTES)
+        self._pinned, self._limited = pinned_pool(device), account.limit is not None
         self.capturer = Capturer(options, metrics)
         with ExitStack() as undo:
             self.stream = stream = device.stream()
@@ -61,7 +65,12 @@ class Launcher:
     def expect(self, shaped: Shaped) -> None:
         """Loads a plan's weights, beside room for a call of these shapes, or refuses a limit that has none."""
         from_host = arena_offsets(shaped, (Way.HOST,) * len(shaped.arrays))[-1]
-        shaped.linked.admit(*map(self._arena.rounded, (least_arena_bytes(shaped), from_host)))
+        try:
+            shaped.linked.admit(*map(self._arena.rounded, (least_arena_bytes(shaped), from_host)))
+        except OutOfMemoryError:
+            if self._limited or not shaped.linked.plan.symbols:
+                raise
+            shaped.linked.admit()  # the shapes are a guess, and real calls may be far smaller
 
     def route(self, shaped: Shaped, ways: tuple[int, ...]) -> Route:
         if self.holder.paging:
@@ -100,6 +109,34 @@ class Launcher:
         self._metrics.fallbacks += route.uncapturable
         if warming:
             self._capture(route)
+
+    def fetch(self, shaped: Shaped, route: Route, feeds: list[Any], warming: bool) -> dict[int, Array]:
+        """Launches, waits, and gives the outputs whose way leads to the host."""
+        arrays = self._lend(shaped, route) if route.loans else {}
+        self.launch(route, feeds, warming)
+        self.wait()
+        for index in route.loans:
+            if index not in arrays:
+                arrays[index] = self.copier.download(np.empty(*shaped.arrays[index][:2]), route.near[index])
+        for index, letter in route.mail_out.items():
+            arrays[index] = letter.copy()
+        return arrays
+
+    def _lend(self, shaped: Shaped, route: Route) -> dict[int, Array]:
+        """Pinned arrays for the graph to write large outputs to. It skips those that are past the budget."""
+        arrays = {}
+        for index in route.loans:
+            shape, dtype, nbytes = shaped.arrays[index]
+            port = route.linked.ports[index]
+            if loan := self._pinned.lend(shape, dtype):
+                arrays[index] = loan[0]
+                route.registers[port.far] = self._metrics.count_pinned(loan[1]).device_address
+            route.registers[port.nbytes] = nbytes if loan else 0
+        return arrays
+
+    def upload(self, target: int, array: Array) -> None:
+        self.copier.upload(target, array)
+        self._metrics.htod_bytes += array.nbytes
 
     def _capture(self, route: Route) -> None:
         if self.capturer.wanted and not route.uncapturable:

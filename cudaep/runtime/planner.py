@@ -1,22 +1,22 @@
 """From a model and example shapes to a plan. It needs no device, only its traits."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from cudaep import dtypes
+from cudaep import dtypes, watch
 from cudaep.cancellation import checkpoint
 from cudaep.dtypes import Array
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, ModelError
 from cudaep.fusion import fuse
 from cudaep.graph.model import Model, TensorInfo
 from cudaep.ir import views
 from cudaep.ir.fold import NeedsHostValues, known
 from cudaep.ir.values import Input, Value
-from cudaep.ops.lower import Lowering, lower_constants
+from cudaep.ops.lower import Lowering, NeedsSeams, lower_constants
 from cudaep.plan.faults import Faults
 from cudaep.plan.placement import place
 from cudaep.plan.plan import SCRATCH, Plan
@@ -42,30 +42,42 @@ def _symbol(info: TensorInfo, axis: int) -> str:
     return shared_name(info.shape[axis] if info.shape else None) or f"{info.name}.shape[{axis}]"
 
 
+def nominal_shape(info: TensorInfo, expected: Mapping[str, int] = MappingProxyType({})) -> tuple[int, ...]:
+    """A shape to try the model with before any call. `expected` has the sizes of some symbols."""
+    declared = (None, None) if info.shape is None else info.shape
+    # Latents and volumes of a picture's size would reserve more than any real call needs.
+    picture = len(declared) == 4 and (3 in declared or not any(isinstance(n, int) for n in declared))
+    usual = (2, *[224 if picture else 64] * len(declared))
+    return tuple(n if isinstance(n, int) else expected.get(_symbol(info, i), usual[i]) for i, n in enumerate(declared))
+
+
 class Planner:
     def __init__(
-        self, model: Model, traits: Traits, tf32: bool, pack: Callable[[list[Step]], list[Step]] = list
+        self,
+        model: Model,
+        traits: Traits,
+        tf32: bool,
+        pack: Callable[[list[Step]], list[Step]] = list,
+        fallback: bool = False,
     ) -> None:
-        self._pack = pack
+        self._pack, self._fallback = pack, fallback
         self.faults = Faults()
         self._model, self._traits, self._tf32 = model, traits, tf32
         self._constants = lower_constants(model)
 
-    def nominal(self, expected: Mapping[str, int] = MappingProxyType({})) -> list[Example]:
-        """Shapes to try the model with before any call. `expected` has the sizes of some symbols."""
+    def nominal(
+        self, expected: Mapping[str, int] = MappingProxyType({}), switches: Container[str] = ()
+    ) -> list[Example]:
+        """The inputs named in `switches` choose branches, and are False."""
         examples = []
         for info in self._model.inputs:
             if info.dtype not in dtypes.STORED:
-                raise UnsupportedError(
+                raise NeedsSeams(
                     f"input {info.name!r} is {'no tensor' if info.dtype is None else info.dtype}, "
                     "where tensors of numbers and booleans are supported."
                 )
-            declared = (None, None) if info.shape is None else info.shape
-            usual = (2, *[64 if len(declared) < 4 else 224] * len(declared))
-            shape = (
-                n if isinstance(n, int) else expected.get(_symbol(info, i), usual[i]) for i, n in enumerate(declared)
-            )
-            examples.append(Example(tuple(shape)))
+            shape = nominal_shape(info, expected)
+            examples.append(Example(shape, np.zeros(shape, info.dtype) if info.name in switches else None))
         return examples
 
     def try_out(self) -> tuple[list[Example], Plan] | None:
@@ -76,17 +88,21 @@ class Planner:
 
     def _try_out(self, sizes: dict[str, int]) -> tuple[list[Example], Plan] | None:
         trace = Trace(expected=sizes)
+        switches: set[str] = set()
         while True:
             expected = trace.expected
-            examples, trace = self.nominal(expected), Trace(expected=dict(expected))
+            examples, trace = self.nominal(expected, switches), Trace(expected=dict(expected))
             try:
                 return examples, self.plan(examples, trace)
-            except NeedsHostValues:
-                return None
+            except NeedsHostValues as request:
+                if any(info.name in request.names and info.dtype != dtypes.BOOL for info in self._model.inputs):
+                    return None
+                switches |= request.names
             except InputError as error:
                 if len(trace.expected) > len(expected):
                     continue
-                if all(example.shape == info.shape for example, info in zip(examples, self._model.inputs, strict=True)):
+                pairs = zip(examples, self._model.inputs, strict=True)
+                if not switches and all(example.shape == info.shape for example, info in pairs):
                     raise ModelError(str(error)) from None
                 return None
 
@@ -139,7 +155,8 @@ class Planner:
             elif cells is not None:
                 value = known(np.array(cells, object).reshape(shape), info.dtype)
             inputs[info.name] = value
-        plan = self.finish(self.lower(inputs), list(inputs), trace, symbols)
+        with watch.span("host", "make a plan"):
+            plan = self.finish(self.lower(inputs), list(inputs), trace, symbols)
         axes = [
             [
                 (index, axis)
@@ -152,7 +169,10 @@ class Planner:
         return replace(plan, lone_axes={index: found[0] for index, found in enumerate(axes) if len(found) == 1})
 
     def lower(self, inputs: Mapping[str, Value]) -> list[Value]:
-        return Lowering(self._model, self._constants, inputs).outputs()
+        return self.lowering(inputs).outputs()
+
+    def lowering(self, inputs: Mapping[str, Value]) -> Lowering:
+        return Lowering(self._model, self._constants, inputs, self._fallback)
 
     def finish(self, outputs: list[Value], input_names: Sequence[str], trace: Trace, symbols: Sequence[Size]) -> Plan:
         outputs = fuse(outputs, self._traits)

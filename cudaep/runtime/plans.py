@@ -55,6 +55,7 @@ class Plans:
         if nominal is None:
             return None
         examples, plan = nominal
+        self.host_inputs = [index for index, example in enumerate(examples) if example.contents is not None]
         self._plans.put(self._link(plan), self._planner.pattern(examples)[0])
         return self._shape(examples)
 

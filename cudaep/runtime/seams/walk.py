@@ -1,0 +1,226 @@
+"""One call's way through the segments, and the nodes that the host runs between them."""
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import numpy as np
+
+from cudaep import dtypes
+from cudaep.errors import InputError, ModelError
+from cudaep.graph.model import TensorInfo
+from cudaep.ir.views import normalize_axis
+from cudaep.observe.metrics import Metrics
+from cudaep.ops.sequences import position_in
+from cudaep.runtime.linked import Shaped
+from cudaep.runtime.seams.backend import Backend
+from cudaep.runtime.seams.entries import (
+    Cells,
+    Entry,
+    Form,
+    Listed,
+    OnDevice,
+    OnHost,
+    Sizes,
+    array_of,
+    evaluate,
+    read_entry,
+    slots_of,
+)  # fmt: skip
+from cudaep.runtime.seams.segments import Arrivals, Cutter, Piece, Segment, Sequel, Work
+from cudaep.runtime.seams.store import Tensor
+
+# By slot: a `Tensor`, a list of them, None for an optional that holds nothing, or what onnx.reference has made.
+State = dict[str, Any]
+
+
+class CannotRehearse(Exception):
+    """What follows depends on a node that only real inputs may be given to."""
+
+
+class Walk:
+    def __init__(self, cutter: Cutter, backend: Backend, metrics: Metrics, sizes: Sizes) -> None:
+        self._cutter, self._backend, self._metrics, self._sizes = cutter, backend, metrics, sizes
+        self.pieces: dict[Piece, None] = {}  # those that it has come through
+
+    def run(self, sequel: Sequel, state: State, arrivals: Arrivals, for_host: Container[int]) -> list[Any]:
+        """The sequel's results. The host is about to read those whose index is in `for_host`."""
+        backend, sizes = self._backend, self._sizes
+        while True:
+            segment = sequel.segments.get(arrivals) or sequel.segments.put(arrivals, Segment(sequel, arrivals))
+            key = tuple([sizes[name] for name in segment.symbols])
+            piece, shaped = segment.shapes.get(key) or segment.shapes.put(key, self._shaped(segment, key, state))
+            self.pieces[piece] = None
+            if piece.outputs:
+                to_host: Container[str] = piece.to_host
+                if piece.sequel is None:
+                    to_host = [s for i, entry in enumerate(piece.results) if i in for_host for s in slots_of(entry)]
+                outputs = backend.launch(piece, shaped, [state[slot] for slot in piece.inputs], to_host)
+                state.update({slot: tensor for (slot, _), tensor in zip(piece.outputs, outputs, strict=True)})
+                del outputs
+            if piece.sequel is None:
+                return [self._held(entry, state) for entry in piece.results]
+            self._metrics.seams += bool(piece.reasons) and not backend.rehearses
+            sequel = piece.sequel
+            arrived: list[tuple[str, Entry]] = [
+                (slot, read_entry(slot, backend.array(state[slot]), sizes)) for slot in piece.reads
+            ]
+            for work in piece.works:
+                arrived += self._perform(work, state, sequel.entries)
+            arrivals = tuple(arrived)
+            for slot in state.keys() - sequel.slots:
+                del state[slot]
+
+    def _shaped(self, segment: Segment, key: tuple[int, ...], state: State) -> tuple[Piece, Shaped]:
+        def shaped(piece: Piece) -> Shaped | None:
+            return piece.linked.shaped(list(key), [(state[slot].shape, state[slot].dtype) for slot in piece.inputs])
+
+        for piece in reversed(segment.pieces.entries):
+            if found := shaped(piece):
+                break
+        else:
+            found = shaped(piece := self._cutter.piece(segment, self._sizes))
+            assert found is not None, "a plan's guards hold for the shapes that made it"
+        segment.pieces.put(piece, None)
+        return piece, found
+
+    def _held(self, entry: Entry, state: State) -> Any:
+        match entry:
+            case OnDevice(slot=slot) | OnHost(slot=slot) if slot:
+                return state[slot]
+            case OnDevice(dtype, shape):
+                return Tensor.of(np.empty([evaluate(size, self._sizes) for size in shape], dtype))
+            case Cells():
+                return Tensor.of(array_of(entry, self._sizes), entry.shape)
+            case Listed():
+                return [self._held(item, state) for item in entry.items]
+        return None
+
+    def arrival(self, slot: str, held: object, fixed: Sequence[int | str | None] | None = None) -> tuple[str, Entry]:
+        """Sizes that may vary become symbols, under the names in `fixed` or their own."""
+        if not isinstance(held, Tensor):
+            return slot, None if held is None else OnHost(slot)
+        fixed = held.fixed if fixed is None or len(fixed) != len(held.shape) else fixed
+        shape: list[Form] = list(held.shape)
+        for axis, (size, usual) in enumerate(zip(held.shape, fixed, strict=True)):
+            if size and size != usual:
+                shape[axis] = name = usual if isinstance(usual, str) else f"{slot}.shape[{axis}]"
+                self._sizes[name] = size
+        return slot, OnDevice(held.dtype, tuple(shape), slot if held.nbytes else "")
+
+    def _perform(self, work: Work, state: State, wanted: Container[str]) -> list[tuple[str, Entry]]:
+        inputs = [self._held(entry, state) for entry in work.inputs]
+        if work.body:
+            outputs = self._loop(work, work.body, inputs, state)
+        elif work.falls_back:
+            outputs = self._fall_back(work, inputs)
+        else:
+            try:
+                outputs = [self._on_sequence(work, *inputs)]
+            except InputError as error:
+                raise InputError(f"{work.node}: {error}.") from None
+        named = {name: held for name, held in zip(work.node.outputs, outputs, strict=True) if name in wanted}
+        state.update(named)
+        return [self.arrival(name, held) for name, held in named.items()]
+
+    def _number(self, tensor: Tensor, role: str) -> Any:
+        if not isinstance(tensor, Tensor) or tensor.nbytes != tensor.dtype.itemsize:
+            raise InputError(f"{role} must be one number")
+        return self._backend.array(tensor).item()
+
+    def _loop(self, work: Work, body: Sequel, inputs: list[Any], outer: State) -> list[Any]:
+        node, count = work.node, len(work.node.inputs[2:])
+        (most, going), carried = [*inputs, None, None][:2], inputs[2 : 2 + count]
+        most = float("inf") if most is None else self._number(most, "a trip count")
+        going = going is None or self._number(going, "a condition")
+        if self._backend.rehearses:
+            most, going = 1, True
+        counter, _, *names = work.parameters
+        listed = dict(zip(names[count:], inputs[2 + count :], strict=True))
+        constant = {slot: outer[slot] for slot in body.slots if slot in outer} | listed
+        usual = [held.fixed if isinstance(held, Tensor) else None for held in carried]
+        del inputs[:]
+        rows: list[list[Any]] = []
+        while going and len(rows) < most:
+            state = dict(constant)
+            arrivals = []
+            if counter:
+                state[counter] = Tensor.of(np.array(len(rows), np.int64))
+                arrivals.append(self.arrival(counter, state[counter]))
+            for name, held, fixed in zip(names, carried, usual, strict=False):
+                if name:
+                    state[name] = held
+                    arrivals.append(self.arrival(name, held, fixed))
+            condition, *results = self.run(body, state, tuple(arrivals), (0,))
+            carried = results[:count]
+            rows.append(results[count:])
+            going = self._number(condition, f"{node}: the condition that its body gives")
+        for index, (held, fixed) in enumerate(zip(carried, usual, strict=True)):
+            if isinstance(held, Tensor):
+                carried[index] = held.with_fixed(fixed)
+        if not rows:
+            return [*carried, *(self._no_rows(work, info) for info in node.attributes["body"].outputs[1 + count :])]
+        try:
+            return [*carried, *(self._join(column, 0, stacks=True) for column in zip(*rows, strict=True))]
+        except InputError as error:
+            raise InputError(f"{node}: {error}.") from None
+
+    @staticmethod
+    def _no_rows(work: Work, info: TensorInfo) -> Tensor:
+        if info.dtype is None:
+            raise ModelError(f"{work.node} made no trip, and its body does not declare the type of {info.name!r}.")
+        return Tensor.of(np.empty((0, *(n if isinstance(n, int) else 0 for n in info.shape or ())), info.dtype))
+
+    def _join(self, parts: Sequence[Tensor], axis: int, stacks: bool) -> Tensor:
+        if not parts or not all(isinstance(part, Tensor) for part in parts):
+            raise InputError("it has no tensors to join")
+        first = parts[0]
+        axis = normalize_axis(axis, len(first.shape) + stacks)
+        after = axis + (not stacks)
+        for part in parts:
+            alike = (part.dtype, len(part.shape)) == (first.dtype, len(first.shape))
+            if not alike or (part.shape[:axis], part.shape[after:]) != (first.shape[:axis], first.shape[after:]):
+                raise InputError(f"cannot join {first.dtype} {list(first.shape)} and {part.dtype} {list(part.shape)}")
+        length = len(parts) if stacks else sum(part.shape[axis] for part in parts)
+        shape = (*first.shape[:axis], length, *first.shape[after:])
+        whole = Tensor(shape, first.dtype, (*first.fixed[:axis], None, *first.fixed[after:]))
+        self._backend.join(whole, parts, axis)
+        return whole
+
+    def _on_sequence(self, work: Work, sequence: list[Tensor], *rest: Tensor | None) -> Any:
+        op, attributes = work.node.op, work.node.attributes
+        if not isinstance(sequence, list):
+            raise InputError("its first input must be a sequence")
+        if op == "SequenceLength":
+            return Tensor.of(np.array(len(sequence), np.int64))
+        if op == "ConcatFromSequence":
+            return self._join(sequence, attributes["axis"], bool(attributes.get("new_axis")))
+        inserting = op == "SequenceInsert"
+        position = (*rest, None)[inserting]
+        at = len(sequence) - (not inserting) if position is None else self._number(position, "its position")
+        at = position_in(len(sequence), at, inserting)
+        if op == "SequenceAt":
+            return sequence[at]
+        return [*sequence[:at], rest[0], *sequence[at:]] if inserting else [*sequence[:at], *sequence[at + 1 :]]
+
+    def _fall_back(self, work: Work, inputs: list[Any]) -> list[Any]:
+        if self._backend.rehearses:
+            raise CannotRehearse
+        if "runner" not in work.cache:
+            from cudaep.graph.reference import runner
+
+            work.cache["runner"] = runner(work.node)
+        self._metrics.host_nodes += 1
+        return list(map(held_of, work.cache["runner"](list(map(self._for_reference, inputs)))))
+
+    def _for_reference(self, held: object) -> object:
+        if isinstance(held, list):
+            return list(map(self._for_reference, held))
+        return self._backend.array(held).copy() if isinstance(held, Tensor) else held  # it may write to its inputs
+
+
+def held_of(given: object) -> object:
+    if isinstance(given, list):
+        return list(map(held_of, given))
+    if isinstance(given, np.ndarray | np.generic) and given.dtype in dtypes.STORED:
+        return Tensor.of(np.asarray(given))
+    return given
