@@ -11,13 +11,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.coverage import report as coverage
+from benchmarks.loading import report as loading
 from benchmarks.paging import report as paging
 from benchmarks.results import COUNTERS, DECODER_PEERS, DEVICE_PEERS, NUMPY_PEERS, Record
 from benchmarks.rows import DECODER_KINDS, KV_SLACK, KV_SLACK_BYTES
 from benchmarks.tables import table
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
-OTHER_PAGES = {"curves": "memory.md", "models": "performance-models.md"}  # by a key of their results
+OTHER_PAGES = {  # by a key of their results
+    "curves": ("memory.md", paging.tables),
+    "models": ("performance-models.md", coverage.tables),
+    "loading": ("loading.md", loading.tables),
+    "ratios": ("packing.md", loading.ratio_tables),
+}
 MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 MIB = 1 << 20
 
@@ -188,7 +194,7 @@ def tables(results: Record) -> dict[str, str]:
 
 def rewrite(page: str, results: Record) -> str:
     """The page with every marked table made anew, so that no figure of an earlier run is left."""
-    made = (paging.tables if "curves" in results else coverage.tables if "models" in results else tables)(results)
+    made = next((make for key, (_, make) in OTHER_PAGES.items() if key in results), tables)(results)
     marked = {match[2] for match in MARKED.finditer(page)}
     if not marked or marked - made.keys():
         raise ValueError(f"the page marks {sorted(marked)}; mark some of {list(made)} with <!-- begin/end NAME -->")
@@ -201,7 +207,7 @@ def main() -> None:
     parser.add_argument("--page", type=Path)
     args = parser.parse_args()
     results = json.loads(args.results.read_text())
-    page = args.page or next((PAGE.with_name(name) for key, name in OTHER_PAGES.items() if key in results), PAGE)
+    page = args.page or next((PAGE.with_name(name) for key, (name, _) in OTHER_PAGES.items() if key in results), PAGE)
     page.write_text(rewrite(page.read_text("utf-8"), results), "utf-8")
     if "curves" in results:
         page.with_name("paging.svg").write_text(paging.picture(results))
