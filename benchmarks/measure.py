@@ -42,7 +42,7 @@ class Runner:
     metrics: Callable[[], dict[str, Any]] = dict
 
 
-def _samples(run: Callable[[Any], Any], argument: Any, seconds: float, fewest: int) -> tuple[list[float], Any]:
+def samples(run: Callable[[Any], Any], argument: Any, seconds: float, fewest: int) -> tuple[list[float], Any]:
     times: list[float] = []
     deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or len(times) < fewest:
@@ -53,8 +53,8 @@ def _samples(run: Callable[[Any], Any], argument: Any, seconds: float, fewest: i
 
 def median_ms(run: Callable[[Any], Any], argument: Any) -> tuple[float, Any]:
     """The median wall time of a call, and what the last one returned."""
-    _samples(run, argument, WARM_UP_SECONDS, FEWEST_WARM_UPS)
-    times, result = _samples(run, argument, SAMPLE_SECONDS, FEWEST_SAMPLES)
+    samples(run, argument, WARM_UP_SECONDS, FEWEST_WARM_UPS)
+    times, result = samples(run, argument, SAMPLE_SECONDS, FEWEST_SAMPLES)
     return statistics.median(times) * 1e3, result
 
 
