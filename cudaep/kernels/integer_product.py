@@ -109,7 +109,8 @@ class IntegerJob:
         ])  # fmt: skip
         arguments = (self.x, self.w, self.x_zeros or 0, self.w_zeros or 0, *parameters.operands)
         threads, shared_bytes = 32 * tile.token_warps * tile.feature_warps, rows * (constants["STAGES"] * LINE + 4)
-        return Launch(Kernel("integer_product", source), blocks, threads, arguments, shared_bytes, label=label)
+        kernel, flops = Kernel("integer_product", source), (2, value.size, taps, value.channels)
+        return Launch(kernel, blocks, threads, arguments, shared_bytes, label=label, flops=flops)
 
 
 _TYPES = "X", "W", "XZero", "WZero"

@@ -1,17 +1,20 @@
 """Operators on block-quantized weights."""
 
+import numpy as np
+
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, cast, matmul, require, require_alike
+from cudaep.ir.compute import apply, cast, matmul, require, require_alike, retype, widen
 from cudaep.ir.fold import known
-from cudaep.ir.quantized import WORD, Format, as_words, expanded, packed_at, scaled
+from cudaep.ir.quantized import WORD, Format, as_words, expanded, field, packed_at, scaled
 from cudaep.ir.values import Constant, Known, MatMul, Nibbles, Quantized, Value
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, ceil_div, hints, product, round_up
 
 _BYTES = frozenset({dtypes.UINT8})
+_NIBBLES = frozenset(dtype for dtype in dtypes.TINY_INTEGERS if dtypes.bits(dtype) == 4)
 _REAL = dtypes.FLOATS - {dtypes.FLOAT64}
 
 
@@ -85,10 +88,54 @@ def matmul_n_bits(
     return result if bias is None else apply(fn.ADD, result, views.broadcast(bias, shape))
 
 
+# The sixteen numbers of bitsandbytes' FP4, and of its NF4.
+_LEVELS = (
+    [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)],
+    [
+        -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+        -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+        0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1,
+    ],
+)  # fmt: skip
+
+
+@operator("MatMulBnb4", "com.microsoft")
+def matmul_bnb4(
+    x: Value,
+    codes: Value,
+    scales: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    """The blocks run through the whole [N, K] weight, and a byte's first code is its high one."""
+    require(x, _REAL)
+    require(codes, _BYTES)
+    require_alike(x, scales)
+    _check_format(4, block_size)
+    if quant_type not in (0, 1) or min(K, N) < 1:
+        raise ModelError(f"quant_type={quant_type}, K={K} and N={N}, where 0 or 1 and positive sizes are accepted")
+    blocks, length = -(-N * K // block_size), -(-N * K // 2)
+    padded = views.pad(
+        _rows(codes, 1, length, "weights"), 1, 0, blocks * block_size // 2 - length, known(0, codes.dtype)
+    )
+    pairs = field(views.reshape(padded, (blocks, block_size // 2, 1)), views.iota(2, 1, -1), 4)
+    levels = views.take(known(np.array(_LEVELS[quant_type]), dtypes.FLOAT32), [cast(pairs, dtypes.INT32)])
+    real = apply(fn.MULTIPLY, levels, widen(views.unsqueeze(_rows(scales, blocks, 1, "scales"), [2])))
+    weight = views.reshape(views.narrow(views.reshape(retype(real, x.dtype), (real.size,)), 0, 0, N * K), (N, K))
+    return matmul(x, views.swap_last(weight) if transB else weight)
+
+
 def _code(table: Value, at: list[Value], bits: int) -> Value:
     """4-bit types are packed as one run, and bytes row by row."""
-    if not isinstance(table, Nibbles):
+    if table.dtype in _BYTES:
         return packed_at(lambda byte: views.take(table, [*at[:-1], byte]), at[-1], bits)
+    if not isinstance(table, Nibbles):
+        return cast(views.take(table, at), dtypes.INT32)
     flat = at[0]
     for index, size in zip(at[1:], table.shape[1:], strict=True):
         flat = apply(fn.ADD, apply(fn.MULTIPLY, flat, known(size)), index)
@@ -96,7 +143,7 @@ def _code(table: Value, at: list[Value], bits: int) -> Value:
     return apply(fn.WHERE, apply(fn.LESS, code, 8), code, apply(fn.SUBTRACT, code, 16)) if table.signed else code
 
 
-@operator("GatherBlockQuantized", "com.microsoft", nibbles=True)
+@operator("GatherBlockQuantized", "com.microsoft")
 def gather_block_quantized(
     table: Value,
     indices: Value,
@@ -115,8 +162,8 @@ def gather_block_quantized(
     _check_format(bits, block_size)
     axis, along = (views.normalize_axis(given, table.rank) for given in (gather_axis, quantize_axis))
     sizes: list[Dim] = list(table.shape)
-    if packed := not isinstance(table, Nibbles):
-        require(table, _BYTES)
+    require(table, _BYTES | _NIBBLES)
+    if packed := table.dtype in _BYTES:
         sizes[-1] *= 8 // bits
     blocks = [ceil_div(size, block_size) if i == along else size for i, size in enumerate(sizes)]
     rows = [*blocks[:-1], ceil_div(blocks[-1] * bits, 8)] if packed else blocks

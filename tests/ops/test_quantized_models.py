@@ -39,7 +39,7 @@ FEED = {"x": draw(2, 3, 16, 16)}
 def reference(path):
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # or processors without VNNI saturate
-    return onnxruntime.InferenceSession(path, options).run(None, FEED)[0]
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run(None, FEED)[0]
 
 
 @pytest.fixture
@@ -71,7 +71,6 @@ def test_static_quantization(plain, form, activations, per_channel):
         plain, path, Calibration(FEED), form, per_channel=per_channel, activation_type=activations
     )
     steps = steps_if_it_agrees(path)
-    print("\n".join(steps))
     assert sum("integer product" in step and "; then " in step for step in steps) == 3
     assert len(steps) <= 11
 
@@ -80,3 +79,12 @@ def test_dynamic_quantization(plain):
     path = plain.with_name("dynamic.onnx")
     quantization.quantize_dynamic(plain, path, weight_type=QuantType.QUInt8)
     assert sum("integer product" in step for step in steps_if_it_agrees(path)) == 3
+
+
+def test_after_the_graph_optimizer(plain):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = path = str(plain.with_name("optimized.onnx"))
+    (want,) = onnxruntime.InferenceSession(plain, options, ["CPUExecutionProvider"]).run(None, FEED)
+    assert {"FusedConv", "QuickGelu"} <= {node.op_type for node in onnx.load(path).graph.node}
+    np.testing.assert_allclose(cudaep.run(path, FEED)["y"], want, atol=1e-5)
