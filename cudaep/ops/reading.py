@@ -53,6 +53,13 @@ def host_sources(value: Value) -> frozenset[str]:
     return frozenset(source.name for source in sources if suits)
 
 
+def _shows(value: Value, part: Value) -> bool:
+    """Whether both are views of one tensor, or `value` is such a view cast to another type."""
+    value = base(value)
+    is_cast = isinstance(value, Map) and value.function is fn.CAST
+    return value is base(part) or (is_cast and base(value.inputs[0]) is base(part))
+
+
 def inputs_behind(value: Value, node: Node, values: Mapping[str, Value]) -> list[str]:
     """The node's inputs that `value` was made from. None if they are too large to read."""
     unknown = {name: values[name] for name in node.inputs if name and not isinstance(values[name], Known)}
@@ -61,7 +68,7 @@ def inputs_behind(value: Value, node: Node, values: Mapping[str, Value]) -> list
     while pending:
         part = pending.pop()
         names = [name for name, own in unknown.items() if own is part]
-        names = names or [n for n, own in unknown.items() if base(own) is base(part) and _at_most(own, FOLDED_ELEMENTS)]
+        names = names or [n for n, own in unknown.items() if _shows(own, part) and _at_most(own, FOLDED_ELEMENTS)]
         found += names
         pending += () if names else part.inputs
     if not found or not all(_at_most(values[name], FOLDED_ELEMENTS) for name in found):
