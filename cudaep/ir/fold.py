@@ -9,6 +9,7 @@ from cudaep import dtypes
 from cudaep.dtypes import Array, DType
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions
+from cudaep.ir.needs import NeedsValue
 from cudaep.ir.values import (
     Concat,
     Constant,
@@ -111,19 +112,15 @@ def contents(value: Value, role: str) -> Array:
     if isinstance(value, Known):
         return value.array
     needed = in_order([value])
-    sources = [source for source in needed if isinstance(source, Input)]
-    if sources and all(math.prod(hints(source.shape)) <= HOST_INPUT_ELEMENTS for source in sources):
-        raise NeedsHostValues(frozenset(source.name for source in sources))
+    if any(isinstance(part, Input) for part in needed):
+        raise NeedsValue(value, role)
     arrays: dict[Value, Array] = {}
     for part in needed:
         array = None
         if math.prod(hints(part.shape)) <= FOLDED_ELEMENTS:
             array = _evaluate(part, [_plain(arrays[operand], operand.dtype) for operand in part.inputs], exact=True)
         if array is None:
-            raise UnsupportedError(
-                f"its {role} is computed on the device, so its output's shape depends on data. "
-                f"Make it a constant, a function of shapes, or an input of at most {HOST_INPUT_ELEMENTS} numbers"
-            )
+            raise NeedsValue(value, role)
         arrays[part] = known(array, part.dtype).array
     return arrays[value]
 

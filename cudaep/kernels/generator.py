@@ -88,8 +88,19 @@ class _Writer:
             self.lines += self.transposing_coordinates(tiling.sector)
         else:
             self.lines += self.coordinates("real ? row : 0", tiling.kept, "const Index x{}")
-        if tiling.cached:
+        if tiling.split is not None:
+            self.open_parts(next(run for run in tiling.kept if run[1] == tiling.split))
+        elif tiling.cached:
             self.open_walk("member")
+
+    def open_parts(self, run: tuple[Dim, int]) -> None:
+        tiling, (size, axis) = self.tiling, run
+        part = self.size(tiling.steps(run) * (tiling.vector if axis == tiling.vector_axis else 1))
+        self.lines += [
+            f"bool live[{tiling.unroll}]; Index y{axis}[{tiling.unroll}];",
+            f"EACH(u, {tiling.unroll}) live[u] = x{axis} + u * {part} < {self.size(size)};",
+            f"EACH(u, {tiling.unroll}) y{axis}[u] = x{axis} + (live[u] ? u * {part} : 0);",
+        ]
 
     def open_walk(self, first: str) -> None:
         tiling = self.tiling
@@ -124,9 +135,9 @@ class _Writer:
             for _, axis in runs:
                 if not same(at.strides[axis], 0):
                     lane = axis == tiling.vector_axis and tiling.vector > 1 and not whole_vector
-                    walks, lanes = walks or runs is tiling.reduced, lanes or lane
-                    coordinate = f"x{axis}{'[u]' if runs is tiling.reduced else ''}{' + l' if lane else ''}"
-                    terms.append(f"({coordinate}) * {self.size(at.strides[axis], kind)}")
+                    walks, lanes = walks or runs is tiling.reduced or axis == tiling.split, lanes or lane
+                    name = f"y{axis}[u]" if axis == tiling.split else f"x{axis}{'[u]' * (runs is tiling.reduced)}"
+                    terms.append(f"({name}{' + l' if lane else ''}) * {self.size(at.strides[axis], kind)}")
         return _Code(" + ".join(terms) or "0", walks, lanes)
 
     def aligned(self, at: Affine, step: int, others: list[Dim]) -> bool:

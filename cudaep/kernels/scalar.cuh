@@ -47,6 +47,14 @@ template <class T> __device__ __forceinline__ T log_add_exp(T a, T b) {
     return top - top != 0 ? top : top + log1p(exp(-fabs(a - b)));
 }
 
+// An unsigned key in the elements' order. NaN is the largest, and both zeros are one.
+template <class Key, class T> __device__ __forceinline__ Key order_of(T x) {
+    constexpr Key SIGN = Key(1) << (8 * sizeof(Key) - 1);
+    if constexpr (detail::is_narrow<T>) return order_of<Key>(convert<f32>(x));
+    else if constexpr (!is_real<T>) return is_signed_integer<T> ? Key(x) ^ SIGN : Key(x);
+    else return x != x ? ~Key(0) : x == 0 ? SIGN : x < 0 ? ~bit_cast<Key>(x) : bit_cast<Key>(x) | SIGN;
+}
+
 // A shift by a negative amount, or by the width or more, leaves what the sign alone would.
 template <class T> __device__ __forceinline__ T shifted_left(T a, T by) {
     return u64(by) < 8 * sizeof(T) ? T(u64(a) << by) : T(0);

@@ -16,14 +16,6 @@ template <> struct alignas(16) EntryOf<u64> {
 };
 using Entry = EntryOf<KEY>;
 
-// Unsigned keys in the elements' order. NaN is the largest, and both zeros are one.
-template <class T> __device__ __forceinline__ KEY key_of(T x) {
-    constexpr KEY SIGN = KEY(1) << (8 * sizeof(KEY) - 1);
-    if constexpr (detail::is_narrow<T>) return key_of(convert<f32>(x));
-    else if constexpr (!is_real<T>) return is_signed_integer<T> ? KEY(x) ^ SIGN : KEY(x);
-    else return x != x ? ~KEY(0) : x == 0 ? SIGN : x < 0 ? ~bit_cast<KEY>(x) : bit_cast<KEY>(x) | SIGN;
-}
-
 // Where a launch leaves one run a row, that is the result.
 __device__ __forceinline__ void put(Entry entry, i64 place, bool last, const ELEMENT* row, Entry* runs, ELEMENT* values,
                                     i64* positions) {
@@ -46,7 +38,7 @@ sort_tiles(const ELEMENT* source, ELEMENT* values, i64* positions, Entry* runs, 
         const u32 slot = i * THREADS + threadIdx.x, position = start + slot % SPAN;
         const i64 row = first_row + slot / SPAN;
         KEY key = ~KEY(0);
-        if (row < rows && position < length) key = key_of(source[row * length + position]) ^ (DESCENDING ? key : 0);
+        if (row < rows && position < length) key = order_of<KEY>(source[row * length + position]) ^ (DESCENDING ? key : 0);
         tile[slot] = {position, key};
     }
     const auto order = [&](u32 low, u32 high) {

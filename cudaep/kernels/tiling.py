@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cudaep.kernels.expression import Expression, Inside, Load, Placed, Position, Total, parts
 from cudaep.plan.layout import coalesce
-from cudaep.plan.sizes import Dim, Shape, bounds, concrete, multiple_of, product, round_up, same, same_shape
+from cudaep.plan.sizes import Dim, Shape, bounds, ceil_div, concrete, multiple_of, product, round_up, same, same_shape
 
 WORTH_A_GUARD = 1 << 16  # below this many points, vectors would not pay for the plans that their guards add
 NARROW_INDICES = 1 << 30  # leaves room for the positions that padding computes and never reads
@@ -13,6 +13,8 @@ STEADY_LENGTH = 1 << 17  # up to here, a few rows that are read once keep one pl
 STEADY_ROWS = 256  # a block each, all on the GPU at once
 _WHOLE_BLOCK = 1024, 4, False
 MANY_ROWS = 1 << 14  # enough to fill the device with a thread for each vector of them
+BYTES_IN_FLIGHT = 16  # what each thread must be loading at once, for memory to reach its rate
+MOST_UNROLLED_PARTS = 256  # past this, arithmetic bounds a kernel, and unrolling only slows its compilation
 SECTOR_BYTES = 32  # the least that the GPU moves to or from memory
 
 
@@ -33,6 +35,9 @@ class Tiling:
     # In a transposition, this many threads write one sector along the last run, and the next ones move along the
     # run before it, which is how the input lies.
     sector: int | None
+    split: int | None = (
+        None  # without a reduction, the run that is cut into `unroll` parts: a thread has a point in each
+    )
 
     @property
     def rows(self) -> Dim:
@@ -45,7 +50,8 @@ class Tiling:
         return product(self.steps(run) for run in runs)
 
     def steps(self, run: tuple[Dim, int]) -> Dim:
-        return run[0] // self.vector if run[1] == self.vector_axis else run[0]
+        steps = run[0] // self.vector if run[1] == self.vector_axis else run[0]
+        return ceil_div(steps, self.unroll) if run[1] == self.split else steps
 
 
 def _innermost_first(strides: Shape, axis: int) -> tuple[bool, int, int]:
@@ -114,6 +120,15 @@ def _crossing(placed: Sequence[Placed], kept: list[tuple[Dim, int]], sector: int
     return next((run for strides in strided for run in kept[:-1] if same(strides[run[1]], 1)), None)
 
 
+def _split(kept: list[tuple[Dim, int]], vector: int, parts: int) -> int | None:
+    """A run that is long enough to be cut into so many parts. Those of the innermost must each fill a warp."""
+    for size, axis in reversed(kept):
+        least = 32 * vector * parts if axis == kept[-1][1] else parts if multiple_of(size, parts) else 4 * parts
+        if not isinstance(size, int) or size >= least:
+            return axis
+    return None
+
+
 def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | None = None) -> Tiling:
     """`found` is all parts of the expression, and `shape` that of its result. `threads` sets a row's team."""
     total = next((part for part in found if isinstance(part, Total)), None)
@@ -149,8 +164,15 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
     if crossing:
         kept = [*(run for run in kept[:-1] if run is not crossing), crossing, kept[-1]]
         points = product(size for size, _ in kept[:-1]) * (size + sector * vector)
+    split, in_flight = None, vector * max(moving or [out.dtype.itemsize])
+    wanted = min(BYTES_IN_FLIGHT // in_flight, 8, MOST_UNROLLED_PARTS // (len(found) * vector))
+    # Where the size varies, `_vector` has recorded this guard already.
+    most = bounds(points)[1] if isinstance(size, int) else points
+    if not (reduced or crossing) and wanted > 1 and most >= WORTH_A_GUARD:
+        split = _split(kept, vector, wanted)
+        unroll = 1 if split is None else wanted
     extents = [points, *(part.extent for part in placed if isinstance(part, Load | Inside))]
     wide = any(extent >= NARROW_INDICES for extent in extents)
     return Tiling(
-        kept, reduced, axis, vector, team, teams, not along, unroll, cached, wide, sector if crossing else None
+        kept, reduced, axis, vector, team, teams, not along, unroll, cached, wide, sector if crossing else None, split
     )

@@ -52,7 +52,7 @@ UNARY = {
     "Expm1": EXPM1,
     "Floor": Function("floor", "floor({0})", np.floor, jumps=True),
     "Log": fn.LOG,
-    "Log1p": Function("log1p", "log1p({0})", np.log1p),
+    "Log1p": fn.LOG1P,
     "Neg": Function("negate", "-{0}", np.negative, dtypes.FLOATS | SIGNED, sized=lambda x: -x),
     "Not": Function("not", "!{0}", np.logical_not, _LOGICAL),
     "Reciprocal": fn.RECIPROCAL,

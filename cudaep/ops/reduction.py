@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cudaep import dtypes
+from cudaep.dtypes import Array
 from cudaep.errors import InputError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, cast, mean, reduce, require, retype, widen
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Value
-from cudaep.ops.elementwise import ABS, OR
+from cudaep.ops.elementwise import ABS, OR, UNARY
 from cudaep.ops.registry import operator
 from cudaep.ops.shape import given_axes
 from cudaep.plan.sizes import product
@@ -71,18 +72,45 @@ def _reduction(
     return result if keepdims else views.squeeze(result, chosen)
 
 
+def _order(x: Array) -> Array:
+    """As `order_of` in kernels/scalar.cuh."""
+    if x.dtype != dtypes.FLOAT32:
+        return (x.astype(np.int64) + (2**31 if x.dtype in dtypes.SIGNED else 0)).astype(np.uint64)
+    bits = (x + np.float32(0)).view(np.uint32)
+    return np.where(np.isnan(x), _LOW_HALF, np.where(x < 0, ~bits, bits | np.uint32(2**31))).astype(np.uint64)
+
+
+_LOW_HALF = 2**32 - 1
+_ORDER = Function("order", "order_of<u32>({0})", _order, dtypes.NUMBERS, np.dtype(np.uint64), jumps=True)
+
+
+def _in_one_pass(extreme: Function, x: Value, axis: int, last: bool) -> Value:
+    """The largest of 64-bit keys, each an element's order above its position."""
+    if extreme is fn.MINIMUM:
+        x = apply(UNARY["Neg" if x.dtype in dtypes.FLOATS else "BitwiseNot"], x)
+    order, flip = apply(_ORDER, x), 0 if last else _LOW_HALF
+    position = cast(cast(views.positions(x.shape, axis), np.dtype(np.uint32)), order.dtype)
+    keys = apply(fn.BIT_OR, apply(fn.SHIFT_LEFT, order, 32), apply(fn.BIT_XOR, position, flip))
+    return cast(apply(fn.BIT_XOR, apply(fn.BIT_AND, reduce(fn.MAXIMUM, keys, [axis]), _LOW_HALF), flip), dtypes.INT64)
+
+
+def _in_two_passes(extreme: Function, x: Value, axis: int, last: bool) -> Value:
+    found = apply(fn.EQUAL, x, reduce(extreme, x, [axis]))
+    if x.dtype in dtypes.FLOATS:
+        found = apply(OR, found, apply(fn.IS_NAN, x))
+    pick = fn.MAXIMUM if last else fn.MINIMUM
+    candidates = apply(fn.WHERE, found, views.positions(x.shape, axis), int(fn.identity_of(pick, dtypes.INT64)))
+    return reduce(pick, candidates, [axis])
+
+
 def _position(extreme: Function, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
     """As in NumPy, NaN counts as the extreme."""
     require(x, dtypes.NUMBERS)
     axis = views.normalize_axis(axis, x.rank)
     if x.shape[axis] == 0:
         raise InputError(f"axis {axis} is empty, so it has no extreme")
-    found = apply(fn.EQUAL, x, reduce(extreme, x, [axis]))
-    if x.dtype in dtypes.FLOATS:
-        found = apply(OR, found, apply(fn.IS_NAN, x))
-    pick = fn.MAXIMUM if select_last_index else fn.MINIMUM
-    candidates = apply(fn.WHERE, found, views.positions(x.shape, axis), int(fn.identity_of(pick, dtypes.INT64)))
-    result = reduce(pick, candidates, [axis])
+    search = _in_one_pass if x.dtype.itemsize <= 4 and x.shape[axis] <= 2**32 else _in_two_passes
+    result = search(extreme, x, axis, bool(select_last_index))
     return result if keepdims else views.squeeze(result, [axis])
 
 

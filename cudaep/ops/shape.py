@@ -12,7 +12,7 @@ from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, cast, require, retype, widen
 from cudaep.ir.fold import contents, dims, ints, known
-from cudaep.ir.values import Value
+from cudaep.ir.values import Known, Map, Reshape, Value, View
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import LARGEST, Dim, ceil_div, hints, product, same
 
@@ -154,6 +154,18 @@ def constant_of_shape(shape: Value, *, value: Stored | None = None) -> Value:
     return views.broadcast(views.reshape(filler, ()), _sizes(shape))
 
 
+def _whole_number(x: Value) -> Value | None:
+    """As int64, if the float is known to be one and exact. A size then stays a size, and costs no plan."""
+    while isinstance(x, View | Reshape) and same(x.inputs[0].size, 1):
+        x = x.inputs[0]
+    exact = 2 ** (np.finfo(x.dtype).nmant + 1) if x.dtype.kind == "f" else 0
+    if isinstance(x, Map) and x.function is fn.CAST and x.inputs[0].dtype in dtypes.SIGNED:
+        (size,) = dims(x.inputs[0], "bound")
+        return known(size) if -exact <= size <= exact else None
+    number = float(x.array.item()) if isinstance(x, Known) else math.nan
+    return known(int(number)) if abs(number) <= exact and number.is_integer() else None
+
+
 @operator("Range")
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     require(start, dtypes.NUMBERS)
@@ -164,6 +176,9 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
             raise InputError("its step is 0")
         count = ceil_div(end - first, step) if step > 0 else ceil_div(first - end, -step)
         return cast(views.iota(count, first, step), start.dtype)
+    whole = [_whole_number(x) for x in (start, limit, delta)]
+    if all(x is not None for x in whole) and start.dtype.itemsize >= 4:
+        return cast(range_(*filter(None, whole)), start.dtype)
     a, b, c = (contents(widen(x), "bound").astype(dtypes.widened(x.dtype)) for x in (start, limit, delta))
     with np.errstate(all="ignore"):
         steps = float(b - a) / np.float64(c)

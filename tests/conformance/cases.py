@@ -80,7 +80,10 @@ def _comparable(got, want):
     if want is None:
         assert got is None
         return np.zeros(()), np.zeros(())
-    if isinstance(want, np.ndarray) and want.dtype.isbuiltin != 1 and want.dtype.itemsize == 1:
+    if isinstance(want, list):  # ONNX's runner cannot compare the scalars of a sequence
+        assert [x.shape for x in got] == [x.shape for x in want]
+        return [np.atleast_1d(x) for x in got], [np.atleast_1d(x) for x in want]
+    if want.dtype.isbuiltin != 1 and want.dtype.itemsize == 1:
         assert got.dtype == want.dtype
         got, want = got.astype(np.float32), want.astype(np.float32)
         np.testing.assert_array_equal(got, want)

@@ -31,6 +31,11 @@ EXCLUSIONS = [
         "training_dropout(_default)?(_mask)?|bernoulli.*",
         "The case expects NumPy's own random bits, where the specification leaves the generator open.",
     ),
+    Rounding(
+        "attention_4d(_causal|_gqa_with_past_and_present)?_fp16(_expanded)?",
+        "The expected values were rounded to float16 after every step, and cudaep's only at the end.",
+        rtol=3e-3,
+    ),
     Refused("(string_|strnorm|regex_full_match|equal_string).*", "Strings are not supported.", "object|string|no such"),
     Refused("ai_onnx_ml_.*", "The domain of classical machine learning is not supported.", "object|no such operator"),
     Refused(

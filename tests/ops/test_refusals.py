@@ -10,23 +10,23 @@ from tests.models import compute, draw, model
 
 def test_one_error_at_load_lists_every_node_that_cannot_run():
     text = """(float[N, 4] x) => (y, other) {
-        first = Det(x)
+        first = Guess(x)
         fine = Relu(first)
-        second = Hardmax(fine)
+        second = Guess(fine)
         y = Softmax<colour=1>(second)
-        other = Pad<mode="reflect">(x, pads)
+        other = Pad<mode="mirror">(x, pads)
     }"""
     with pytest.raises(cudaep.UnsupportedError) as raised:
         cudaep.Session(model(text, pads=[0, 1, 0, 1]))
     message = str(raised.value)
     assert set(re.findall(r"node '(\w+)'", message)) == {"first", "second", "y", "other"}
-    assert all(part in message for part in ("4 of the model's 5 nodes", "'colour'", "'reflect'", "docs/operators.md"))
+    assert all(part in message for part in ("4 of the model's 5 nodes", "'colour'", "'mirror'", "docs/operators.md"))
 
 
 @pytest.mark.parametrize("opset", [OLDEST_OPSET - 1, NEWEST_OPSET + 1])
 def test_an_opset_out_of_range_is_refused(opset):
     with pytest.raises(cudaep.UnsupportedError, match=f"opset {opset}.*version_converter"):
-        compute("y = Relu(x)", {"x": draw(2)}, opset)
+        compute("y = Add(x, x)", {"x": draw(2)}, opset)
 
 
 @pytest.mark.parametrize(
@@ -60,10 +60,22 @@ def test_an_opset_out_of_range_is_refused(opset):
         ("y, z = Split(x, ints)", "cannot split"),
         ("y = Range(ints, ints, ints)", "cannot reshape"),
         ("y = Gemm<alpha=0.5>(counts, counts)", "alpha and beta"),
-        ("i = Cast<to=7>(big) s = ReduceMax(i) y = ConstantOfShape(s)", "depends on data"),
+        ("y = BitCast<to=10>(x)", "differ in width"),
+        ('y = BitShift<direction="UP">(ints, ints)', "'LEFT' and 'RIGHT'"),
+        ('y = Einsum<equation="ab,cb->ac">(x, x)', "does not fit"),
+        ('y = Einsum<equation="abc->ad">(x)', "no input has"),
+        ('y = Einsum<equation="aab->b">(x)', "sizes 2 and 3"),
+        ('y = Einsum<equation="a+b">(x)', "no equation"),
+        ('y = ScatterND<reduction="xor">(floats, column, floats)', "'xor'"),
+        ("y = ScatterND(x, ints, x)", "do not fit"),
+        ("y = ScatterElements(floats, ints, big)", "do not fit"),
+        ("y, i = TopK(x, ints)", "one number from 0 to 4"),
+        ("y = CumSum(x, ints)", "2 axes"),
+        ("y = Det(x)", "no square"),
+        ("y = DepthToSpace<blocksize=2>(x)", "is not .batch"),
     ],
 )
 def test_a_faulty_node_is_named_with_its_cause(body, cause):
-    constants = {"ints": [5, 7], "floats": draw(2), "counts": np.ones((2, 2), np.uint32)}
+    constants = {"ints": [5, 7], "column": [[0], [1]], "floats": draw(2), "counts": np.ones((2, 2), np.uint32)}
     with pytest.raises(cudaep.Error, match=rf"node 'y' \(\w+\).*{cause}"):
         compute(body, {"x": draw(2, 3, 4), "big": draw(100)}, **constants)
