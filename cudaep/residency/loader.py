@@ -96,8 +96,8 @@ class Loader:
 
     def prove(self, weights: Iterable[Weight]) -> None:
         """Raise `PoolOverflow` now if loading these later would."""
-        if unproven := {w: 0 for w in weights if isinstance(w, Packed) and w not in self._proven}:
-            self.load(unproven)
+        if unproven := [weight for weight in weights if isinstance(weight, Packed) and weight not in self._proven]:
+            self.load(dict.fromkeys(unproven, 0))
 
     def load(
         self, addresses: Mapping[Weight, int], pinned: Mapping[Weight, int] = MappingProxyType({}), in_run: bool = False

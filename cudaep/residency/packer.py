@@ -92,12 +92,8 @@ class Packer:
     def apply(self, steps: list[Step]) -> list[Step]:
         if self._compression == "off" or not (self._compression == "always" or self._decoder or self._crowded):
             return steps
-        new = {
-            w: parts
-            for w, each in candidates(steps).items()
-            if w not in self._decided
-            if (parts := self._packed(w, each))
-        }
+        undecided = (entry for entry in candidates(steps).items() if entry[0] not in self._decided)
+        new = {weight: own for weight, candidate in undecided if (own := self._packed(weight, candidate))}
         readers = Readers(steps)
         for weight in readers.unserved_lookups(new):
             del new[weight]

@@ -12,7 +12,7 @@ from cudaep.dtypes import DType
 from cudaep.kernels.packing import TILE_COLUMNS, Packed, looking_up, unpack
 from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.sizes import Dim, hint, key, maximum, minimum
-from cudaep.plan.steps import Address, Convolution, Gemm, Launch, Matrix, Scratch, Step, operands_of
+from cudaep.plan.steps import Address, Buffer, Convolution, Gemm, Launch, Matrix, Scratch, Step, operands_of
 from cudaep.plan.weights import Weight
 
 Reads: TypeAlias = list[tuple[Weight, Address]]
@@ -89,23 +89,33 @@ def _in_registers(step: Launch, weights: Reads, forms: Forms) -> Launch:
     return (tables and looking_up(step, tables)) or step
 
 
-def _expanded(step: Step, weights: Reads, forms: Forms, area: Scratch) -> tuple[list[Step], Dim]:
-    """The step after the expansions of these weights, and how much of the area it needs."""
-    work = step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else 1
-    needed = minimum(work, 1) if isinstance(work, Dim) else 1
-    expansions: list[Step] = []
-    shifts, end = {}, 0
-    for weight in dict(weights):
-        spans = [_span(address) for own, address in weights if own == weight]
-        start, stop = min(span.start for span in spans), max(span.stop for span in spans)
-        read = [span for span in forms[weight] if span.start < stop and start < span.stop]
-        shift = shifts[weight] = end - read[0].start
-        expansions += [unpack(forms[weight][span], Address(area, span.start + shift), needed) for span in read]
-        end += -(-(read[-1].stop - read[0].start) // ALIGNMENT) * ALIGNMENT
-    reader = _replaced(step, lambda at: Address(area, at.offset + shifts[at.buffer]) if at.buffer in shifts else at)
-    if isinstance(reader, Launch):  # it would read its weight ahead of the wait
-        reader = replace(reader, overlaps=False, packed=None, job=None)
-    return [*expansions, reader], needed * end
+class _Expansion:
+    """Of the parts of these weights that a step reads, end to end. For sizes that skip the step, it takes nothing."""
+
+    def __init__(self, step: Step, weights: Reads, forms: Forms) -> None:
+        work = step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else 1
+        self._step, self._needed = step, minimum(work, 1) if isinstance(work, Dim) else 1
+        self._shifts: dict[Buffer, int] = {}
+        self._parts: list[tuple[Packed, int]] = []
+        end = 0
+        for weight in dict(weights):
+            spans = [_span(address) for own, address in weights if own == weight]
+            start, stop = min(span.start for span in spans), max(span.stop for span in spans)
+            read = [span for span in forms[weight] if span.start < stop and start < span.stop]
+            shift = self._shifts[weight] = end - read[0].start
+            self._parts += [(forms[weight][span], span.start + shift) for span in read]
+            end += -(-(read[-1].stop - read[0].start) // ALIGNMENT) * ALIGNMENT
+        self.nbytes = self._needed * end
+
+    def steps(self, area: Scratch) -> list[Step]:
+        """The last is the reader."""
+        shifts = self._shifts
+        step = _replaced(
+            self._step, lambda at: Address(area, at.offset + shifts[at.buffer]) if at.buffer in shifts else at
+        )
+        if isinstance(step, Launch):  # it would read its weight ahead of the wait
+            step = replace(step, overlaps=False, packed=None, job=None)
+        return [*(unpack(part, Address(area, offset), self._needed) for part, offset in self._parts), step]
 
 
 class Readers:
@@ -125,16 +135,13 @@ class Readers:
 
     def with_packed(self, forms: Forms) -> list[Step]:
         """All expansions take turns in one area: each with scratch of its own would end up in a slot of its own."""
-        result: list[Step] = []
-        area, sizes = Scratch(0), {}
+        found: list[Step | _Expansion] = []
         for step, weights in self._reads:
             weights = [(weight, at) for weight, at in weights if weight in forms]
             if weights and isinstance(step, Launch):
                 step = _in_registers(step, weights, forms)
                 weights = [(weight, at) for weight, at in _weights_of(step) if weight in forms]
-            steps, nbytes = _expanded(step, weights, forms, area) if weights else ([step], 0)
-            result += steps
-            sizes[key(nbytes)] = nbytes
-        # Its size is known only now, and nothing has read it yet.
-        object.__setattr__(area, "nbytes", functools.reduce(maximum, sizes.values(), 0))
-        return result
+            found.append(_Expansion(step, weights, forms) if weights else step)
+        sizes = {key(each.nbytes): each.nbytes for each in found if isinstance(each, _Expansion)}
+        area = Scratch(functools.reduce(maximum, sizes.values(), 0))
+        return [step for each in found for step in (each.steps(area) if isinstance(each, _Expansion) else [each])]
