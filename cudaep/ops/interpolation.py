@@ -11,6 +11,7 @@ from cudaep.dtypes import DType
 from cudaep.ir import views
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
+from cudaep.plan.sizes import Dim
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Tap:
 def working_type(dtype: DType) -> DType:
     """The narrowest of float32 and float64 that holds every value."""
     return dtypes.FLOAT32 if dtype == dtypes.FLOAT32 or dtype.itemsize < 4 else dtypes.FLOAT64
+
+
+def as_index(place: Formula, size: Dim) -> Formula:
+    return place.to(dtypes.INT32 if size < 2**31 else dtypes.INT64)
 
 
 def linear(distance: Formula) -> Formula:

@@ -1,17 +1,21 @@
 """Norms and softmax, as the reductions that they are made of. The generator fuses each into one kernel."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from cudaep import dtypes
-from cudaep.errors import InputError, UnsupportedError
+from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, below_maximum, mean, reduce, require, retype, widen
-from cudaep.ir.values import Softmax, Value
-from cudaep.ops.elementwise import named_type
+from cudaep.ir.fold import known
+from cudaep.ir.formula import Formula
+from cudaep.ir.values import Reshape, Softmax, Value
+from cudaep.ops.elementwise import FLOAT_POWER, named_type
+from cudaep.ops.moments import moments, suits_moments
 from cudaep.ops.registry import operator
 from cudaep.ops.shape import flatten
-from cudaep.plan.sizes import hints
+from cudaep.plan.sizes import concrete, hints, multiple_of, product, same
 
 
 def _inverse_root(variance: Value, epsilon: float) -> Value:
@@ -68,12 +72,46 @@ def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, s
     return simplified_layer_norm(x, scale, axis=axis, epsilon=epsilon)[0]
 
 
+def _for_channels(vector: Value, x: Value) -> Value:
+    """From one number for each group, or for each channel."""
+    each = x.shape[1] // vector.shape[0]
+    repeated = views.broadcast(views.unsqueeze(vector, [1]), (vector.shape[0], each))
+    return _per_channel(x, views.reshape(repeated, x.shape[1:2]))[0]
+
+
+@operator("GroupNormalization")
+def group_norm(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    """Before opset 21, its parameters have a number for each group."""
+    require(x, dtypes.FLOATS)
+    if x.rank < 2 or num_groups < 1 or x.shape[1] % num_groups != 0:
+        raise InputError(f"the shape {hints(x.shape)} does not have {num_groups} groups of channels")
+    if any(vector.shape not in (x.shape[1:2], (num_groups,)) for vector in (scale, bias)):
+        raise InputError(f"its parameters need one number per channel of the shape {hints(x.shape)}")
+    if x.empty:
+        return x
+    scale, bias, group = _for_channels(scale, x), _for_channels(bias, x), x.shape[1] // num_groups
+    if isinstance(group, int) and suits_moments(x, group):
+        average, factor = moments(x, group, epsilon)
+        return retype(_affine(apply(fn.SUBTRACT, widen(x), average), factor, scale, bias), x.dtype)
+    split = widen(views.reshape(x, (x.shape[0], num_groups, group, *x.shape[2:])))
+    scale, bias = (views.reshape(vector, (num_groups, group, *vector.shape[1:])) for vector in (scale, bias))
+    centred = apply(fn.SUBTRACT, split, mean(split, range(2, split.rank)))
+    result = _affine(centred, _inverse_rms(centred, range(2, split.rank), epsilon), scale, bias)
+    return views.reshape(retype(result, x.dtype), x.shape)
+
+
 @operator("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    scale, bias = _per_channel(x, scale, bias)
-    axes, wide = range(2, x.rank), widen(x)
-    centred = apply(fn.SUBTRACT, wide, mean(wide, axes))
-    return retype(_affine(centred, _inverse_rms(centred, axes, epsilon), scale, bias), x.dtype)
+    """Exporters spell a group norm as this, between two reshapes. Taken before the first, it needs no other layout."""
+    _per_channel(x, scale, bias)
+    if x.empty:
+        return x
+    groups, whole = concrete(x.shape[1]), x.inputs[0] if isinstance(x, Reshape) else x
+    if whole.rank < 3 or not same(whole.shape[0], x.shape[0]) or not multiple_of(whole.shape[1], groups):
+        whole = x
+    return views.reshape(group_norm(whole, scale, bias, num_groups=groups, epsilon=epsilon), x.shape)
 
 
 @operator("BatchNormalization")
@@ -87,12 +125,57 @@ def batch_norm(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
-) -> Value:
+    spatial: int = 1,
+) -> list[Value]:
+    """Without `spatial`, which ended with opset 8, every position has statistics of its own."""
+    shape, old = x.shape, [average, variance]
+    vectors = [scale, bias, average, variance]
+    if x.rank == 1 or not spatial:
+        x = views.reshape(x, (*shape[:1], product(shape[1:])))
+        vectors = [views.reshape(vector, (vector.size,)) for vector in vectors]
+    scale, bias, average, variance = _per_channel(x, *vectors)
+    running = []
     if training_mode:
-        raise UnsupportedError("training mode is not supported. Export the model for inference")
-    scale, bias, average, variance = _per_channel(x, scale, bias, average, variance)
-    centred = apply(fn.SUBTRACT, widen(x), average)
-    return retype(_affine(centred, _inverse_root(variance, epsilon), scale, bias), x.dtype)
+        axes, before = [0, *range(2, x.rank)], (average, variance)
+        average = mean(widen(x), axes)
+        deviation = Formula.wide(x) - average
+        variance = mean((deviation * deviation).value, axes)
+        for stored, past, now in zip(old, before, (average, variance), strict=True):
+            moved = Formula(past) * momentum + Formula(now) * (1 - momentum)
+            running.append(views.reshape(moved.to(stored.dtype).value, stored.shape))
+    result = _affine(apply(fn.SUBTRACT, widen(x), average), _inverse_root(variance, epsilon), scale, bias)
+    return [views.reshape(retype(result, x.dtype), shape), *running]
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    require(x, dtypes.FLOATS)
+    axes = views.normalize_axes(axes or range(x.rank), x.rank)
+    centred = Formula.wide(x) - mean(widen(x), axes)
+    return (centred / (Formula(mean((centred * centred).value, axes)).apply(fn.SQRT) + epsilon)).to(x.dtype).value
+
+
+@operator("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    """A row is first brought to the scale of 1, so that no square overflows or vanishes. Zeros stay zeros."""
+    axes = [_trailing(x, axis).start]
+    if p not in (1, 2):
+        raise ModelError(f"p={p}, where 1 and 2 are accepted")
+    most = Formula(reduce(fn.MAXIMUM, abs(Formula.wide(x)).value, axes))
+    scaled = Formula.wide(x) / most.where((most > 0) & (most < math.inf), 1)
+    norm = abs(scaled).sum(axes) if p == 1 else (scaled * scaled).sum(axes).apply(fn.SQRT)
+    return (scaled / (norm + norm.equals(0).to(norm.value.dtype))).to(x.dtype).value
+
+
+@operator("LRN")
+def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+    require(x, dtypes.FLOATS)
+    if size < 1 or x.rank < 2:
+        raise InputError(f"no window of {size} channels fits the shape {hints(x.shape)}")
+    padded = views.pad(x, 1, (size - 1) // 2, size // 2, known(0, x.dtype))
+    near = Formula.wide(views.view(padded, (*x.shape, size), [*((axis, 1) for axis in range(x.rank)), (1, 1)]))
+    factor = ((near * near).sum([x.rank]) * (alpha / size) + bias).apply(FLOAT_POWER, -beta)
+    return views.squeeze((Formula.wide(views.unsqueeze(x, [x.rank])) * factor).to(x.dtype).value, [x.rank])
 
 
 def _softmax_axis(x: Value, axis: int | None, opset: int) -> tuple[Value, int]:

@@ -16,7 +16,7 @@ from cudaep.ir.fold import contents, dims, known
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
 from cudaep.ops.elementwise import UNARY
-from cudaep.ops.interpolation import Tap, cubic, interpolate, linear, working_type
+from cudaep.ops.interpolation import Tap, as_index, cubic, interpolate, linear, working_type
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, ceil_div, hint, hints, maximum, same
 
@@ -114,26 +114,37 @@ class _Filter:
     def widens(self, axis: _Axis) -> bool:
         return self.antialias and axis.up < axis.down
 
-    def _tap(self, axis: _Axis, whole: Formula, fraction: Formula, step: Formula) -> tuple[Formula, Formula]:
+    def _table(self, axis: _Axis, whole: Formula, fraction: Formula, reach: Dim) -> tuple[Formula, Formula]:
+        """Indices and weights, along a new last axis. They come from one tensor, so that one kernel makes both."""
+        last, exact = whole.value.rank, fraction.value.dtype if axis.old <= 2**24 else dtypes.FLOAT64
+        whole, fraction = (Formula(views.unsqueeze(part.value, [last, last + 1])) for part in (whole, fraction))
+        step = Formula.count(2 * reach, last, last + 2) + (1 - reach)
         distance, index = step.to(fraction.value.dtype) - fraction, whole + step
         weight = self.weight(distance * axis.up / axis.down if self.widens(axis) else distance)
         weight = weight.where(index.within(axis.old), 0) if self.exclude_outside else weight
-        return index.clip(0, axis.old - 1).to(dtypes.INT32 if axis.old < 2**31 else dtypes.INT64), weight
+        both = index.clip(0, axis.old - 1).to(exact).where(Formula.count(2, last + 1, last + 2) < 1, weight.to(exact))
+        index, weight = (Formula(views.squeeze(views.narrow(both.value, last + 1, i, 1), [last + 1])) for i in range(2))
+        return index, weight
 
     def taps(self, axis: _Axis, whole: Formula, fraction: Formula) -> list[Tap]:
-        steps = range(1 - self.radius, 1 + self.radius)
-        taps = [self._tap(axis, whole, fraction, Formula(known(step))) for step in steps]
-        total = sum((weight for _, weight in taps[1:]), taps[0][1])
-        return [Tap(index, weight / total if self.exclude_outside else weight) for index, weight in taps]
+        last, table = whole.value.rank, self._table(axis, whole, fraction, self.radius)
+        indices, weights = (
+            [Formula(views.squeeze(views.narrow(part.value, last, i, 1), [last])) for i in range(2 * self.radius)]
+            for part in table
+        )
+        if self.exclude_outside:
+            total = sum(weights[1:], weights[0])
+            weights = [weight / total for weight in weights]
+        pairs = zip(indices, weights, strict=True)
+        return [Tap(as_index(index, axis.old), weight.to(fraction.value.dtype)) for index, weight in pairs]
 
     def shrink(self, x: Value, index: int, axis: _Axis, whole: Formula, fraction: Formula) -> Value:
         """One axis, as a reduction over a last axis of taps, since their number follows the scale."""
-        reach, last = ceil_div(self.radius * axis.down, axis.up), x.rank
-        whole, fraction = (Formula(views.unsqueeze(part.value, [last])) for part in (whole, fraction))
-        at, weight = self._tap(axis, whole, fraction, Formula.count(2 * reach, last, last + 1) + (1 - reach))
+        dtype, last = fraction.value.dtype, x.rank
+        at, weight = self._table(axis, whole, fraction, ceil_div(self.radius * axis.down, axis.up))
         fixed = {i: Formula.count(size, i, last + 1) for i, size in enumerate(x.shape)}
-        total = interpolate(x, fixed, {index: [Tap(at, weight / weight.sum([last]))]}, fraction.value.dtype)
-        return views.squeeze(total.sum([last]).value, [last])
+        total = interpolate(x, fixed, {index: [Tap(as_index(at, axis.old), weight.to(dtype))]}, dtype)
+        return views.squeeze((total.sum([last]) / weight.to(dtype).sum([last])).value, [last])
 
 
 def _gather(x: Value, taps: dict[int, list[Tap]], dtype: DType) -> Value:
