@@ -42,9 +42,7 @@ def _run(graph: GraphLike, inputs: Mapping[str, Any], options: dict[str, Any]) -
         key = key, lasting, checked.data_folder and absolute(checked.data_folder), arrays
     if not (session := _kept(key)):
         with _loading:
-            # Rather than page for want of memory that the kept sessions hold, fail, and so close them.
-            crowded = _sessions.entries and options.get("memory_limit") is options.get("placement") is None
-            session = _kept(key) or Session(graph, **(options | {"paging": False} if crowded else options))
+            session = _kept(key) or Session(graph, **options)
             with _lock:
                 _sessions.put(key, session)
     try:

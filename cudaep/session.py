@@ -41,7 +41,7 @@ class Session(Handle["Engine"]):
                     undo.callback(self._source.close)
                 engine = Engine(self._source.model, checked)
                 undo.callback(engine.close)
-            super().__init__("session", engine, undo.pop_all(), threading.Lock(), Recipe(graph, self._source, options))
+            super().__init__("session", engine, undo.pop_all(), threading.RLock(), Recipe(graph, self._source, options))
         self.inputs, self.outputs = self._source.model.inputs, self._source.model.outputs
 
     def run(
@@ -57,12 +57,12 @@ class Session(Handle["Engine"]):
         return, or, with `stream`, are ready for that stream's next work, and the host does not wait.
         """
         with self._turn():
-            return self._open().run(inputs, outputs, out, stream, False)
+            return self._awake().run(inputs, outputs, out, stream, False)
 
     def warm_up(self, example_inputs: Mapping[str, Any]) -> None:
         """Run once, and capture, so that the next call with such inputs is already a replay."""
         with self._turn():
-            self._open().run(example_inputs, None, None, None, warming=True)
+            self._awake().run(example_inputs, None, None, None, warming=True)
 
     def synchronize(self) -> None:
         """Wait for calls made with `stream`, and raise if one of them met a bad index."""

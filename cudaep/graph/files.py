@@ -30,7 +30,10 @@ def _outwait_tick(status: os.stat_result) -> bool:
 
 
 class File:
-    """A `Source` over a regular file. `path` is absolute, with its links as the user gave them."""
+    """A `Source` over a regular file. `path` is absolute, with its links as the user gave them.
+
+    Files are equal if they hold the same bytes for certain, so that sessions can share what they read.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -49,6 +52,14 @@ class File:
         self._stamp = _stamp(self._opened)
         self._stamp_tells = _outwait_tick(self._opened)
         self.size = self._opened.st_size
+        self._identity = self._stamp if self._stamp_tells else object()
+        self._hash = hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, File) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def changed(self) -> bool:
         """Whether the path may now lead to other bytes than those that were opened."""

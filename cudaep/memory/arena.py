@@ -1,5 +1,6 @@
 """One contiguous range of device memory that can grow, with or without virtual memory management."""
 
+import itertools
 from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from typing import Literal, Protocol, TypeAlias
@@ -7,10 +8,11 @@ from typing import Literal, Protocol, TypeAlias
 from cudaep.device.interface import Device
 from cudaep.errors import OptionError, OutOfMemoryError
 from cudaep.memory.governor import Account, Lease, Role, Tier, spelled
+from cudaep.plan.placement import ALIGNMENT
+from cudaep.plan.sizes import round_up
 
 Allocator: TypeAlias = Literal["auto", "vmm", "plain"]
 
-ALIGNMENT = 256  # of every address that an allocation returns
 _LARGEST_HANDLE = 64 * 2**20
 
 
@@ -18,10 +20,6 @@ class Users(Protocol):
     """Whatever may still be using the memory: a stream, or the whole device."""
 
     def wait(self) -> None: ...
-
-
-def round_up(nbytes: int, unit: int) -> int:
-    return -(-nbytes // unit) * unit
 
 
 class Arena(ABC):
@@ -66,6 +64,10 @@ class Arena(ABC):
         """Give back what keeps it from growing to just `nbytes`. What it still holds then keeps its contents."""
 
     @abstractmethod
+    def left_by(self, nbytes: int) -> int:
+        """What it would still hold after `shrink_for(nbytes)`, for fewer bytes than it holds."""
+
+    @abstractmethod
     def _resize(self, nbytes: int, stream: Users) -> None: ...
 
     def _empty(self) -> None:
@@ -80,6 +82,9 @@ class _PlainArena(Arena):
     def shrink_for(self, nbytes: int, stream: Users) -> None:
         if self.rounded(nbytes) != self.nbytes:
             self.close(stream)
+
+    def left_by(self, nbytes: int) -> int:
+        return 0
 
     def _resize(self, nbytes: int, stream: Users) -> None:
         # A request past the limit is refused here, while the old memory is still in place.
@@ -112,6 +117,10 @@ class _MappedArena(Arena):
         if self.nbytes > self.rounded(nbytes):
             stream.wait()
             self._unmap_past(self.rounded(nbytes))
+
+    def left_by(self, nbytes: int) -> int:
+        ends = itertools.accumulate((lease.nbytes for lease in self._leases), initial=0)
+        return max(end for end in ends if end <= self.rounded(nbytes))
 
     def _resize(self, nbytes: int, stream: Users) -> None:
         sizes, whole = self._account.acquire(Tier.DEVICE, self._role, nbytes - self.nbytes, lambda: self._map(nbytes))
@@ -172,7 +181,7 @@ def _open(device: Device, account: Account, role: Role, allocator: Allocator, mo
         )
     if allocator != "plain" and device.granule is not None:
         try:
-            return _MappedArena(device, account, role, device.granule, min(most, account.limit or most))
+            return _MappedArena(device, account, role, device.granule, most)
         except OutOfMemoryError:
             # A process has room for only about a thousand reservations of a large card's whole memory.
             if allocator == "vmm":

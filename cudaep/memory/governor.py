@@ -4,6 +4,7 @@ import functools
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum
 from typing import TypeVar
 
@@ -66,68 +67,122 @@ class Lease:
 
 
 class Account:
-    """One holder's share of the ledger. `limit` caps its device bytes, and `peak` is the most it has held."""
+    """One holder's share of the ledger. `limit` caps its device bytes, and `peak` is the most it has held.
+
+    Memory that several holders use has an account of its own, which they `join`. It counts in each of theirs, and
+    once in the governor's.
+    """
 
     def __init__(self, governor: "Governor", limit: int | None) -> None:
         self.governor = governor
-        self.limit = limit
+        self.own_limit = limit
         self.peak = 0
-        # Asked to free device bytes for a role, on the thread that wants them and with no lock held.
+        self.joined: set[Account] = set()
+        # Both are called on the thread that wants device bytes for a role. The first makes room within the limit,
+        # and the second holds room among all accounts for as long as its context lasts.
         self.reclaim: Callable[[Role, int], None] | None = None
+        self.press: Callable[[Role, int], AbstractContextManager[None]] | None = None
         self._held: Counter[tuple[Tier, Role]] = Counter()
+        self._members: list[Account] = []
+
+    @property
+    def limit(self) -> int | None:
+        """The lower of its own and the process's. Either may change."""
+        return min((limit for limit in (self.own_limit, self.governor.limit) if limit is not None), default=None)
 
     def held(self, tier: Tier, role: Role | None = None) -> int:
         return self.governor._sum(self._held, tier, role)
 
+    def spare(self) -> int | None:
+        """The device bytes that the limits leave, with nobody giving anything up. None if there is no limit."""
+        limits = (self.own_limit, self.held(Tier.DEVICE)), (self.governor.limit, self.governor.charged())
+        return min((max(limit - held, 0) for limit, held in limits if limit is not None), default=None)
+
+    def join(self, common: "Account") -> None:
+        with self.governor._lock:
+            self.governor._settle()
+            self.joined.add(common)
+            common._members.append(self)
+            self._held.update(common._held)
+            self._note_peak()
+
+    def leave(self, common: "Account") -> None:
+        with self.governor._lock:
+            self.governor._settle()
+            self.joined.remove(common)
+            common._members.remove(self)
+            self._held.subtract(common._held)
+
     def require_room(self, role: Role, nbytes: int) -> None:
         """Raise if so many more device bytes would pass the limit, even after reclaiming."""
-        if self.reclaim and self.limit is not None and self.held(Tier.DEVICE) + nbytes > self.limit:
+        if self.reclaim and self._would_pass(role, nbytes):
             self.reclaim(role, nbytes)
         self._check_limit(role, nbytes)
 
-    def _check_limit(self, role: Role, nbytes: int) -> None:
-        if self.limit is not None and (held := self.held(Tier.DEVICE)) + nbytes > self.limit:
-            raise OutOfMemoryError(
-                f"{spelled(nbytes)} more for {role.value} would pass the memory limit of {spelled(self.limit)}, "
-                f"of which {spelled(held)} are held. Raise memory_limit, or use a smaller batch or model."
-            )
-
     def lease(self, tier: Tier, role: Role, nbytes: int) -> Lease:
-        if tier is Tier.DEVICE:
-            self.require_room(role, nbytes)
-        with self.governor._lock:
-            held = self.held(tier)
-            if tier is Tier.DEVICE:
-                self._check_limit(role, nbytes)
-                self.peak = max(self.peak, held + nbytes)
-            self._held[tier, role] += nbytes
-            self.governor._held[tier, role] += nbytes
-        return Lease(self, tier, role, nbytes)
+        return self.acquire(tier, role, nbytes, lambda: None)[1]
 
     def acquire(self, tier: Tier, role: Role, nbytes: int, allocate: Callable[[], T]) -> tuple[T, Lease]:
         """Take a lease and allocate under it, or do neither. `allocate` must undo itself when it fails."""
-        if tier is Tier.DEVICE and self.reclaim:
+        if tier is Tier.DEVICE:
             self.require_room(role, nbytes)
-            try:
-                return self._acquire(tier, role, nbytes, allocate)
-            except OutOfMemoryError:  # the card is full, whatever the limit
-                self.reclaim(role, nbytes)
-        return self._acquire(tier, role, nbytes, allocate)
+        if tier is not Tier.DEVICE or self.press is None:
+            return self._acquire(tier, role, nbytes, allocate)
+        with suppress(OutOfMemoryError), self.governor.gate():
+            return self._acquire(tier, role, nbytes, allocate)
+        with self.press(role, nbytes):
+            return self._acquire(tier, role, nbytes, allocate)
+
+    def _would_pass(self, role: Role, nbytes: int) -> bool:
+        limit = self.limit
+        return role is not Role.RESULTS and limit is not None and self.held(Tier.DEVICE) + nbytes > limit
+
+    def _check_limit(self, role: Role, nbytes: int) -> None:
+        if self._would_pass(role, nbytes):
+            raise _past_limit(role, nbytes, self.limit or 0, self.held(Tier.DEVICE))
+
+    def _count(self, tier: Tier, role: Role, nbytes: int) -> None:
+        for ledger in self._held, self.governor._held, *(member._held for member in self._members):
+            ledger[tier, role] += nbytes
+
+    def _note_peak(self) -> None:
+        self.peak = max(self.peak, self.held(Tier.DEVICE))
 
     def _acquire(self, tier: Tier, role: Role, nbytes: int, allocate: Callable[[], T]) -> tuple[T, Lease]:
-        peak = self.peak
-        lease = self.lease(tier, role, nbytes)
+        governor = self.governor
+        with governor._lock:
+            if tier is Tier.DEVICE and role is not Role.RESULTS:
+                self._check_limit(role, nbytes)
+                if governor.limit is not None and governor.charged() + nbytes > governor.limit:
+                    raise _past_limit(role, nbytes, governor.limit, governor.charged())
+            self._count(tier, role, nbytes)
+        lease = Lease(self, tier, role, nbytes)
         try:
-            return self.governor.obtain(lease, allocate), lease
+            made = governor.obtain(lease, allocate)
         except BaseException:
-            with self.governor._lock:
-                lease.release()
-                self.peak = max(peak, self.held(Tier.DEVICE))
+            lease.release()
             raise
+        with governor._lock:
+            governor.peak = max(governor.peak, governor.charged())
+            for account in self, *self._members:
+                account._note_peak()
+        return made, lease
+
+
+def _past_limit(role: Role, nbytes: int, limit: int, held: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"{spelled(nbytes)} more for {role.value} would pass the memory limit of {spelled(limit)}, "
+        f"of which {spelled(held)} are held. Raise memory_limit, or use a smaller batch or model."
+    )
 
 
 class Governor:
+    """`limit` caps what is `charged`, and `peak` is the most that has been."""
+
     def __init__(self, device: Device) -> None:
+        self.limit: int | None = None
+        self.peak = 0
+        self.gate: Callable[[], AbstractContextManager[None]] = nullcontext  # keeps leases from room made for others
         self._device = device
         self._lock = threading.RLock()
         self._held: Counter[tuple[Tier, Role]] = Counter()
@@ -140,6 +195,11 @@ class Governor:
     def held(self, tier: Tier, role: Role | None = None) -> int:
         """Over all accounts."""
         return self._sum(self._held, tier, role)
+
+    def charged(self) -> int:
+        """The device bytes of all sessions. Their results are the caller's."""
+        with self._lock:
+            return self.held(Tier.DEVICE) - self._held[Tier.DEVICE, Role.RESULTS]
 
     def register_cache(self, tier: Tier, give_back: Callable[[], None]) -> None:
         """`give_back` frees the cache's idle memory. It is called with no lock held."""
@@ -164,15 +224,19 @@ class Governor:
                 "Close other sessions, drop results that are no longer needed, or use a smaller batch or model."
             ) from error
 
+    def _settle(self) -> None:
+        while self._released:
+            lease = self._released.popleft()
+            if lease._open:
+                lease._open = False
+                lease.account._count(lease.tier, lease.role, -lease.nbytes)
+
     def _sum(self, ledger: Counter[tuple[Tier, Role]], tier: Tier, role: Role | None) -> int:
         with self._lock:
-            while self._released:
-                lease = self._released.popleft()
-                if lease._open:
-                    lease._open = False
-                    lease.account._held[lease.tier, lease.role] -= lease.nbytes
-                    self._held[lease.tier, lease.role] -= lease.nbytes
-            return sum(ledger[tier, each] for each in (Role if role is None else (role,)))
+            self._settle()
+            if role is not None:
+                return ledger[tier, role]
+            return sum(nbytes for (its_tier, _), nbytes in list(ledger.items()) if its_tier is tier)
 
 
 governor_for = one_per_device(Governor)

@@ -1,10 +1,15 @@
 """Buffers that grow behind fixed addresses, and can hold their first bytes in common."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cudaep.device.interface import Device, Stream
-from cudaep.memory.arena import round_up
 from cudaep.memory.governor import Account, Lease, Role, Tier
+from cudaep.memory.tenants import landlord_for
+from cudaep.plan.sizes import round_up
 
 
 @dataclass(eq=False)
@@ -12,12 +17,14 @@ class _Page:
     handle: int
     lease: Lease
     owners: set[int] = field(default_factory=set)  # the buffers that map it, all at one offset
+    saved: NDArray[np.uint8] | None = None  # its contents, while it is evicted and mapped nowhere
 
 
 class PagedBuffers:
     """`count` buffers, `span` bytes apart from `address` on. A page is leased once, however many buffers map it.
 
     Only `stream` may use them. Copies are queued there, and it is waited for before anything is unmapped.
+    Pages that are evicted keep their contents on the host, since computing them again could give other bits.
     """
 
     def __init__(self, device: Device, account: Account, role: Role, stream: Stream, count: int, most: int) -> None:
@@ -27,6 +34,37 @@ class PagedBuffers:
         self._pages: list[dict[int, _Page]] = [{} for _ in range(count)]  # by offset
         self.span = round_up(most, self._page_bytes)
         self.address = device.reserve(count * self.span)
+        self.lacking = 0
+        if tenant := landlord_for(device).tenant_of(account):
+            tenant.caches.append(self)
+
+    def evict(self, nbytes: int) -> None:
+        self._stream.wait()
+        mapped = [(page, offset) for page, offset in self._offsets().items() if page.saved is None]
+        for page, offset in mapped[: -(-nbytes // self._page_bytes)]:
+            saved = np.empty(self._page_bytes, np.uint8)
+            self._stream.download(saved.ctypes.data, self._at(min(page.owners), offset), self._page_bytes)
+            self._stream.wait()
+            page.saved = saved
+            self.lacking += self._page_bytes
+            for buffer in page.owners:
+                self._device.unmap(self._at(buffer, offset), self._page_bytes)
+            self._release(page)
+
+    def restore(self) -> None:
+        for page, offset in self._offsets().items() if self.lacking else ():
+            if page.saved is None:
+                continue
+            with ExitStack() as undo:
+                page.handle, page.lease = self._create()
+                undo.callback(self._release, page)
+                for buffer in page.owners:
+                    self._device.map_page(self._at(buffer, offset), page.handle)
+                    undo.callback(self._device.unmap, self._at(buffer, offset), self._page_bytes)
+                self._stream.upload(self._at(min(page.owners), offset), page.saved.ctypes.data, self._page_bytes)
+                undo.pop_all()
+            page.saved = None
+            self.lacking -= self._page_bytes
 
     def make_writable(self, buffer: int, start: int, stop: int) -> int:
         """Give the buffer pages of its own for these bytes, keeping those before. Returns where the last page ends."""
@@ -70,6 +108,12 @@ class PagedBuffers:
             self._device.unreserve(self.address, len(self._pages) * self.span)
             self.address = 0
 
+    def _offsets(self) -> dict[_Page, int]:
+        return {page: offset for pages in self._pages for offset, page in pages.items()}
+
+    def _create(self) -> tuple[int, Lease]:
+        return self._account.acquire(Tier.DEVICE, self._role, self._page_bytes, self._device.create_page)
+
     def _at(self, buffer: int, offset: int) -> int:
         return self.address + buffer * self.span + offset
 
@@ -77,7 +121,7 @@ class PagedBuffers:
         self._stream.copy(self._at(target, offset), self._at(source, offset), nbytes)
 
     def _renew(self, buffer: int, offset: int) -> None:
-        page = _Page(*self._account.acquire(Tier.DEVICE, self._role, self._page_bytes, self._device.create_page))
+        page = _Page(*self._create())
         try:
             self._drop(buffer, [offset])
             self._map(buffer, offset, page)
@@ -94,12 +138,20 @@ class PagedBuffers:
         if mapped := [offset for offset in offsets if offset in pages]:
             self._stream.wait()
         for offset in mapped:
-            self._device.unmap(self._at(buffer, offset), self._page_bytes)
+            if pages[offset].saved is None:
+                self._device.unmap(self._at(buffer, offset), self._page_bytes)
             page = pages.pop(offset)
             page.owners.remove(buffer)
             self._release_if_unused(page)
 
     def _release_if_unused(self, page: _Page) -> None:
-        if not page.owners:
-            page.lease.release()
-            self._device.release_page(page.handle)
+        if page.owners:
+            return
+        if page.saved is None:
+            self._release(page)
+        else:
+            self.lacking -= self._page_bytes
+
+    def _release(self, page: _Page) -> None:
+        page.lease.release()
+        self._device.release_page(page.handle)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from cudaep.device.interface import Device
-from cudaep.memory.arena import ALIGNMENT
 from cudaep.memory.governor import Lease, Role, Tier, governor_for, one_per_device
 from cudaep.memory.shelf import Shelf, size_class
+from cudaep.memory.tenants import landlord_for
+from cudaep.plan.placement import ALIGNMENT
 
 IDLE_BYTES = 512 * 2**20
 IDLE_BLOCKS = 256
@@ -42,6 +43,7 @@ class ResultBlock:
 class ResultPool:
     def __init__(self, device: Device) -> None:
         self.account = governor_for(device).account(None)
+        self.account.press = landlord_for(device).room_for_results
         self._device = device
         self._shelf = Shelf(IDLE_BYTES, IDLE_BLOCKS, self._free)
         self.account.governor.register_cache(Tier.DEVICE, self._shelf.clear)

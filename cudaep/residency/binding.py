@@ -1,17 +1,22 @@
 """One plan's steps under the holder's present placement: the addresses that they read, and their program."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import cast
 
 from cudaep import watch
 from cudaep.device.interface import Device, Graph, Program, Registers, Stream
 from cudaep.errors import CaptureError
 from cudaep.graph.files import File
 from cudaep.kernels import clock
-from cudaep.plan.steps import Given, Kernel, Launch, Operand, Step
+from cudaep.plan.steps import Command, Given, Kernel, Launch, Operand, Step
 from cudaep.plan.weights import Weight
 from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
 from cudaep.residency.paging import Segment, Visit, page, visits_of
+from cudaep.residency.store import STAGES, Refill, Store
 from cudaep.residency.uses import Reading, Use
 
 
@@ -41,7 +46,7 @@ class _FromDisk:
         for loads, program in zip(self._loads, self._programs, strict=True):
             for addresses in loads:
                 stream.wait()
-                self._loader.load(addresses)
+                self._loader.load(addresses, in_run=True)
             program.launch(stream, registers)
 
     def capture(self, registers: Registers) -> Graph:
@@ -50,6 +55,57 @@ class _FromDisk:
     def close(self) -> None:
         for program in self._programs:
             program.close()
+
+
+class _AfterRefill:
+    """A program or a graph. While evicted weights are on their way back, `follow` launches in its place."""
+
+    def __init__(self, inner: Program | Graph, store: Store, follow: "_Follow") -> None:
+        self._inner, self._store, self._follow = inner, store, follow
+        self.close = inner.close
+
+    def launch(self, stream: Stream, registers: Registers) -> None:
+        if self._store.refill is None or not self._follow(self._store.refill, stream, registers):
+            self._inner.launch(stream, registers)
+
+    def capture(self, registers: Registers) -> Graph:
+        return _AfterRefill(cast(Program, self._inner).capture(registers), self._store, self._follow)
+
+
+class _Follow:
+    """Launches a run in stages, each as soon as its own weights have arrived. Without `steps` it waits for all."""
+
+    def __init__(
+        self, store: Store, steps: Sequence[Step], uses: Sequence[Use], build: Callable[[Sequence[Command]], Program]
+    ) -> None:
+        self._store, self._steps, self._uses, self._build = store, steps, uses, build
+
+    @functools.cached_property
+    def _stages(self) -> list[tuple[list[Weight], Program]]:
+        """Each with the weights that it is the first to read."""
+        total, sent = sum(use.nbytes for use in self._uses), 0
+        firsts: dict[int, list[Weight]] = {0: []}
+        for at, uses in itertools.groupby(self._uses, lambda use: use.steps[0]):
+            if sent * STAGES >= len(firsts) * total:
+                firsts[at] = []
+            for use in uses:
+                firsts[max(firsts)].append(use.weight)
+                sent += use.nbytes
+        stages = []
+        for start, stop in itertools.pairwise([*firsts, len(self._steps)]):
+            # Our kernels read weights before they wait for the step before.
+            steps = [replace(s, overlaps=False) if isinstance(s, Launch) else s for s in self._steps[start:stop]]
+            stages.append((firsts[start], self._build(steps)))
+        return stages
+
+    def __call__(self, refill: Refill, stream: Stream, registers: Registers) -> bool:
+        staged = bool(self._steps and refill.stages)
+        for weights, program in self._stages if staged else ():
+            stream.wait_for(refill.events[max((refill.stages.get(weight, 0) for weight in weights), default=0)])
+            program.launch(stream, registers)
+        stream.wait_for(refill.events[-1])
+        self._store.refill = None
+        return staged
 
 
 class Binding:
@@ -63,10 +119,12 @@ class Binding:
         uses: tuple[Use, ...],
         register: Callable[[Operand], int],
     ) -> None:
-        self._device, self._loader, self._register = device, holder.loader, register
+        self._loader, self._store = holder.loader, holder.store
+        self._build = functools.partial(watch.program, device, register=register)
         self.epoch = holder.epoch
         visits = visits_of(uses, holder.placement, holder.clock + clock.RUN_BYTES)
         in_ring = {use: address - use.span.start for use, address, _ in visits}
+        self._follow = _Follow(holder.store, () if visits else steps, uses, self._build)
         self.addresses: dict[Reading, int] = {
             use.reading: in_ring[use] if use in in_ring else holder.address(use) for use in uses
         }  # of each weight's first byte
@@ -82,5 +140,6 @@ class Binding:
         return [step.kernel for segment in self._segments for step in segment.commands if isinstance(step, Launch)]
 
     def program(self) -> Program:
-        programs = [watch.program(self._device, segment.commands, self._register) for segment in self._segments]
-        return programs[0] if len(programs) == 1 else _FromDisk(self._loader, self._segments, programs)
+        programs = [self._build(segment.commands) for segment in self._segments]
+        program = programs[0] if len(programs) == 1 else _FromDisk(self._loader, self._segments, programs)
+        return _AfterRefill(program, self._store, self._follow)

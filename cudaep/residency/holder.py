@@ -1,78 +1,102 @@
-"""Decides, with a policy, where each of a session's weights lives, and moves them there."""
+"""Decides, with a policy, where each of a session's weights lives, and when they move."""
 
-import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
 from cudaep.device.interface import Device, Stream
 from cudaep.errors import OutOfMemoryError
-from cudaep.kernels.clock import RUN_BYTES, TOTAL
+from cudaep.graph.files import File
+from cudaep.kernels.clock import TOTAL
 from cudaep.memory.governor import Account, Role, Tier, spelled
-from cudaep.memory.host import host_memory
 from cudaep.memory.pinned import PinnedBlock, pinned_pool
+from cudaep.memory.tenants import Offer, landlord_for
 from cudaep.options import Options
-from cudaep.residency.copies import Copies
-from cudaep.residency.heaps import Block, Heaps, Ring
+from cudaep.residency.heaps import Block
 from cudaep.residency.loader import Loader
 from cudaep.residency.placement import PINNED, Demand, Place, Placement, Policy, consult
 from cudaep.residency.policy import by_bytes, keep_all
+from cudaep.residency.store import Store, ring_of
 from cudaep.residency.uses import Use
 
-HEADROOM_BYTES = 1 << 30  # of the card, and a sixteenth at most: for kernels, graphs and returned arrays
 STEP_BYTES = 64 << 20  # a growing KV cache takes at least this from the weights, or a 64th of the limit
+SLACK_UNITS = 8  # of the headroom, which a later plan's few constants may take
+_A_RUN = "a run with its weights"
 
 Runs: TypeAlias = dict[tuple[Use, ...], None]
 
 
 class _Choice(NamedTuple):
     placement: Placement
-    footprint: int
-    room: int  # what it was chosen for
+    runs: Runs
+    footprint: int = 0
+    room: int = 0  # what it was chosen for
+    shares: bool = True  # heaps with other sessions
 
 
-def _ring(placement: Placement) -> Ring:
-    return Ring(RUN_BYTES + placement.ring_bytes)
+class _Bounds(NamedTuple):
+    """For weights and ring, once other sessions have given what they can."""
+
+    wished: int
+    most: int
+    by_card: bool  # and not by a limit
 
 
-def _blocks(placement: Placement) -> list[Block]:
-    return [*placement.weights(Place.KEEP), *[_ring(placement)] * bool(placement.ring_bytes)]
+def _main_file(uses: Sequence[Use]) -> File | None:
+    pieces = (piece.stored for use in uses for piece in use.weight.pieces)
+    sized = ((stored.nbytes, stored.source) for stored in pieces if isinstance(stored.source, File))
+    return max(sized, key=lambda pair: pair[0], default=(0, None))[1]
 
 
 class Holder:
     """Only `stream` reads the weights, and one thread at a time uses the holder.
 
     Any lease on the account may move weights. `epoch` then changes, and whatever holds their addresses is stale.
-    The files remain the source of truth, so whatever a move drops or leaves unfinished is simply loaded again.
+    Other sessions may evict the weights between calls, and while a lease waits. That leaves the addresses alone, and
+    `wake`, or the lease, starts a refill, which a `Binding`'s program follows.
     """
 
     def __init__(self, device: Device, account: Account, stream: Stream, loader: Loader, options: Options) -> None:
-        self._device, self._account, self._stream, self._options = device, account, stream, options
+        self.device, self.account, self._stream, self._options = device, account, stream, options
         self.loader = loader
-        self.epoch = 0
+        self.epoch = self.moves = self.refills = 0
         self.placement = Placement({})
         self.paging = False  # whether any weight is not kept
-        self.htod_bytes = self.evicted_bytes = self.moves = 0
-        self.copies = Copies(device)
-        self._heaps = Heaps(device, account, options.allocator, stream)
         self._policy: Policy = (options.placement or by_bytes) if options.paging else keep_all
+        self._chosen = _Choice(self.placement, {})
+        self._coming: _Choice | None = None  # whose memory is in place, and is still to be filled
+        self._addresses: dict[Block, int] = {}
         self._runs: Runs = {}
-        self._room = 0
-        self._step = min(STEP_BYTES, (account.limit or device.memory_info()[1]) // 64)
+        self._nominal = 0  # what the first plan was admitted beside
+        self._capacity = device.memory_info()[1]
         self._totals: PinnedBlock | None = None
         self._last_totals = 0, 0, 0
-        self._sound, self._moving, self._warned = False, False, False
+        self._sound = self._warned = False
+        self._landlord = landlord_for(device)
+        self.tenant = self._landlord.admit(account, evictable=options.paging)
+        self.tenant.weights = self.store = Store(device, self.tenant, stream, loader, options)
+        self.copies = self.store.copies
+        account.press = self._press
         if options.paging:
             account.reclaim = self._give_up
 
     @property
     def demand(self) -> Demand:
-        return Demand(list(self._runs), self._room, self._host_limit)
+        return Demand(list(self._runs), self._chosen.room, self.store.host_limit)
+
+    @property
+    def htod_bytes(self) -> int:
+        return self.store.htod_bytes
+
+    @property
+    def evicted_bytes(self) -> int:
+        return self.store.evicted_bytes
 
     @property
     def clock(self) -> int:
         """RUN_BYTES of device memory, which the ring follows."""
-        return self._heaps.addresses.get(_ring(self.placement), 0)
+        return self._addresses.get(ring_of(self.placement), 0)
 
     @property
     def totals_address(self) -> int:
@@ -86,8 +110,12 @@ class Holder:
     def address(self, use: Use) -> int:
         """Of a weight that is read where it lives."""
         if self.placement.places[use.weight] is Place.KEEP:
-            return self._heaps.addresses[use.weight]
+            return self._addresses[use.weight]
         return self.copies.of[use.weight].device_address
+
+    def rebind(self) -> None:
+        """Has everything bound and captured again."""
+        self.epoch += 1
 
     def admit(self, uses: tuple[Use, ...], reserve: int = 0, advised: int = 0) -> None:
         """Make a plan's weights ready, and leave room for `reserve` more bytes.
@@ -95,74 +123,92 @@ class Holder:
         A refusal changes nothing, and names a limit with room for `advised` bytes if that is more.
         """
         runs = {**self._runs, uses: None}
+        if not self._runs:
+            self._nominal = reserve
         if not (self._sound and self._serves(uses)):
-            wished, most = self._bounds(reserve)
-            if self._runs:  # a later plan's few constants may eat into the headroom
-                wished = max(wished, min(most, self._held + 8 * self._heaps.unit))
-            choice = self._choose(runs, wished)
-            if choice.footprint > wished or any(place is not Place.KEEP for place in choice.placement.places.values()):
-                self._account.governor.empty_caches(Tier.DEVICE)
-                again, most = self._bounds(reserve)
-                choice = self._choose(runs, again) if again > wished else choice
-            if choice.footprint > most:
-                raise self._refusal(choice.footprint, max(reserve, advised), "a run with its weights")
-            self._move(choice)
+            self.tenant.family = self.tenant.family or _main_file(uses)
+            with self._turn(Offer.WEIGHTS):
+                wished, most, _ = self._bounds(reserve)
+                if self._runs:
+                    wished = max(wished, min(most, self._chosen.footprint + self._slack))
+                self._place(self._within(runs, wished, most, max(reserve, advised), _A_RUN))
         self._runs = runs
 
     def would_take_back(self, freed: int) -> bool:
         """Whether, with so many more bytes, a move would be worth its while."""
-        room = self._bounds(-freed)[0]
-        return room > self._room and (room >= self._room + 2 * self._margin or self._all_fit(room))
+        with self._landlord.lock():
+            room, before = self._bounds(-freed).wished, self._chosen.room
+            return room > before and (room >= before + 2 * self._margin or self._all_fit(room))
 
     def take_back(self) -> None:
-        room = self._bounds(0)[0]
-        choice = self._choose(self._runs, room if self._all_fit(room) else room - self._margin)
-        if choice.footprint <= room:
-            self._move(choice)
-        self._room = room
+        with self._turn(Offer.WEIGHTS):
+            self._place(self._roomier())
+
+    def wake(self) -> None:
+        """Before a call, if the tenant is flagged. What is missing is on its way when this returns."""
+        with self._turn(Offer.ALL):
+            self._place(self._refitted())
+
+    def sleep(self) -> None:
+        self._landlord.put_to_sleep(self.tenant)
+        self.account.governor.empty_caches(Tier.DEVICE)
+
+    def set_limit(self, limit: int | None) -> None:
+        """Between calls. A sleeping session follows it when it wakes. A refusal leaves the old limit."""
+        with self._turn(Offer.ALL):
+            before, self.account.own_limit = self.account.own_limit, limit
+            try:
+                choice = self._refitted()
+            except BaseException:
+                self.account.own_limit = before
+                raise
+            if not self.tenant.asleep:
+                self._place(choice)
+        self.account.peak = self.account.held(Tier.DEVICE)
 
     def close(self) -> None:
-        self._account.reclaim = None
-        self._stream.wait()
-        self.placement, self.paging, self._sound = Placement({}), False, False
-        self._heaps.close()
-        self.copies.close()
+        self.account.reclaim = self.account.press = None
+        with self._landlord.lock():
+            self.placement, self.paging, self._sound = Placement({}), False, False
+            try:
+                self.store.close()
+            finally:
+                self._landlord.dismiss(self.tenant)
         if self._totals:
             self._last_totals = self.totals()
             self._totals.release()
             self._totals = None
 
-    @functools.cached_property
-    def _host_limit(self) -> int:
-        free, total = host_memory()
-        limit = self._options.host_limit_bytes(total)
-        return free // 2 if limit is None else limit
+    @property
+    def _step(self) -> int:
+        return min(STEP_BYTES, (self.account.limit or self._capacity) // 64)
+
+    @property
+    def _slack(self) -> int:
+        return SLACK_UNITS * self.store.heaps.unit
 
     @property
     def _margin(self) -> int:
         """What the weights leave alone, where the room keeps changing by a little."""
-        return self._step if self._account.limit is None or self._account.held(Tier.DEVICE, Role.KV) else 0
-
-    @property
-    def _held(self) -> int:
-        return self._account.held(Tier.DEVICE, Role.WEIGHTS)
+        return self._step if self.account.limit is None or self.account.held(Tier.DEVICE, Role.KV) else 0
 
     @property
     def _others(self) -> int:
         """The loader's own memory does not count, since it is gone before anything else is leased."""
-        return self._account.held(Tier.DEVICE) - self._held - self._account.held(Tier.DEVICE, Role.TRANSFERS)
+        held = self.account.held
+        return held(Tier.DEVICE, Role.ACTIVATIONS) + held(Tier.DEVICE, Role.KV) + self.tenant.lacking
 
-    def _bounds(self, reserve: int) -> tuple[int, int]:
-        """The bytes that weights and ring should have, and the most that they can."""
-        free, total = self._device.memory_info()
-        most = free + self._account.held(Tier.DEVICE) - self._others - reserve
-        wished = most - min(HEADROOM_BYTES, total // 16)
-        if self._account.limit is not None:
-            most = min(most, self._account.limit - self._others - reserve)
-        return min(wished, most), most
+    def _bounds(self, reserve: int) -> _Bounds:
+        governor, taken = self.account.governor, self._others + reserve
+        fixed = self._landlord.fixed_bytes(self.tenant)
+        card = self.device.memory_info()[0] + governor.charged() - fixed - taken
+        wished = card - self._landlord.headroom(self._capacity)
+        limits = self.account.own_limit, governor.limit and governor.limit - fixed
+        most = min([card, *(limit - taken for limit in limits if limit is not None)])
+        return _Bounds(min(wished, most), most, wished < most)
 
     def _all_fit(self, room: int) -> bool:
-        return self._heaps.footprint(list(self.placement.places)) <= room
+        return self._measured(Placement(dict.fromkeys(self.placement.places, Place.KEEP)), {}, room).footprint <= room
 
     def _serves(self, uses: Sequence[Use]) -> bool:
         places = self.placement.places
@@ -170,102 +216,176 @@ class Holder:
             return False
         return not self.paging or Demand([uses], 0, 0).least_ring(places) <= self.placement.ring_bytes
 
+    def _measured(self, placement: Placement, runs: Runs, room: int) -> _Choice:
+        """Heaps are shared, unless only heaps of its own would fit."""
+        shared, own = (
+            _Choice(placement, runs, self.store.heaps.footprint(self.store.wanted(placement, shares)), room, shares)
+            for shares in (True, False)
+        )
+        return shared if shared.footprint <= max(room, own.footprint) else own
+
     def _choose(self, runs: Runs, room: int) -> _Choice:
         """The policy counts plain bytes, so it is asked again where rounding heaps up takes more than `room`."""
-        budget = usable = max(room - room % self._heaps.unit, 0)
+        budget = usable = max(room - room % self.store.heaps.unit, 0)
         while True:
-            placement = consult(self._policy, Demand(list(runs), budget, self._host_limit))
-            footprint = self._heaps.footprint(_blocks(placement))
-            if footprint <= usable or placement.device_bytes > budget or not budget:
-                return _Choice(placement, footprint, room)
-            budget = max(placement.device_bytes - (footprint - usable), 0)
+            placement = consult(self._policy, Demand(list(runs), budget, self.store.host_limit))
+            choice = self._measured(placement, runs, room)
+            if choice.footprint <= usable or placement.device_bytes > budget or not budget:
+                return choice
+            budget = max(placement.device_bytes - (choice.footprint - usable), 0)
+
+    def _within(self, runs: Runs, wished: int, most: int, reserve: int, what: str) -> _Choice:
+        choice = self._choose(runs, wished)
+        if choice.footprint > wished or len(choice.placement.weights(Place.KEEP)) < len(choice.placement.places):
+            before = self._bounds(0)
+            self.account.governor.empty_caches(Tier.DEVICE)
+            after = self._bounds(0)
+            if after.wished > before.wished:
+                choice = self._choose(runs, wished + after.wished - before.wished)
+            most += after.most - before.most
+        if choice.footprint > most:
+            raise self._refusal(choice.footprint, reserve, what)
+        return choice
+
+    def _roomier(self) -> _Choice:
+        room = self._bounds(0).wished
+        choice = self._choose(self._runs, room if self._all_fit(room) else room - self._margin)
+        return (choice if choice.footprint <= room else self._chosen)._replace(room=room)
+
+    def _refitted(self) -> _Choice:
+        """Between calls. The limits, or the card's free memory, may not be what they were."""
+        wished, most, _ = self._bounds(0)
+        if self._options.paging and self.store.heaps.lacking:
+            most = min(most, wished + self._slack)
+        if self._chosen.footprint <= most:
+            return self._roomier() if self.paging and self.would_take_back(0) else self._chosen
+        for scratch in self.tenant.scratch:
+            scratch.drop()
+        reserve = max(self._nominal - self._others, 0)
+        wished, most, _ = self._bounds(reserve)
+        return self._within(self._runs, wished, most, reserve, _A_RUN)
 
     def _give_up(self, role: Role, nbytes: int) -> None:
-        if self._moving or not self._runs:
-            return
-        wished, most = self._bounds(nbytes)
-        choice = self._choose(self._runs, wished - self._step * (role is Role.KV))
-        if choice.footprint > most:
-            raise self._refusal(choice.footprint, nbytes, f"{spelled(nbytes)} more for {role.value}")
-        self._move(choice)
+        if self._runs and not (self._coming or self._landlord.is_head(self.tenant)):
+            with self._turn(Offer.WEIGHTS):
+                wished, most, _ = self._bounds(nbytes)
+                wished -= self._step * (role is Role.KV)
+                self._place(self._within(self._runs, wished, most, nbytes, f"{spelled(nbytes)} more for {role.value}"))
+
+    @contextmanager
+    def _press(self, role: Role, nbytes: int) -> Iterator[None]:
+        if self._landlord.is_head(self.tenant):
+            yield
+        elif self._coming or not self._runs:
+            with self._landlord.turn(self.tenant, Offer.NOTHING):
+                self._landlord.make_room(self.tenant, lambda: nbytes)
+                yield
+        else:
+            with self._turn(Offer.WEIGHTS):
+                self._place(self._chosen, role, nbytes)
+                self._fill()  # now, so that the room is still there, and nothing fails once the lease is made
+                yield
 
     def _refusal(self, footprint: int, reserve: int, what: str) -> OutOfMemoryError:
-        least, limit = footprint + self._others + reserve, self._account.limit
+        least, own, total = footprint + self._others + reserve, self.account.own_limit, self.account.governor.limit
+        fixed = self._landlord.fixed_bytes(self.tenant)
         remedy = "use a smaller batch or model" if self._options.paging else "let the weights stream with paging=True"
-        if limit is not None and least > limit:
+        if own is not None and least > own:
             return OutOfMemoryError(
-                f"{what} would pass the memory limit of {spelled(limit)}. The smallest limit that works is "
+                f"{what} would pass the memory limit of {spelled(own)}. The smallest limit that works is "
                 f"{least:,} bytes. Raise memory_limit, or {remedy}."
             )
+        if total is not None and not (least + fixed <= total and self._bounds(0).by_card):
+            return OutOfMemoryError(
+                f"{what} would pass the process's memory limit of {spelled(total)}, of which other sessions cannot "
+                f"give up {spelled(fixed)}. The smallest limit that works is {least + fixed:,} bytes. Raise it with "
+                f"cudaep.set_memory_limit, close other sessions, or {remedy}."
+            )
         return OutOfMemoryError(
-            f"{self._device.name} has no room for {what}: running takes at least {spelled(least)} in all, and "
-            f"{spelled(self._device.memory_info()[0])} are free. Close other sessions, drop results that are no "
+            f"{self.device.name} has no room for {what}: running takes at least {spelled(least)} in all, and "
+            f"{spelled(self.device.memory_info()[0])} are free. Close other sessions, drop results that are no "
             f"longer needed, or {remedy}."
         )
 
-    def _move(self, choice: _Choice) -> None:
-        old, new = self.placement, choice.placement
-        self._room = choice.room
-        if self._sound and (old.places, old.ring_bytes) == (new.places, new.ring_bytes):
-            return
-        paging = len(new.weights(Place.KEEP)) < len(new.places)
-        if paging:
-            self._warn(new)
-        addresses, copies, was_sound = self._heaps.addresses, dict(self.copies.of), self._sound
-        self._sound, self._moving = False, True
-        self.epoch += 1
+    @contextmanager
+    def _turn(self, offer: Offer) -> Iterator[None]:
+        """Memory changes hands within the landlord's turn. It is filled afterwards, so that others need not wait."""
         try:
-            self._stream.wait()
-            self._fill(new)
-        finally:
-            self._moving = False
-        self.placement, self.paging, self._sound = new, paging, True
-        self.evicted_bytes += sum(w.nbytes for w in old.weights(Place.KEEP) if new.places.get(w) is not Place.KEEP)
-        unmoved = addresses.items() <= self._heaps.addresses.items() and copies.items() <= self.copies.of.items()
-        if was_sound and unmoved and old.places.items() <= new.places.items():
-            self.epoch -= 1  # weights were only added, so graphs still hold
-        elif old.places:
-            self.moves += 1
-
-    def _fill(self, placement: Placement) -> None:
-        heaps, stream = self._heaps, self._stream
-        if placement.ring_bytes and not self._totals:
-            self._totals = pinned_pool(self._device).take(TOTAL.itemsize)
-            self._totals.array[:] = 0
-        missing = self.copies.missing(placement.weights(*PINNED), self._host_limit)
-        leaving, absent = [w for w in missing if w in heaps.filled], [w for w in missing if w not in heaps.filled]
-        with self.copies.adding(leaving) as copies:
-            try:
-                for weight, copy in copies.items():
-                    stream.download(copy.address, heaps.addresses[weight], weight.nbytes)
-            finally:
-                stream.wait()
-        try:
-            heaps.arrange(_blocks(placement))
-            empty = {w: heaps.addresses[w] for w in placement.weights(Place.KEEP) if w not in heaps.filled}
-            for weight in [weight for weight in empty if weight in self.copies.of]:
-                stream.upload(empty.pop(weight), self.copies.of[weight].address, weight.nbytes)
-                self.htod_bytes += weight.nbytes
-            with self.copies.adding(absent) as copies:
-                self.loader.load(empty, {weight: copy.device_address for weight, copy in copies.items()})
-            self.htod_bytes += sum(weight.nbytes for weight in empty)
-            stream.wait()
+            with self._landlord.turn(self.tenant, offer):
+                yield
+            self._fill()
         except BaseException:
-            stream.wait()
-            heaps.arrange(list(heaps.filled))
+            if self._coming or (self.tenant.flagged and offer is Offer.WEIGHTS):
+                self._sound = False
+                self.epoch += 1
+                with self._landlord.lock():
+                    self.store.retreat()
             raise
-        heaps.filled.update(placement.weights(Place.KEEP))
+        finally:
+            self._coming, self.tenant.loading = None, False
+
+    def _is_in_place(self, choice: _Choice) -> bool:
+        old, new = self.placement, choice.placement
+        same = old is new or (old.places, old.ring_bytes) == (new.places, new.ring_bytes)
+        return self._sound and same and choice.footprint >= self._chosen.footprint
+
+    def _place(self, choice: _Choice, role: Role = Role.WEIGHTS, extra: int = 0) -> None:
+        """Gets the memory for it, and room for `extra` bytes. If others cannot give that, fewer weights are kept."""
+        store, tenant = self.store, self.tenant
+
+        def needed() -> int:
+            if self._is_in_place(choice):
+                return store.heaps.lacking + tenant.lacking + extra
+            return store.heaps.growth(store.wanted(choice.placement, choice.shares)) + tenant.lacking + extra
+
+        while short := self._landlord.make_room(tenant, needed):
+            most = choice.footprint - short
+            wished = min(most, self._bounds(extra).wished) - self._step * (role is Role.KV)
+            what = f"{spelled(extra)} more for {role.value}" if extra else _A_RUN
+            choice = self._within({**self._runs, **choice.runs}, wished, most, extra, what)
+        if not self._is_in_place(choice):
+            self._warn(choice.placement)
+            self._coming, tenant.loading = choice, True
+            store.arrange(choice.placement, choice.shares)
+        elif tenant.flagged:
+            self._chosen = self._coming = self._chosen._replace(room=choice.room)
+            tenant.loading = True
+            self.refills += store.heaps.lacking > 0
+            store.heaps.restore()
+        else:
+            self._chosen = self._chosen._replace(room=choice.room)
+        tenant.restore()
+        tenant.flagged = tenant.asleep = False
+
+    def _fill(self) -> None:
+        if (choice := self._coming) is None:
+            return
+        old, new = self.placement, choice.placement
+        if new.ring_bytes and not self._totals:
+            self._totals = pinned_pool(self.device).take(TOTAL.itemsize)
+            self._totals.array[:] = 0
+        self.store.fill(new, (use.weight for run in (*choice.runs, *self._runs) for use in run))
+        if choice is not self._chosen:
+            self.store.wait()
+        addresses = self.store.addresses(new)
+        # Where weights were only added or refilled, graphs still hold.
+        unmoved = self._addresses.items() <= addresses.items() and old.places.items() <= new.places.items()
+        if not (self._sound and unmoved):
+            self.epoch += 1
+            self.moves += bool(old.places)
+        self.placement, self.paging = new, len(new.weights(Place.KEEP)) < len(new.places)
+        self._chosen, self._addresses, self._sound = choice, addresses, True
+        self._coming, self.tenant.loading = None, False
 
     def _warn(self, placement: Placement) -> None:
         """Paging under a limit is what the user asked for. Paging for want of free memory is a surprise."""
-        limit = self._account.limit
-        by_card = limit is None or self._bounds(0)[0] < limit - self._others
-        if by_card and self._options.placement is None and not self._warned:
+        absent = placement.nbytes(*PINNED, Place.DISK)
+        if absent and self._options.placement is None and not self._warned and self._bounds(0).by_card:
             self._warned = True
             warnings.warn(
-                f"the model does not fit the free memory of {self._device.name}, so "
-                f"{spelled(placement.nbytes(*PINNED, Place.DISK))} of its weights stay on the host, and runs are "
-                "slower. Set a memory_limit that fits to silence this, or pass paging=False to make it an error.",
+                f"the model does not fit the free memory of {self.device.name}, so {spelled(absent)} of its weights "
+                "stay on the host, and runs are slower. Set a memory_limit that fits to silence this, or pass "
+                "paging=False to make it an error.",
                 RuntimeWarning,
                 stacklevel=2,
             )

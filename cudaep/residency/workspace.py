@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from cudaep.device.interface import Stream
+from cudaep.dtypes import Array
 from cudaep.memory.arena import Arena
 from cudaep.residency.holder import Holder
 
@@ -16,6 +19,46 @@ class Workspace:
         self._arena, self._stream, self._holder, self._forget = arena, stream, holder, forget
         self._runs = self._most = 0
         self._first = True
+        self._wanted = 0  # what it held before it was evicted
+        self._spilled: Array | None = None
+        holder.tenant.scratch.append(self)
+
+    @property
+    def nbytes(self) -> int:
+        return self._arena.nbytes
+
+    @property
+    def lacking(self) -> int:
+        return max(self._wanted - self._arena.nbytes, 0)
+
+    def evict(self, nbytes: int) -> None:
+        arena = self._arena
+        if not arena.grows_in_place:
+            self.drop()
+        elif arena.nbytes:
+            self._wanted = max(self._wanted, arena.nbytes)
+            arena.shrink_for(max(arena.nbytes - arena.rounded(nbytes), 0), self._stream)
+
+    def restore(self) -> None:
+        self._arena.grow(self._wanted, self._stream, slack=False)
+        if self._spilled is not None:
+            self._stream.upload(self._arena.address, self._spilled.ctypes.data, self._spilled.nbytes)
+        self._wanted, self._spilled = 0, None
+
+    def spill(self) -> None:
+        if self._arena.grows_in_place and self._arena.nbytes:
+            spilled = np.empty(self._arena.nbytes, np.uint8)
+            self._stream.download(spilled.ctypes.data, self._arena.address, spilled.nbytes)
+            self._stream.wait()
+            self._spilled = spilled
+            self.evict(spilled.nbytes)
+
+    def drop(self) -> None:
+        """Between calls: holds nothing, until the next one says what it needs."""
+        self._stream.wait()
+        self._forget()
+        self._arena.shrink_for(0, self._stream)
+        self._wanted, self._spilled, self._first = 0, None, True
 
     def address(self, nbytes: int) -> int:
         """Of at least so many bytes. Their contents last for one run."""

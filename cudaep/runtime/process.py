@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from cudaep.errors import DeviceError
@@ -25,10 +26,10 @@ def claim() -> None:
     _watch()
 
 
-def release(resources: ExitStack) -> None:
+def release(soon: Callable[[Callable[[], None]], None], resources: ExitStack) -> None:
     """A forked child leaves them to its parent."""
     if not forked:
-        resources.close()
+        soon(resources.close)
 
 
 def refuse_if_forked() -> None:

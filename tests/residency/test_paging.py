@@ -8,9 +8,7 @@ import onnx
 import pytest
 
 import cudaep
-import cudaep.device
 from cudaep.device import open_device
-from cudaep.device.emulator.device import Emulator
 from cudaep.graph.files import File
 from cudaep.memory.governor import Tier, governor_for
 from cudaep.plan.steps import Track, Wait
@@ -25,18 +23,6 @@ from tests.residency.paged import MIB, at_random, everywhere, ids, layers, least
 LAYERS = layers()
 WIDE = layers((256,) * 9)  # 2 MiB of products, and a table of 0.5 MiB
 MIXED = (Place.KEEP, Place.STREAM, Place.DISK)
-
-
-@pytest.fixture
-def emulator(monkeypatch):
-    """Makes a fresh emulator the default device."""
-
-    def make(**options):
-        monkeypatch.setitem(cudaep.device._opened, "emulator", Emulator(**options))
-        monkeypatch.setenv("CUDAEP_DEVICE", "emulator")
-        return open_device("emulator")
-
-    return make
 
 
 def assert_same_bits(graph, feeds, **options):
@@ -280,7 +266,7 @@ def test_a_model_that_does_not_fit_the_card_pages_and_says_so_once(emulator):
     assert len(said) == 1
 
 
-def test_run_closes_its_kept_sessions_before_it_pages(emulator, recwarn):
+def test_run_evicts_its_kept_sessions_and_does_not_page(emulator, recwarn):
     device = emulator(capacity=24 * MIB)
     for graph in layers((512,) * 6, np.float64), layers((512,) * 7, np.float64):
         cudaep.run(graph, ids(2))

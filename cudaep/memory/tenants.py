@@ -1,0 +1,380 @@
+"""Sessions on one device, which take memory from each other.
+
+Whoever needs room joins one queue, and only its head moves memory. The head takes from those that are idle or in the
+queue, and waits for those that run. A running session waits for nobody but in that queue, so waits form no cycle.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Set
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import Protocol
+
+from cudaep.cancellation import checkpoint
+from cudaep.device.interface import Device
+from cudaep.errors import Error, OutOfMemoryError
+from cudaep.memory.governor import Account, Role, Tier, governor_for, one_per_device, spelled
+
+HEADROOM_BYTES = 1 << 30  # of the card, and a sixteenth at most: for kernels, graphs and returned arrays
+EVERYTHING = 1 << 62
+# A session that another thread keeps calling, as for a stream of tokens, is left alone for a few times as long as its
+# refill took. Threads would otherwise take the memory from each other for every token.
+STAY_SECONDS_PER_BYTE = 1 / 10e9
+PAUSE_SECONDS = 0.005  # between two calls that count as one stay
+_POLL_SECONDS = 0.001  # the end of a call tells nobody, and so takes no lock
+
+
+class Offer(Enum):
+    """What may be taken from a session that waits in the queue."""
+
+    ALL = auto()  # its call has not begun
+    WEIGHTS = auto()  # and at the last resort the rest, whose contents are kept
+    NOTHING = auto()  # it is loading
+
+
+class Belonging(Protocol):
+    """Memory that can go between calls, and come back before the next."""
+
+    @property
+    def lacking(self) -> int: ...
+    def evict(self, nbytes: int) -> None:
+        """Free so many bytes, or all that it has."""
+
+    def restore(self) -> None: ...
+
+
+class Scratch(Belonging, Protocol):
+    """Only `spill` keeps its contents."""
+
+    def spill(self) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+    def drop(self) -> None:
+        """Free it all, and want none of it back."""
+
+
+class Weights(Protocol):
+    def evict(self, nbytes: int, willing: Set["Tenant"]) -> None:
+        """Likewise. What sessions share goes only if all of them are `willing`."""
+
+
+class Tenant:
+    """A session, as the others see it. Until it has `calls`, it is being opened, which counts as a call.
+
+    A call takes the lock `calls` and then reads `flagged`. The head sets `flagged` and then tests that lock. So one of
+    them always sees the other, and a call that nobody has disturbed takes no lock here.
+    """
+
+    def __init__(self, landlord: "Landlord", account: Account, evictable: bool) -> None:
+        self.landlord, self.account, self.evictable = landlord, account, evictable
+        self.weights: Weights | None = None
+        self.scratch: list[Scratch] = []
+        self.caches: list[Belonging] = []
+        self.family: Hashable = None  # those of one family may share weights, so they load one at a time
+        self.calls: threading.RLock | None = None
+        self.thread = threading.get_ident()  # of the latest call
+        self.callee: Tenant | None = None  # another session, which a callback of the present call has called
+        self.flagged = self.asleep = self.loading = False
+        self.used = self.stays_until = time.monotonic()
+        self.offer: Offer | None = None  # while it is in the queue
+        self.deferred = False
+
+    @property
+    def inside_here(self) -> bool:
+        """Whether this thread is in a call."""
+        if self.calls is None:
+            return self.thread == threading.get_ident()
+        return bool(self.calls._is_owned())  # type: ignore[attr-defined]  # as threading.Condition asks it
+
+    @property
+    def inside(self) -> bool:
+        """Whether a call is under way."""
+        lock = self.calls
+        if lock is None or self.inside_here or not lock.acquire(blocking=False):
+            return True
+        lock.release()
+        return False
+
+    @property
+    def lacking(self) -> int:
+        return sum(each.lacking for each in (*self.scratch, *self.caches))
+
+    def restore(self) -> None:
+        for each in *self.scratch, *self.caches:
+            each.restore()
+
+    def spill(self) -> None:
+        for scratch in self.scratch:
+            scratch.spill()
+        for cache in self.caches:
+            cache.evict(EVERYTHING)
+
+    def evict(self, nbytes: int, willing: Set["Tenant"]) -> None:
+        """What is cheapest to bring back goes first."""
+        charged = self.account.governor.charged
+        goal, between_calls = charged() - nbytes, self.offer is not Offer.WEIGHTS
+        for each in self.scratch * between_calls:
+            if charged() > goal:
+                each.evict(charged() - goal)
+        if self.weights and charged() > goal:
+            self.weights.evict(charged() - goal, willing)
+        for each in self.caches * between_calls:
+            if charged() > goal:
+                each.evict(charged() - goal)
+
+
+class Landlord:
+    """`tenants` and the queue change only within `lock`, and so does any memory that another thread could take."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self.governor = device, governor_for(device)
+        self.tenants: list[Tenant] = []
+        self._changed = threading.Condition()
+        self._locked: set[int] = set()  # the threads within `lock`, waiting ones too
+        self._threads = threading.local()
+        self._queue: list[Tenant] = []
+        self._head: Tenant | None = None
+        self._chores: deque[Callable[[], None]] = deque()
+        self.governor.gate = self.lock
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        if thread in self._locked:
+            yield
+            return
+        self._locked.add(thread)
+        try:
+            with self._changed:
+                yield
+        finally:
+            self._locked.discard(thread)
+            self._do_chores()
+
+    def soon(self, chore: Callable[[], None]) -> None:
+        """Within `lock`, but never waiting for it or interrupting it: finalizers run anywhere."""
+        self._chores.append(chore)
+        self._do_chores()
+
+    def _do_chores(self) -> None:
+        thread = threading.get_ident()
+        while self._chores and thread not in self._locked and self._changed.acquire(blocking=False):
+            self._locked.add(thread)
+            try:
+                self._drain()
+            finally:
+                self._changed.release()
+                self._locked.discard(thread)
+
+    def _drain(self) -> None:
+        while self._chores:
+            self._chores.popleft()()
+
+    def admit(self, account: Account, evictable: bool) -> Tenant:
+        with self.lock():
+            tenant = Tenant(self, account, evictable)
+            self.tenants.append(tenant)
+            self.note_call(tenant)
+            return tenant
+
+    def note_call(self, tenant: Tenant) -> None:
+        """Before a thread may block on a session. Nobody may then wait for a call that it is already inside."""
+        called: list[Tenant] = self._threads.__dict__.setdefault("called", [])
+        if not called or called[-1] is not tenant:
+            called[:] = [outer for outer in called if outer is not tenant and outer.inside_here]
+            for outer in called:
+                outer.callee = tenant
+            called.append(tenant)
+
+    def dismiss(self, tenant: Tenant) -> None:
+        with self.lock():
+            if tenant in self.tenants:
+                self.tenants.remove(tenant)
+                for other in self.kin(tenant):
+                    if other.asleep:
+                        self.put_to_sleep(other)  # for what only this one kept on the device
+            tenant.weights, tenant.scratch, tenant.caches = None, [], []
+            tenant.flagged, tenant.calls = False, tenant.calls or threading.RLock()
+
+    def tenant_of(self, account: Account) -> Tenant | None:
+        return next((tenant for tenant in self.tenants.copy() if tenant.account is account), None)
+
+    def families(self) -> set[Hashable]:
+        return {tenant.family for tenant in self.tenants.copy()}
+
+    def kin(self, tenant: Tenant) -> list[Tenant]:
+        if tenant.family is None:
+            return []
+        return [other for other in self.tenants if other is not tenant and other.family == tenant.family]
+
+    def put_to_sleep(self, tenant: Tenant) -> None:
+        with self.lock():
+            tenant.flagged = tenant.asleep = True
+            tenant.evict(EVERYTHING, {each for each in self.tenants if each.asleep})
+
+    def headroom(self, total: int) -> int:
+        return min(HEADROOM_BYTES, total // 16)
+
+    def fixed_bytes(self, tenant: Tenant) -> int:
+        """What others hold that this one cannot come by, however long it waits."""
+        fixed, common = 0, set()
+        for other in self.tenants:
+            if other is tenant:
+                continue
+            held = other.account.held
+            if other.evictable and not self._is_stuck(other):
+                fixed += max(held(Tier.DEVICE, Role.ACTIVATIONS) - sum(each.nbytes for each in other.scratch), 0)
+            else:
+                fixed += held(Tier.DEVICE) - held(Tier.DEVICE, Role.WEIGHTS)
+                common |= other.account.joined
+        return fixed + sum(account.held(Tier.DEVICE) for account in common - tenant.account.joined)
+
+    def is_head(self, tenant: Tenant) -> bool:
+        return self._head is tenant
+
+    @contextmanager
+    def turn(self, tenant: Tenant, offer: Offer) -> Iterator[None]:
+        """The tenant is the head of the queue within this."""
+        if threading.get_ident() in self._locked:
+            raise Error("a session cannot be used from within a placement policy or a finalizer that interrupts one.")
+        self.note_call(tenant)
+        with self.lock():
+            tenant.thread, tenant.offer, tenant.deferred = threading.get_ident(), offer, False
+            try:
+                self._line_up(tenant)
+                yield
+            finally:
+                self._step_out(tenant)
+                tenant.offer = None
+
+    def make_room(self, tenant: Tenant, needed: Callable[[], int], limited: bool = True) -> int:
+        """For the head. Returns how many of the `needed` bytes cannot be had; they are asked anew after any change."""
+        emptied = False
+        while True:
+            nbytes, (free, total), limit = needed(), self._device.memory_info(), self.governor.limit
+            over = self.governor.charged() + nbytes - limit if limited and limit is not None else 0
+            cramped = nbytes + self.headroom(total) - free if nbytes > 0 else 0
+            if max(over, cramped) <= 0:
+                return 0
+            if cramped > 0 and not emptied:
+                self.governor.empty_caches(Tier.DEVICE)
+                emptied = True
+            elif not self._take(tenant, max(over, cramped)):
+                short = max(over, nbytes - free, 0)
+                if not (short and self._last_resort(tenant)):
+                    return short
+
+    def _guest(self) -> Tenant:
+        """For a turn on behalf of no session."""
+        guest = Tenant(self, self.governor.account(None), evictable=False)
+        guest.calls = threading.RLock()
+        return guest
+
+    @contextmanager
+    def room_for_results(self, role: Role, nbytes: int) -> Iterator[None]:
+        guest = self._guest()
+        with self.turn(guest, Offer.ALL):
+            self.make_room(guest, lambda: nbytes, limited=False)
+            yield
+
+    def set_limit(self, limit: int | None) -> None:
+        """A refusal leaves the old limit."""
+        governor, guest = self.governor, self._guest()
+        with self.turn(guest, Offer.ALL):
+            before, governor.limit = governor.limit, limit
+            try:
+                short = 0 if limit is None else max(self.fixed_bytes(guest) - limit, 0)
+                if short := short or self.make_room(guest, lambda: 0):
+                    raise OutOfMemoryError(
+                        f"the open sessions cannot give up enough for a limit of {spelled(limit or 0)}. The smallest "
+                        f"limit that works is {(limit or 0) + short:,} bytes. Close those with paging=False, or put "
+                        "them to sleep."
+                    )
+            except BaseException:
+                governor.limit = before
+                raise
+            governor.peak = governor.charged()
+            for tenant in self.tenants:
+                tenant.flagged = True  # so that each looks at its placement before its next call
+
+    def _last_resort(self, tenant: Tenant) -> bool:
+        """Those that wait in the middle of a call have more to give once that has ended, so they go first. Where they
+        have done the same, one is moved to the host altogether."""
+        halted = [other for other in self._queue if other is not tenant and other.offer is not Offer.ALL]
+        if not all(other.deferred for other in halted):
+            tenant.deferred = True
+            self._step_out(tenant)
+            self._line_up(tenant)
+            return True
+        before = self.governor.charged()
+        for other in halted:
+            if other.evictable and other.offer is Offer.WEIGHTS and self.governor.charged() >= before:
+                other.spill()
+        return self.governor.charged() < before
+
+    def _line_up(self, tenant: Tenant) -> None:
+        self._queue.append(tenant)
+        while self._head or tenant is not next((each for each in self._queue if not self._loading_kin(each)), None):
+            if any(map(self._is_stuck, self._loading_kin(tenant))):
+                raise Error("a model cannot be used from a progress callback of another session of the same file.")
+            self._wait()
+        self._head = tenant
+
+    def _step_out(self, tenant: Tenant) -> None:
+        if tenant in self._queue:
+            self._queue.remove(tenant)
+        if self._head is tenant:
+            self._head = None
+        self._changed.notify_all()
+
+    def _wait(self) -> None:
+        checkpoint()
+        self._drain()
+        self._changed.wait(_POLL_SECONDS)
+
+    def _loading_kin(self, tenant: Tenant) -> list[Tenant]:
+        return [other for other in self.kin(tenant) if other.loading]
+
+    def _is_stuck(self, other: Tenant) -> bool:
+        """Whether its call has led to another session's, by a callback, and that one waits."""
+        return other.callee in self._queue and other.offer is None and other.inside
+
+    def _stays(self, other: Tenant) -> bool:
+        now = time.monotonic()
+        if now >= other.stays_until or other.thread == threading.get_ident() or other.offer is not None:
+            return False
+        if other.inside:
+            other.used = now
+        return now < other.used + PAUSE_SECONDS
+
+    def _is_busy(self, other: Tenant) -> bool:
+        """If not, it will not begin a call without coming through the queue."""
+        if self._stays(other):
+            return True
+        other.flagged = True
+        return other.offer is None and other.inside
+
+    def _take(self, tenant: Tenant, nbytes: int) -> bool:
+        """From the least recently used first, and last from those in the queue. Failing that, it waits for a call to
+        end. False if neither is left to do."""
+        before, willing, busy = self.governor.charged(), set(), []
+        for other in sorted(self.tenants, key=lambda each: (each.offer is not None, each.used)):
+            if other is tenant or not (other.evictable or other.asleep) or other.offer is Offer.NOTHING:
+                continue
+            if not self._is_busy(other):
+                willing.add(other)
+                other.evict(nbytes - (before - self.governor.charged()), willing)
+                if before - self.governor.charged() >= nbytes:
+                    break
+            elif not self._is_stuck(other):
+                busy.append(other)
+        if self.governor.charged() < before:
+            return True
+        while busy and all(each in self.tenants and self._is_busy(each) and not self._is_stuck(each) for each in busy):
+            self._wait()
+        return bool(busy)
+
+
+landlord_for = one_per_device(Landlord)
