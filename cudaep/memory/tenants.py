@@ -6,6 +6,7 @@ queue, and waits for those that run. A running session waits for nobody but in t
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Set
 from contextlib import contextmanager
@@ -53,6 +54,27 @@ class Scratch(Belonging, Protocol):
     def nbytes(self) -> int: ...
     def drop(self) -> None:
         """Free it all, and want none of it back."""
+
+
+class Pool(ABC):
+    """Scratch whose idle part can simply be freed, and is taken again as calls need it."""
+
+    lacking = 0
+
+    @abstractmethod
+    def trim(self) -> object: ...
+
+    def evict(self, nbytes: int) -> None:
+        self.trim()
+
+    def drop(self) -> None:
+        self.trim()
+
+    def spill(self) -> None:  # noqa: B027  # its owner may be in the middle of a change
+        pass
+
+    def restore(self) -> None:  # noqa: B027
+        pass
 
 
 class Weights(Protocol):
