@@ -43,7 +43,7 @@ def node_proto(node: Node) -> onnx.NodeProto:
             value = onnx.numpy_helper.from_array(value.read())
         elif isinstance(value, Subgraph):
             value = onnx.GraphProto.FromString(value.serialised)
-        kind = int(schema.attributes[name].type) if schema and name in schema.attributes else None
+        kind = schema.attributes[name].type.value if schema and name in schema.attributes else None
         try:
             proto.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))  # type: ignore[arg-type, unused-ignore]
         except (TypeError, ValueError):
@@ -90,7 +90,8 @@ def _function(
     versions = _versions(schema)
     version = max((version for version in versions if version <= opset), default=min(versions))
     if version not in schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined, unused-ignore]
-        return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined, unused-ignore]
+        fixed: onnx.FunctionProto = onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined, unused-ignore]
+        return fixed
     protos = list(map(_type_proto, types))
     try:
         data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined, unused-ignore]

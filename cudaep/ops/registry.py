@@ -78,7 +78,7 @@ OPERATORS: dict[tuple[str, str], Operator] = {}
 
 def operator(name: str, domain: str = "", nibbles: bool = False, structures: bool = False) -> Callable[[L], L]:
     def register(lower: L) -> L:
-        parameters = inspect.signature(lower).parameters.values()
+        parameters = inspect.signature(lower, eval_str=True).parameters.values()
         keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         inputs = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         OPERATORS[domain, name] = Operator(
@@ -96,8 +96,10 @@ def operator(name: str, domain: str = "", nibbles: bool = False, structures: boo
 
 
 def _fits(value: object, annotation: Any) -> bool:
-    if get_origin(annotation) is Sequence:
-        return isinstance(value, tuple) and all(_fits(item, *get_args(annotation)) for item in value)
+    if annotation is Any or annotation is inspect.Parameter.empty:
+        return True
+    if get_origin(annotation) in (Sequence, list, tuple):
+        return isinstance(value, tuple) and all(_fits(item, get_args(annotation)[0]) for item in value)
     if choices := get_args(annotation):
         return any(_fits(value, choice) for choice in choices)
     return isinstance(value, int | float if annotation is float else annotation)
@@ -116,7 +118,7 @@ def _moved(node: Node, found: Operator) -> tuple[str, ...]:
 
 
 def _by_definition(*inputs: Value | None, node: Node, **_: object) -> Expansion:
-    types = [x and (x.dtype, [size if isinstance(size, int) else None for size in x.shape]) for x in inputs]
+    types = [(x.dtype, [size if isinstance(size, int) else None for size in x.shape]) if x else None for x in inputs]
     if node.op != "SequenceMap" and any(kind and kind[0].hasobject for kind in types):
         raise UnsupportedError("it reads a sequence or an optional, which is not supported")
     return Expansion(defined(node, types))
@@ -149,7 +151,7 @@ def find(node: Node) -> Operator:
     if moved:
         if len(node.inputs) != 1 or not node.inputs[0]:
             raise ModelError(f"it has {len(node.inputs)} inputs, where opset {node.opset} gives it one")
-        if missing := set(moved[: found.least_inputs - 1]) - node.attributes.keys():
+        if missing := frozenset(moved[: found.least_inputs - 1]) - node.attributes.keys():
             raise ModelError(f"the attribute {min(missing)!r} is missing")
         return found
     required = node.inputs if found.most_inputs is None else node.inputs[: found.least_inputs]

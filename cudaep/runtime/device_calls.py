@@ -7,11 +7,10 @@ from typing import Any
 from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Device, Event
 from cudaep.dtypes import Array
-from cudaep.errors import InputError
 from cudaep.memory.results import result_pool
 from cudaep.runtime.arguments import Arguments, way_of
 from cudaep.runtime.arrays import DEFAULT_STREAM, DeviceArray, note_finished_with, note_pending_write
-from cudaep.runtime.feeds import Feed
+from cudaep.runtime.feeds import Feed, check_sharing, check_target
 from cudaep.runtime.launcher import Launcher
 from cudaep.runtime.linked import Shaped
 from cudaep.runtime.plans import CACHED_SHAPES, Plans
@@ -47,7 +46,7 @@ class DeviceCalls:
             before.add(caller)
             done = self._device.event()
         if shared := arguments.shared_targets():
-            self._check_sharing(shared, arrays)
+            check_sharing(self._roles, shared, arrays)
         selection = None if wants_all else tuple(wanted.values())
         checked = self._recall(arguments, selection)
         if checked is None or (route := self._route(checked, arguments, done)) is None:
@@ -118,7 +117,7 @@ class DeviceCalls:
         shaped = self._plans.find(feeds, to_host, {index: twin - inputs for index, twin in twins.items()})
         for index in range(inputs, len(ways)):
             if ways[index] != Way.UNWANTED:
-                self._check_target(self._roles[index], arrays[index], shaped, index)
+                check_target(self._roles[index], arrays[index], *shaped.arrays[index][:2])
         for index, twin in twins.items():
             if twin - inputs not in shaped.linked.plan.updated:
                 ways[index], ways[twin] = way_of(arrays[index].address, arrays[index].nbytes), Way.STAGED
@@ -130,24 +129,3 @@ class DeviceCalls:
             self._put_first(shaped.linked.loose)
             self._checked.put((arguments.key(shaped.linked.loose), selection), checked)
         return checked
-
-    @staticmethod
-    def _check_target(role: str, target: Borrowed, shaped: Shaped, index: int) -> None:
-        shape, dtype, _ = shaped.arrays[index]
-        if target.shape != shape or target.dtype != dtype:
-            raise InputError(f"{role} is {target.dtype} {list(target.shape)}, but the output is {dtype} {list(shape)}.")
-        if target.read_only or (
-            target.strides and any(n > 1 and not s for n, s in zip(shape, target.strides, strict=True))
-        ):
-            raise InputError(f"{role} is read-only or broadcast, and cannot be written.")
-
-    def _check_sharing(self, spans: list[tuple[int, int, int]], arrays: list[Any]) -> None:
-        """Arrays of `out` may only interleave."""
-        spans.sort()
-        for position, (_, high, index) in enumerate(spans, 1):
-            for low, _, other in spans[position:]:
-                if low >= high:
-                    break
-                first, second = arrays[index], arrays[other]
-                if not (first.strides and second.strides and first.address != second.address):
-                    raise InputError(f"{self._roles[index]} shares memory with another array of out.")

@@ -135,7 +135,8 @@ class Cutter:
                 "Pass capture='preferred' to capture the segments between such seams."
             )
 
-        sequel, results = None, ()
+        sequel = None
+        results: tuple[Entry, ...] = ()
         if reads or works:
             needed = {*segment.results, *(name for node in waiting for name in node.reads)}
             again, entries = cut.for_later(needed)
