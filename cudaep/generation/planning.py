@@ -18,10 +18,9 @@ from cudaep.ir.compute import apply, cast
 from cudaep.ir.fold import NeedsHostValues, known
 from cudaep.ir.values import Concat, Input, Present, Reduce, Value, in_order
 from cudaep.kernels.sample import SEQUENCE, sample
-from cudaep.memory.arena import round_up
 from cudaep.plan.layout import dense_strides, row_major
 from cudaep.plan.plan import Plan, input_buffer, output_buffer
-from cudaep.plan.sizes import Dim, Shape, Size, Trace, hint, hints, same
+from cudaep.plan.sizes import Dim, Shape, Size, Trace, hint, hints, round_up, same
 from cudaep.plan.traits import Traits
 from cudaep.runtime.planner import Planner
 

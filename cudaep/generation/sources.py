@@ -8,9 +8,10 @@ from cudaep.errors import InputError
 from cudaep.generation.decoder import Decoder
 from cudaep.generation.encoder import MOST_SOURCE_TOKENS, Encoder
 from cudaep.generation.stepper import SLOTS, Stepper
-from cudaep.memory.arena import ALIGNMENT, round_up
 from cudaep.memory.pages import PagedBuffers
+from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.plan import Plan
+from cudaep.plan.sizes import round_up
 from cudaep.runtime.linked import Shaped
 from cudaep.runtime.planner import Planner
 

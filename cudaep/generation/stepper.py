@@ -13,12 +13,14 @@ from cudaep.dtypes import Array
 from cudaep.generation.planning import FIRST_PAST, LENGTHS, TOKENS, Extent, StepPlanner
 from cudaep.kernels import sample
 from cudaep.kernels.sample import RESULT, RING, SEQUENCE
-from cudaep.memory.arena import ALIGNMENT, open_arena, open_fixed_arena, round_up
+from cudaep.memory.arena import open_arena, open_fixed_arena
 from cudaep.memory.governor import Account, Role
 from cudaep.memory.pinned import pinned_pool
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
+from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.plan import SCRATCH, Plan, input_buffer, output_buffer
+from cudaep.plan.sizes import round_up
 from cudaep.plan.steps import FAULT
 from cudaep.residency.holder import Holder
 from cudaep.residency.workspace import Workspace
