@@ -5,7 +5,7 @@ import os
 
 from cudaep.errors import ModelError
 
-_USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
+USUAL_NAMES = ("model.onnx", "onnx/model.onnx")
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -17,7 +17,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def model_in(folder: str) -> str:
-    for name in _USUAL_NAMES:
+    for name in USUAL_NAMES:
         if os.path.lexists(path := os.path.join(folder, name)):
             return path
     names = sorted(name for pattern in ("*.onnx", "onnx/*.onnx") for name in glob.glob(pattern, root_dir=folder))

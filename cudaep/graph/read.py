@@ -83,11 +83,11 @@ def open_model(
             serialised = file = File(path)
             undo.callback(file.close)
             files.append(file)
-            proto = _parse(file, file.size, path)
+            proto = parse_model(file, file.size, path)
             folder = folder or os.path.dirname(path)
         elif isinstance(graph, bytes | bytearray | memoryview):
             serialised = _ModelBytes(bytes(graph))
-            proto = _parse(serialised, len(serialised.data), "the model given as bytes")
+            proto = parse_model(serialised, len(serialised.data), "the model given as bytes")
         else:
             proto, own_folders = _as_proto(graph)
             tensor_folders = {} if folder else own_folders
@@ -122,7 +122,7 @@ def identity(graph: GraphLike) -> Hashable:
     return ("proto", digest.digest(), *folders.items())
 
 
-def _parse(source: Source, size: int, label: str) -> onnx.ModelProto:
+def parse_model(source: Source, size: int, label: str) -> onnx.ModelProto:
     refuse_lfs_pointer(source, size, label)
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(without_weights(source, size))

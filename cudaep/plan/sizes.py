@@ -8,7 +8,7 @@ bounds cannot decide is answered from the sizes at hand, and recorded in the tra
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NoReturn, TypeAlias
+from typing import Literal, NoReturn, TypeAlias, overload
 
 LARGEST = 2**48  # no dimension reaches this, so that INT64_MAX as a slice's end costs no guard
 
@@ -316,6 +316,10 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
 
 
+@overload
+def round_up(size: int, unit: int) -> int: ...
+@overload
+def round_up(size: Dim, unit: int) -> Dim: ...
 def round_up(size: Dim, unit: int) -> Dim:
     return ceil_div(size, unit) * unit
 

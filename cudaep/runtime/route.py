@@ -9,8 +9,9 @@ import numpy as np
 from cudaep.device.interface import Graph
 from cudaep.dtypes import Array, DType
 from cudaep.kernels.transfer import blocks_for
-from cudaep.memory.arena import ALIGNMENT, round_up
 from cudaep.memory.pinned import PinnedBlock
+from cudaep.plan.placement import ALIGNMENT
+from cudaep.plan.sizes import round_up
 from cudaep.runtime.linked import Shaped
 
 MAILBOX_BYTES = 1 << 20  # a session's fixed pinned memory: the fault word, then small host arrays

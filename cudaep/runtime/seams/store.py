@@ -6,9 +6,10 @@ from collections import defaultdict
 
 from cudaep.device.interface import Device, Stream
 from cudaep.dtypes import Array, DType
-from cudaep.memory.arena import ALIGNMENT
 from cudaep.memory.governor import Account, Lease, Role, Tier
 from cudaep.memory.shelf import size_class
+from cudaep.memory.tenants import Pool, landlord_for
+from cudaep.plan.placement import ALIGNMENT
 
 SMALLEST_BLOCK = 4096
 IDLE_BYTES = 64 << 20  # without a limit, this much is kept idle for other shapes, or as much as a call has used
@@ -51,7 +52,7 @@ class Tensor:
         return tensor
 
 
-class Store:
+class Store(Pool):
     """Equal calls get equal addresses, which the graphs that use large tensors in place rely on."""
 
     def __init__(self, device: Device, account: Account, stream: Stream) -> None:
@@ -59,6 +60,12 @@ class Store:
         self._leases: dict[int, Lease] = {}
         self._idle: defaultdict[int, list[int]] = defaultdict(list)  # addresses, by size
         self._idle_bytes = self._used_bytes = self._most_bytes = 0
+        if tenant := landlord_for(device).tenant_of(account):
+            tenant.scratch.append(self)
+
+    @property
+    def nbytes(self) -> int:
+        return self._idle_bytes + self._used_bytes
 
     def place(self, tensor: Tensor) -> None:
         size = size_class(max(tensor.nbytes, SMALLEST_BLOCK), ALIGNMENT)
