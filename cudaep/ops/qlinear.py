@@ -6,7 +6,7 @@ from typing import Any
 
 from cudaep import dtypes
 from cudaep.dtypes import FLOAT32, DType
-from cudaep.errors import ModelError
+from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.affine import dequantize, quantize
@@ -18,10 +18,12 @@ from cudaep.ops.elementwise import SIGMOID, leaky_relu, where
 from cudaep.ops.normalization import softmax
 from cudaep.ops.pooling import average_pool, global_average_pool
 from cudaep.ops.quantization import along, scalar, zero_point
+from cudaep.ops.recurrent import lstm
 from cudaep.ops.registry import operator
 from cudaep.ops.shape import concat
 from cudaep.ops.transformers import embed_layer_norm
 from cudaep.ops.variants import attributes_of, from_channels_last, to_channels_last
+from cudaep.plan.sizes import hints
 
 
 def _parameters(scale: Value, zero: Value | None, dtype: DType) -> tuple[Value, Value]:
@@ -143,6 +145,37 @@ def quantized_attention(
     x = dequantize(x, *_parameters(x_scale, x_zero, x.dtype), bias.dtype)
     zero, scale = along(zero_point(zero, weights.dtype), weights, -1, "zero point"), along(scale, weights, -1, "scale")
     return projected_attention(x, dequantize(weights, zero, scale, bias.dtype), bias, padding, past, **attributes)
+
+
+def _gate_weights(codes: Value, scale: Value, zero: Value) -> Value:
+    require(codes, BYTES)
+    require(scale, dtypes.FLOATS)
+    if codes.rank != 3 or any(each.shape not in (codes.shape[:1], codes.shape[::2]) for each in (scale, zero)):
+        raise InputError(f"a scale {hints(scale.shape)} or zero point does not fit the weights {hints(codes.shape)}")
+    zero, scale = (views.unsqueeze(each, range(each.rank, 3)) for each in (zero_point(zero, codes.dtype), scale))
+    return dequantize(views.swap_last(codes), zero, scale)
+
+
+@operator("DynamicQuantizeLSTM", "com.microsoft")
+@attributes_of(lstm, "layout")
+def quantized_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    first_h: Value | None,
+    first_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    **attributes: Any,
+) -> list[Value]:
+    """Only the weights are quantized. The specification leaves open how the input and the state would be."""
+    w, r = _gate_weights(w, w_scale, w_zero), _gate_weights(r, r_scale, r_zero)
+    return lstm(x, w, r, bias, lengths, first_h, first_c, peepholes, **attributes)
 
 
 @operator("QEmbedLayerNormalization", "com.microsoft")

@@ -229,3 +229,20 @@ def test_operators_that_it_specifies_but_cannot_run(body, want):
     x = {"x": np.array([[1, 2], [3, 200]], np.uint8)}
     proto = model_for(f"y = com.microsoft.{body}", x, z=np.uint8(2), s=np.float32(0.5))
     assert cudaep.run(proto, x)["y"].tolist() == want
+
+
+@pytest.mark.parametrize("each", [(2,), (2, 32)])
+def test_a_quantized_lstm(each):
+    """It also quantizes the input and the state, and we do not."""
+    constants = {"w": codes(np.int8, 2, 12, 32), "r": codes(np.int8, 2, 8, 32), "b": draw(2, 64)}
+    constants |= {"s": np.tanh(draw(*each)) ** 2 / 300, "z": np.zeros(each, np.int8), "z2": np.zeros(each, np.int8)}
+    body = 'DynamicQuantizeLSTM<hidden_size=8, direction="bidirectional">(x, w, r, b, , , , , s, z, s, z2)'
+    for got, want in outcomes(body, {"x": draw(5, 3, 12)}, "y, h, c", **constants):
+        np.testing.assert_allclose(got, want, atol=0.03)
+
+
+@pytest.mark.parametrize(
+    "body", ["GatherND(x, at)", "GridSample(x, x)", "Trilu<upper=0>(x)", "Range(one, nine)", "ExpandDims(x, one)"]
+)
+def test_forerunners_of_onnx_operators(body):
+    agree(body, {"x": draw(2, 3, 4, 2)}, at=np.array([[1, 2]]), one=np.int32(1), nine=np.int32(9))
