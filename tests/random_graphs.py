@@ -1,10 +1,12 @@
-"""Random graphs with symbolic dimensions, each with its meaning in NumPy."""
+"""Random graphs with symbolic dimensions, each with its meaning in NumPy and in onnx.reference."""
 
 import math
 
 import numpy as np
+from onnx.reference import ReferenceEvaluator
 
 import cudaep
+from cudaep.dtypes import BFLOAT16, FLOATS
 from tests.models import declare, model
 
 # Graphs are drawn for the first sizes. At others a graph may be invalid, and must then be refused.
@@ -14,6 +16,10 @@ MOST_ELEMENTS = 300_000
 
 class TooLarge(Exception):
     pass
+
+
+def unspecified():
+    raise TooLarge
 
 
 def slide(x, kernel, strides, dilations, pads, filler):
@@ -47,12 +53,33 @@ def padded(x, axis, before, after, filler):
     return np.pad(x, widths, constant_values=filler).take(np.arange(length) - min(before, 0), axis)
 
 
+def matmul(a, b):
+    return np.matmul(a, b).astype(a.dtype)
+
+
+def scattered(x, indices, updates, axis, combine):
+    if updates.shape != indices.shape or (indices.size and not x.shape[axis]):
+        raise TooLarge
+    result = x.copy()
+    for place in np.ndindex(indices.shape):
+        target = (*place[:axis], indices[place], *place[axis + 1 :])
+        result[target] = combine(result[target], updates[place])
+    return result
+
+
+def strided(x, kind):
+    """The same values, lying otherwise in memory."""
+    return (
+        (x, np.asfortranarray(x), np.flip(np.flip(x).copy()), np.stack([x, x], -1)[..., 0])[kind % 4] if x.ndim else x
+    )
+
+
 class Graph:
     """Values are small whole numbers, so that answers are exact in any order of summation."""
 
     def __init__(self, random, length=8):
         self.random = random
-        self.dtype = np.dtype(random.choice(["f4", "f4", "f2", "f8", "i4", "i8"]))
+        self.dtype = np.dtype(random.choice(["f4", "f4", "f4", "f2", "f2", BFLOAT16, "f8", "i1", "i2", "i4", "i8"]))
         self.inputs, self.constants, self.nodes, self.samples = {}, {}, {}, {}
         self.pool = []
         for _ in range(random.randint(1, 2)):
@@ -106,7 +133,7 @@ class Graph:
             raise TooLarge
         with np.errstate(all="ignore"):
             result = np.asarray(function(*arrays))
-        exact = 2048 if self.dtype == np.float16 else 1 << 20
+        exact = {"float16": 2048, "bfloat16": 256, "int8": 128}.get(self.dtype.name, 1 << 20)
         if result.size > MOST_ELEMENTS or not (abs(result.astype(float)) < exact).all():
             raise TooLarge
         return result
@@ -206,11 +233,11 @@ class Graph:
 
     def add_reduction(self, x, shape):
         axes, keep = self.random.sample(range(len(shape)), self.axis(shape) + 1), self.random.randint(0, 1)
-        least = -np.inf if self.dtype.kind == "f" else np.iinfo(self.dtype).min
+        least = -np.inf if self.dtype in FLOATS else np.iinfo(self.dtype).min
         op, function, initial = self.random.choice([("Sum", np.add, 0), ("Max", np.maximum, least)])
 
         def total(x, _):
-            wide = x.astype(f"{x.dtype.kind}8")
+            wide = x.astype("f8" if x.dtype in FLOATS else "i8")
             return function.reduce(wide, tuple(axes), keepdims=bool(keep), initial=initial).astype(x.dtype)
 
         result = self.node(f"Reduce{op}<keepdims={keep}>", total, x, axes)
@@ -223,13 +250,63 @@ class Graph:
             return self.node("CastLike", lambda n, x: n.astype(x.dtype), found, x)
         return self.node(f"GatherElements<axis={axis}>", lambda x, i: np.take_along_axis(x, i, axis), x, found)
 
+    def add_scan(self, x, shape):
+        axis, exclusive, reverse = self.axis(shape), self.random.randint(0, 1), self.random.randint(0, 1)
+
+        def running(x, _):
+            turned = np.flip(x, axis).astype(float) if reverse else x.astype(float)
+            totals = self.apply(lambda: turned.cumsum(axis), []) - turned * exclusive
+            return (np.flip(totals, axis) if reverse else totals).astype(x.dtype)
+
+        return self.node(f"CumSum<exclusive={exclusive}, reverse={reverse}>", running, x, axis)
+
+    def add_top(self, x, shape):
+        axis, k = self.axis(shape), self.random.choice([1, 2, 3])
+
+        def top(x, _):
+            return np.sort(x.astype(float), axis).take(range(k), axis).astype(x.dtype) if x.size else unspecified()
+
+        return self.node(f"TopK<axis={axis}, largest=0>", top, x, [k])
+
+    def add_scatter(self, x, shape):
+        axis = self.axis(shape)
+        name, combine = self.random.choice([("none", lambda a, b: b), ("add", np.add), ("max", np.maximum)])
+        places = self.node("Cast<to=7>", lambda x: x.astype(np.int64), x)
+        places = self.node("Clip", np.clip, places, -1, 1)
+        op = f'ScatterElements<axis={axis}, reduction="{name}">'
+        return self.node(op, lambda *operands: scattered(*operands, axis, combine), x, places, self.add_relu(x, shape))
+
+    def add_border(self, x, shape):
+        axis, amounts = self.axis(shape), self.random.choices([0, 1, 2], k=2)
+        mode = self.random.choice(["edge", "reflect", "wrap"])
+
+        def continued(x, *_):
+            widths = [amounts if i == axis else (0, 0) for i in range(x.ndim)]
+            return np.pad(x, widths, mode) if x.size else unspecified()
+
+        return self.node(f'Pad<mode="{mode}">', continued, x, amounts, self.dtype.type(0), [axis])
+
+    def add_einsum(self, x, shape):
+        own, other = "abcde"[: len(shape)], self.random.sample(range(len(shape)), self.axis(shape) + 1)
+        theirs = "".join(own[axis] for axis in other) + "z"
+        result = "".join(self.random.sample(own + "z", self.random.randint(0, len(shape))))
+        equation = f"{own},{theirs}->{result}"
+
+        def contracted(a, b):
+            if not a.size * b.size:
+                unspecified()
+            self.apply(lambda: np.einsum(equation, abs(a.astype(float)), abs(b.astype(float))), [])
+            return np.einsum(equation, a.astype(float), b.astype(float)).astype(a.dtype)
+
+        return self.node(f'Einsum<equation="{equation}">', contracted, x, self.operand([*(shape[i] for i in other), 2]))
+
     def add_matmul(self, x, shape):
         self.axis(shape)
         width = self.random.choice([1, 3, 8, 24])
         other = self.random.choice([[shape[-1], width]] * 2 + [[shape[-1]], [*shape[:-2], shape[-1], width], None])
         if other is None:
-            return self.node("MatMul", np.matmul, *self.random.sample([x, self.random.choice(self.pool)], 2))
-        return self.node("MatMul", np.matmul, x, self.operand(other))
+            return self.node("MatMul", matmul, *self.random.sample([x, self.random.choice(self.pool)], 2))
+        return self.node("MatMul", matmul, x, self.operand(other))
 
     def window(self, rank):
         kernel, strides, dilations = (self.random.choices(c, k=rank) for c in ([1, 2, 3], [1, 1, 2], [1, 1, 2]))
@@ -273,22 +350,39 @@ class Graph:
         except (ValueError, IndexError):
             return None
 
+    def by_reference(self, feeds):
+        """None where onnx.reference cannot tell: it fails on many empty tensors and rare types, and mispads MaxPool."""
+        if "MaxPool" in self.text():
+            return None
+        try:
+            with np.errstate(all="ignore"):
+                return ReferenceEvaluator(model(self.text(), **self.constants)).run(None, feeds)
+        except Exception:
+            return None
+
     def text(self):
         inputs = ", ".join(declare(name, self.samples[name], shape) for name, shape in self.inputs.items())
-        nodes = "\n".join(f"{name} = {op}({', '.join(operands)})" for name, (op, _, operands) in self.nodes.items())
+        nodes = "\n".join(
+            f"{name}{f', {name}_places' * op.startswith('TopK')} = {op}({', '.join(operands)})"
+            for name, (op, _, operands) in self.nodes.items()
+        )
         return f"({inputs}) => ({', '.join(self.outputs)}) {{\n{nodes}\n}}"
 
     def check(self, all_sizes=SIZES):
-        """Runs every shape in one session, so that plans are reused wherever their guards allow."""
+        """Runs every shape in one session, so that plans are reused wherever their guards allow.
+
+        Gives the number of runs that onnx.reference could confirm.
+        """
+        confirmed = 0
         with cudaep.Session(model(self.text(), **self.constants)) as session:
-            for sizes in all_sizes:
+            for turn, sizes in enumerate(all_sizes):
                 try:
                     feeds = {name: self.feed(shape, sizes) for name, shape in self.inputs.items()}
                     expected = self.expected(feeds)
                 except TooLarge:
                     continue
                 try:
-                    results = session.run(feeds)
+                    results = session.run({name: strided(x, turn) for name, x in feeds.items()})
                 except cudaep.InputError:
                     if expected is not None:
                         raise
@@ -296,3 +390,8 @@ class Graph:
                 assert expected is not None, f"not refused at {sizes}"
                 for name, result in results.items():
                     np.testing.assert_array_equal(result, expected[name], f"{name} at {sizes}", strict=True)
+                if math.prod(sizes) in range(1, 200) and (reference := self.by_reference(feeds)):
+                    for (name, result), other in zip(results.items(), reference, strict=True):
+                        np.testing.assert_array_equal(result, other, f"{name} at {sizes}, by onnx.reference")
+                    confirmed += 1
+        return confirmed

@@ -4,7 +4,8 @@
 __device__ __forceinline__ i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 #if defined(LOCATE)
-// LOCATE is statements that add to `slot`, from `indices` and the update's number in `rest`.
+// LOCATE is statements that add to `slot`, from `indices` and the update's number in `rest`. An update with a bad
+// index gets the slot -1 and is dropped, since the data may be the caller's own.
 extern "C" __global__ void locate_updates(const INDEX* indices, SLOT* slots, u64* owners, i64 count PARAMETERS) {
     start_next_kernel();
     const i64 update = thread_number();
@@ -12,8 +13,13 @@ extern "C" __global__ void locate_updates(const INDEX* indices, SLOT* slots, u64
     if (update >= count) return;
     i64 slot = 0;
     SLOT_COUNT rest = update;
+    bool good = true;
+    const auto checked = [&](i64 index, i64 size, i64* fault, i64 code) {
+        good = good && index >= -size && index < size;
+        return checked_index(index, size, fault, code);
+    };
     LOCATE
-    slots[update] = slot;
+    slots[update] = good ? slot : -1;
     if (CLAIMS) reinterpret_cast<SLOT_COUNT*>(owners)[slot] = 0;
 }
 
@@ -23,7 +29,7 @@ extern "C" __global__ void claim_slots(const SLOT* slots, SLOT_COUNT* owners, i6
     start_next_kernel();
     const i64 update = thread_number();
     wait_for_inputs();
-    if (update < count) atomicMax(owners + slots[update], SLOT_COUNT(update));
+    if (update < count && slots[update] >= 0) atomicMax(owners + slots[update], SLOT_COUNT(update));
 }
 
 #elif defined(WORD)
@@ -36,7 +42,7 @@ extern "C" __global__ void write_updates(WORD* data, const WORD* updates, const 
     const SLOT_COUNT update = SLOT_COUNT(word) / SLOT_COUNT(words);
     const WORD value = updates[word];
     const i64 slot = slots[update];
-    if (owners[slot] == update) data[(slot - i64(update)) * words + word] = value;
+    if (slot >= 0 && owners[slot] == update) data[(slot - i64(update)) * words + word] = value;
 }
 
 #else
@@ -46,7 +52,7 @@ extern "C" __global__ void combine_updates(ELEMENT* data, const ELEMENT* updates
     start_next_kernel();
     const i64 first = thread_number() / width, column = thread_number() % width;
     wait_for_inputs();
-    if (first >= count || (first > 0 && slots[first - 1] == slots[first])) return;
+    if (first >= count || slots[first] < 0 || (first > 0 && slots[first - 1] == slots[first])) return;
     const SLOT slot = slots[first];
     ELEMENT* target = data + slot * width + column;
     WIDE a = convert<WIDE>(*target);

@@ -34,7 +34,7 @@ def _location(site: Site, grid: Shape, indexed: Sequence[int], followed: Sequenc
     for column, axis in enumerate(indexed):
         code = site.faults.code(site.call.origins, grid[axis])
         report = f"{parameters.name(FAULT, 'i64*', FAULT)}, {parameters.name(('code', axis), 'i64', code)}"
-        index = f"checked_index(indices[update * {len(indexed)} + {column}], {size(grid[axis], 'i64')}, {report})"
+        index = f"checked(indices[update * {len(indexed)} + {column}], {size(grid[axis], 'i64')}, {report})"
         lines.append(f"slot += {index} * {size(strides[axis], 'i64')};")
     for axis in reversed(range(min(followed), site.call.inputs[1].rank - 1)) if followed else ():
         extent = size(site.call.inputs[1].shape[axis], "SLOT_COUNT")

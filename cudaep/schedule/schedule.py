@@ -14,7 +14,7 @@ from cudaep.plan.sizes import same, same_shape
 from cudaep.plan.steps import Given, Scratch, Step
 from cudaep.plan.traits import Traits
 from cudaep.schedule.attention import Attentions
-from cudaep.schedule.calls import Calls
+from cudaep.schedule.calls import Calls, own_seeds
 from cudaep.schedule.convolution import Convolutions
 from cudaep.schedule.groups import find_groups
 from cudaep.schedule.integer import IntegerProducts
@@ -34,7 +34,7 @@ def schedule(
     linears: list[Linear] = []
     updates = find_updates(values, outputs)
     attentions = Attentions(tensors, traits, tf32, faults, updates.values())
-    calls = Calls(tensors, traits, faults)
+    calls = Calls(tensors, traits, faults, own_seeds(values, outputs), groups, updates.values())
     integers = IntegerProducts(tensors, traits)
     convolutions = Convolutions(tensors, traits, tf32)
     for value in values:
@@ -42,7 +42,8 @@ def schedule(
         if value in updates and isinstance(value, Concat):
             emit_append(tensors, value, updates[value])
         elif value in groups:
-            tensors.run(groups[value])
+            if value not in calls.own:
+                tensors.run(groups[value])
         elif isinstance(value, MatMul):
             linears += emit_matmul(tensors, value, traits, tf32)
         elif isinstance(value, IntegerProduct):

@@ -85,17 +85,17 @@ class Tensors:
         self.steps.append(generate(job, label))
         self.generated[self.steps[-1]] = job
 
-    def run(self, group: Group) -> None:
+    def run(self, group: Group, out: Load | None = None) -> None:
         value = group.root
         expression = self.expression(value)
-        if isinstance(expression, Load) and not expression.operands:
+        if out is None and isinstance(expression, Load) and not expression.operands:
             return
         leader = main_load(parts(expression))
         follows = leader is not None and all(
             same(n, 1) or not same(s, 0) for n, s in zip(value.shape, leader.at.strides, strict=True)
         )
         natural = memory_order(leader.at.strides, range(value.rank)) if leader and follows else range(value.rank)
-        out = self.allocate(value, group.order or tuple(natural))
+        out = out or self.allocate(value, group.order or tuple(natural))
         label = describe("generated", (node for member in reversed(group.members) for node in member.origins))
         self.generate(Generated(expression, value.shape, out), label)
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from cudaep.ir import views
+from cudaep.ir.calls import Call, Result
 from cudaep.ir.values import Attention, Concat, Input, Present, Value
 from cudaep.plan.sizes import multiple_of, same_shape
 from cudaep.schedule.tensors import Tensors
@@ -14,6 +15,9 @@ def _extends(value: Value, readers: Counter[str]) -> Input | None:
     if isinstance(value, Concat):
         first = value.inputs[0]
         return first if isinstance(first, Input) and first.strides is not None else None
+    if isinstance(value, Result) and isinstance(call := value.inputs[0], Call) and value.index < call.seeded:
+        seed = call.inputs[value.index]
+        return seed if isinstance(seed, Input) and seed.strides is None and readers[seed.name] == 1 else None
     if not isinstance(value, Present) or not isinstance(attention := value.inputs[0], Attention):
         return None
     past = attention.past(value.part)

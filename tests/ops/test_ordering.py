@@ -5,7 +5,7 @@ import pytest
 
 import cudaep
 from cudaep.dtypes import BFLOAT16
-from tests.models import compute, draw, model
+from tests.models import compute, draw, explained, model
 
 RNG = np.random.default_rng(0)
 
@@ -90,3 +90,38 @@ def test_a_bad_index_of_a_scatter_is_named_and_the_next_run_works():
         with pytest.raises(cudaep.InputError, match=r"'y' \(ScatterElements\): index -4 is out of range"):
             session.run({**feeds, "i": np.int64([-4])})
         assert session.run({**feeds, "i": np.int64([-3])})["y"].tolist() == [1, 0, 0]
+
+
+def test_scatters_of_a_computed_tensor_copy_nothing():
+    feeds = {"x": draw(100), "i": np.int32([3]), "j": np.int32([5]), "u": np.float32([7])}
+    found, steps = explained("n = Neg(x) s = ScatterElements(n, i, u) y = ScatterElements(s, j, u)", feeds)
+    np.testing.assert_array_equal(found, np.where(np.isin(np.arange(100), [3, 5]), 7, -feeds["x"]))
+    assert not any("copy" in step for step in steps)
+
+
+def test_a_cache_that_is_bound_to_its_output_is_updated_in_place():
+    graph = model(
+        "(float[2, 3, 9, 4] past, float[2, 3, S, 4] u, int64[2] at) => (y) { y = TensorScatter(past, u, at) }", 24
+    )
+    expected = draw(2, 3, 9, 4)
+    cache = cudaep.DeviceArray.from_numpy(expected)
+    with cudaep.Session(graph) as session:
+        for step in range(4):
+            rows, at = draw(2, 3, 2, 4, seed=step), np.int64([step, 7 - step])
+            session.run({"past": cache, "u": rows, "at": at}, out={"y": cache})
+            for batch, start in enumerate(at):
+                expected[batch, :, start : start + 2] = rows[batch]
+        assert "then updated" not in session.explain()
+        with pytest.raises(cudaep.InputError, match="out of range"):
+            session.run({"past": cache, "u": rows, "at": np.int64([9, 50])}, out={"y": cache})
+    np.testing.assert_array_equal(cache.numpy(), expected)
+
+
+def test_a_reduction_takes_in_every_repeat_of_an_index():
+    feeds = {"x": np.float32([0, 0]), "i": np.int64([0, 0, 1, 1, 1]), "u": np.float32([1, 2, 3, 4, 5])}
+    assert compute('y = ScatterElements<reduction="add">(x, i, u)', feeds).tolist() == [3, 12]
+
+
+def test_ties_go_to_the_lower_index_on_every_run():
+    with cudaep.Session(model("(float[4] x) => (y) { v, y = TopK(x, k) }", k=[2])) as session:
+        assert [session.run({"x": np.float32([1, 3, 3, 3])})["y"].tolist() for _ in range(4)] == [[1, 2]] * 4
