@@ -13,7 +13,7 @@ from cudaep.ir import views
 from cudaep.ir.compute import apply, cast, reduce, retype, widen
 from cudaep.ir.fold import known
 from cudaep.ir.functions import Function
-from cudaep.ir.values import Value
+from cudaep.ir.values import Value, View
 from cudaep.plan.sizes import Dim, Size, same
 
 Operand: TypeAlias = "Formula | Value | float | Size"
@@ -34,8 +34,12 @@ class Formula:
 
     @staticmethod
     def count(length: Dim, axis: int, rank: int) -> "Formula":
-        """0, 1, ... along one axis of `rank`."""
-        return Formula(views.positions([length if i == axis else 1 for i in range(rank)], axis))
+        """0, 1, ... along one axis of `rank`. It is not folded, so that as an index it is a stride and no lookup."""
+        shape = tuple(length if i == axis else 1 for i in range(rank))
+        if same(length, 0) or same(length, 1):
+            return Formula(views.full(shape, 0, dtypes.INT64))
+        sources = tuple((0, 1) if i == axis else None for i in range(rank))
+        return Formula(View(dtypes.INT64, shape, (views.iota(length),), sources, (0,)))
 
     def _alike(self, other: Operand) -> Value:
         if isinstance(other, Size):

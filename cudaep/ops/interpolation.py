@@ -1,4 +1,4 @@
-"""Reading a tensor between its elements, as Resize, GridSample and DeformConv do."""
+"""Reading a tensor between its elements, through lists of taps."""
 
 import functools
 import itertools

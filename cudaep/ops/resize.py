@@ -20,7 +20,7 @@ from cudaep.ops.interpolation import Tap, as_index, cubic, interpolate, linear, 
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, ceil_div, hint, hints, maximum, same
 
-MOST_POINTS = 16  # that one kernel reads for a result; beyond, axes are resized one after the other
+MOST_POINTS = 8  # that one kernel reads for a result; beyond, axes are resized one after the other
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
     *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
@@ -115,9 +115,8 @@ class _Filter:
         return self.antialias and axis.up < axis.down
 
     def _table(self, axis: _Axis, whole: Formula, fraction: Formula, reach: Dim) -> tuple[Formula, Formula]:
-        """Indices and weights, along a new last axis. They come from one tensor, so that one kernel makes both."""
-        last, exact = whole.value.rank, fraction.value.dtype if axis.old <= 2**24 else dtypes.FLOAT64
-        whole, fraction = (Formula(views.unsqueeze(part.value, [last, last + 1])) for part in (whole, fraction))
+        """Indices and weights, along an axis of taps. They come from one tensor, so that one kernel makes both."""
+        last, exact = whole.value.rank - 2, fraction.value.dtype if axis.old <= 2**24 else dtypes.FLOAT64
         step = Formula.count(2 * reach, last, last + 2) + (1 - reach)
         distance, index = step.to(fraction.value.dtype) - fraction, whole + step
         weight = self.weight(distance * axis.up / axis.down if self.widens(axis) else distance)
@@ -127,7 +126,7 @@ class _Filter:
         return index, weight
 
     def taps(self, axis: _Axis, whole: Formula, fraction: Formula) -> list[Tap]:
-        last, table = whole.value.rank, self._table(axis, whole, fraction, self.radius)
+        last, table = whole.value.rank - 2, self._table(axis, whole, fraction, self.radius)
         indices, weights = (
             [Formula(views.squeeze(views.narrow(part.value, last, i, 1), [last])) for i in range(2 * self.radius)]
             for part in table
@@ -220,12 +219,13 @@ def resize(
     sources: dict[int, tuple[Formula, Formula]] = {}
     inside: list[Formula] = []
     for place, (index, axis) in enumerate(zip(chosen, found, strict=True)):
-        at = Formula.count(axis.new, index, x.rank)
+        at = Formula.count(axis.new, index, x.rank + (0 if mode == "nearest" else 2))  # see _Filter._table
         if roi:
             start, end = (Formula(views.narrow(roi, 0, place + i * len(chosen), 1)).to(dtype) for i in range(2))
             source = _cropped(axis, start, end, at)
             source = Formula(views.broadcast(source.value, at.value.shape))
-            inside.append((source >= 0) & (source <= axis.old - 1))
+            within = (source >= 0) & (source <= axis.old - 1)
+            inside.append(Formula(views.squeeze(within.value, range(x.rank, at.value.rank))))
             sources[index] = source.floor().to(dtypes.INT64), source - source.floor()
         elif same(axis.up, axis.down) or (index < 2 < x.rank and axis.up == axis.down):
             continue  # exporters often give the batch as a number, so that is worth a guard

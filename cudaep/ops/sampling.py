@@ -3,76 +3,68 @@
 from collections.abc import Sequence
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError
-from cudaep.ir import functions as fn
+from cudaep.dtypes import c_name
+from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.ir import views
-from cudaep.ir.compute import require, require_alike
+from cudaep.ir.calls import Site, call
+from cudaep.ir.compute import matmul, require, require_alike
 from cudaep.ir.fold import dims
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
-from cudaep.ops.convolution import check_filters, conv
-from cudaep.ops.elementwise import UNARY
-from cudaep.ops.interpolation import Tap, as_index, cubic, interpolate, linear, working_type
+from cudaep.kernels import sources
+from cudaep.kernels.tiling import NARROW_INDICES
+from cudaep.ops.convolution import check_filters, with_bias
+from cudaep.ops.interpolation import working_type
 from cudaep.ops.registry import operator
 from cudaep.ops.windows import windows
-from cudaep.plan.sizes import Dim, hints, maximum, product
+from cudaep.plan.sizes import bounds, ceil_div, hints, maximum, product
+from cudaep.plan.steps import Kernel, Launch
 
+THREADS = 128
+CHANNELS_AT_ONCE = 8
+MOST_TAPS = 256
 _MODES = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}  # each one's radius
 
 
-def _reflected(at: Formula, size: Dim, align_corners: bool) -> Formula:
-    period = maximum(2 * (size - 1), 1) if align_corners else 2 * size
-    edge = 0 if align_corners else 0.5
-    turned = abs(at + edge)
-    turned -= (turned / period).floor() * period
-    return turned.apply(fn.MINIMUM, (0 - turned) + period) - edge
+def _launch(site: Site, radius: int, padding: str, units: str) -> list[Launch]:
+    x, grid, *factors = site.call.inputs
+    images, channels, *sizes = x.shape
+    points, at_once = product(grid.shape[1:-1]), min(bounds(channels)[1], CHANNELS_AT_ONCE)
+    wide = any(size >= NARROW_INDICES for size in (x.size, grid.size, images * channels * points))
+    real = dtypes.FLOAT64 if dtypes.FLOAT64 in (working_type(x.dtype), grid.dtype) else dtypes.FLOAT32
+    names = [f"size{axis}" for axis in range(len(sizes))]
+    source = sources.configured(
+        "interpolate.cu", T=c_name(x.dtype), Coordinate=c_name(grid.dtype), Real=c_name(real),
+        Index="u64" if wide else "u32", SPATIAL=len(sizes), RADIUS=radius, PADDING=padding.upper(), UNITS=units,
+        THREADS=THREADS, AT_ONCE=at_once, SIZE_PARAMETERS="".join(f", i64 {name}" for name in names),
+        SIZES=", ".join(f"Index({name})" for name in names),
+    )  # fmt: skip
+    threads = images * ceil_div(channels, at_once) * points
+    arguments = *site.inputs[:2], site.inputs[2] if factors else 0, *site.results, threads, channels, points, *sizes
+    return [Launch(Kernel("interpolate", source), ceil_div(threads, THREADS), THREADS, arguments, label="sample")]
 
 
-def _taps(at: Formula, size: Dim, radius: int, padding: str = "zeros", align_corners: bool = False) -> list[Tap]:
-    """As PyTorch does, a cubic filter brings each of its taps back within the image, and the others their centre."""
-
-    def brought_back(place: Formula) -> Formula:
-        if padding == "zeros":
-            return place
-        return (_reflected(place, size, align_corners) if padding == "reflection" else place).clip(0, size - 1)
-
-    def tap(place: Formula, weight: Formula | None) -> Tap:
-        index = as_index(place, size).clip(0, size - 1)
-        return Tap(index, weight, place.within(size) if padding == "zeros" else None)
-
-    at = at.clip(-4, size + 4) if padding == "zeros" else at if radius == 2 else brought_back(at)
-    if radius == 0:
-        return [tap(at.apply(UNARY["Round"]), None)]
-    whole = at.floor()
-    fraction = at - whole
-    if radius == 1:
-        return [tap(whole + step, linear(fraction - step)) for step in range(2)]
-    return [tap(brought_back(whole + step), cubic(fraction - step)) for step in range(-1, 3)]
+def _sample(x: Value, grid: Value, factors: Value | None, radius: int, padding: str, units: str) -> Value:
+    """See interpolate.cu. `factors` has one number for each point."""
+    shape = (*x.shape[:2], *grid.shape[1:-1])
+    if x.empty or grid.empty:
+        return views.full(shape, 0, x.dtype)
+    return call(_launch, [x, grid, *([factors] if factors else [])], [(x.dtype, shape)], radius, padding, units)[0]
 
 
 @operator("GridSample")
 def grid_sample(
     x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
 ) -> Value:
+    require(x, dtypes.SUPPORTED)
     require(grid, dtypes.FLOATS)
     if mode not in _MODES or padding_mode not in ("zeros", "border", "reflection"):
         raise ModelError(f"mode={mode!r} with padding_mode={padding_mode!r} is not accepted")
     if x.rank < 3 or grid.rank != x.rank or grid.shape[-1] != x.rank - 2 or grid.shape[0] != x.shape[0]:
         raise InputError(f"a grid of shape {hints(grid.shape)} does not fit the shape {hints(x.shape)}")
-    shape = (*x.shape[:2], *grid.shape[1:-1])
-    if x.empty or grid.empty:
-        return views.full(shape, 0, x.dtype)
-    dtype = x.dtype if mode == "nearest" else working_type(x.dtype)
-    exact = dtypes.FLOAT64 if dtypes.FLOAT64 in (dtype, grid.dtype) else dtypes.FLOAT32
-    planes = views.permute(grid, [0, x.rank - 1, *range(1, x.rank - 1)])
-    taps = {}
-    for axis, size in enumerate(x.shape[2:], 2):
-        at = Formula(views.narrow(planes, 1, x.rank - 1 - axis, 1)).to(exact) + 1
-        at = at / 2 * (size - 1) if align_corners else (at * size - 1) / 2
-        found = _taps(at, size, _MODES[mode], padding_mode, bool(align_corners))
-        taps[axis] = [Tap(tap.index, tap.weight and tap.weight.to(dtype), tap.present) for tap in found]
-    fixed = {axis: Formula.count(shape[axis], axis, x.rank) for axis in (0, 1)}
-    return interpolate(x, fixed, taps, dtype).to(x.dtype).value
+    if (2 * _MODES[mode]) ** (x.rank - 2) > MOST_TAPS:
+        raise UnsupportedError(f"mode={mode!r} over {x.rank - 2} axes reads more than {MOST_TAPS} elements a point")
+    return _sample(x, grid, None, _MODES[mode], padding_mode, "CORNERS" if align_corners else "EDGES")
 
 
 @operator("AffineGrid")
@@ -122,17 +114,17 @@ def deform_conv(
         or (mask and mask.shape != (batch, offset_group * points, *geometry.counts))
     ):
         raise InputError(f"its offsets or mask do not fit {hints(geometry.counts)} windows in {offset_group} groups")
-    rank, channels = 3 + 2 * spatial, x.shape[1] // offset_group
-    offsets = views.reshape(offset, (batch, offset_group, 1, *geometry.kernel, spatial, *geometry.counts))
-    taps = {}
-    for i, size in enumerate(x.shape[2:]):
-        moved = Formula.wide(views.squeeze(views.narrow(offsets, 3 + spatial, i, 1), [3 + spatial]))
-        corner = Formula.count(geometry.counts[i], 3 + spatial + i, rank) * geometry.strides[i] - geometry.before[i]
-        regular = corner + Formula.count(geometry.kernel[i], 3 + i, rank) * geometry.dilations[i]
-        taps[2 + i] = _taps(moved + regular.to(moved.value.dtype), size, 1)
-    channel = Formula.count(offset_group, 1, rank) * channels + Formula.count(channels, 2, rank)
-    sampled = interpolate(x, {0: Formula.count(batch, 0, rank), 1: channel}, taps, dtypes.widened(x.dtype))
-    if mask:
-        sampled *= Formula.wide(views.reshape(mask, (batch, offset_group, 1, *geometry.kernel, *geometry.counts)))
-    columns = views.reshape(sampled.to(x.dtype).value, (batch, x.shape[1] * points, *geometry.counts))
-    return conv(columns, views.reshape(w, (w.shape[0], w.shape[1] * points, *[1] * spatial)), bias, group=group)
+    rank, images, shape = 2 + 2 * spatial, batch * offset_group, (*geometry.kernel, *geometry.counts)
+    offsets = views.reshape(offset, (images, *geometry.kernel, spatial, *geometry.counts))
+    grid = Formula.wide(views.permute(offsets, [*range(1 + spatial), *range(2 + spatial, rank), 1 + spatial]))
+    for i in range(spatial):
+        corner = Formula.count(geometry.counts[i], 1 + spatial + i, rank) * geometry.strides[i] - geometry.before[i]
+        regular = corner + Formula.count(geometry.kernel[i], 1 + i, rank) * geometry.dilations[i]
+        grid += regular.where(Formula.count(spatial, rank - 1, rank).equals(i), 0).to(grid.value.dtype)
+    planes = views.reshape(x, (images, x.shape[1] // offset_group, *x.shape[2:]))
+    last_first = views.narrow(grid.value, rank - 1, spatial - 1, spatial, -1)
+    columns = _sample(planes, last_first, mask and views.reshape(mask, (images, *shape)), 1, "zeros", "PIXELS")
+    depth = w.shape[1] * points
+    filters = views.reshape(w, (group, w.shape[0] // group, depth))
+    result = matmul(filters, views.reshape(columns, (batch, group, depth, product(geometry.counts))))
+    return with_bias(views.reshape(result, (batch, w.shape[0], *geometry.counts)), bias)

@@ -16,28 +16,35 @@ from cudaep.plan.layout import channels_last
 from cudaep.plan.sizes import Dim, ceil_div, concrete, hints, maximum, product
 
 
-def _overlap_add(columns: Value, geometry: Windows, image: Sequence[Dim]) -> Value:
-    """From [batch, channels, *kernel, *counts]. Each point gathers from the windows that cover it."""
-    spatial = len(image)
-    rank = 2 + 2 * spatial
-    fixed = {axis: Formula.count(columns.shape[axis], axis, rank) for axis in (0, 1)}
+def _overlap_add(
+    columns: Value, geometry: Windows, image: Sequence[Dim], bias: Value | None = None, last: bool = False
+) -> Value:
+    """From [batch, channels, *kernel, *counts]. Each point gathers from the windows that cover it.
+
+    With `last`, the result lies with its channels last.
+    """
+    spatial, first = len(image), 1 if last else 2
+    rank, reduced = 2 + 2 * spatial, range(first + spatial, first + 2 * spatial)
+    fixed = {
+        0: Formula.count(columns.shape[0], 0, rank),
+        1: Formula.count(columns.shape[1], rank - 1 if last else 1, rank),
+    }
     taps = {}
     for i, (size, stride, gap) in enumerate(zip(geometry.kernel, geometry.strides, geometry.dilations, strict=True)):
-        at = Formula.count(image[i], 2 + i, rank) + geometry.before[i]
+        at = Formula.count(image[i], first + i, rank) + geometry.before[i]
         if gap == 1:  # only every stride-th tap can land here
-            tap = at % stride + Formula.count(ceil_div(size, stride), 2 + spatial + i, rank) * stride
+            tap = at % stride + Formula.count(ceil_div(size, stride), reduced[i], rank) * stride
             lands = tap < size
         else:
-            tap = Formula.count(size, 2 + spatial + i, rank)
+            tap = Formula.count(size, reduced[i], rank)
             lands = ((at - tap * gap) % stride).equals(0)
-        window = (at - tap * gap) // stride
+        window, count = (at - tap * gap) // stride, geometry.counts[i]
         fixed[2 + i] = tap.clip(0, size - 1)
-        taps[2 + spatial + i] = [
-            Tap(window.clip(0, geometry.counts[i] - 1), None, lands & window.within(geometry.counts[i]))
-        ]
+        taps[2 + spatial + i] = [Tap(window.clip(0, count - 1), None, lands & window.within(count))]
     wide = dtypes.INT32 if columns.dtype == dtypes.BOOL else dtypes.widened(columns.dtype)
-    total = interpolate(columns, fixed, taps, wide).sum(range(2 + spatial, rank)).to(columns.dtype)
-    return views.squeeze(total.value, range(2 + spatial, rank))
+    total = interpolate(columns, fixed, taps, wide).sum(reduced)
+    result = views.squeeze((total + Formula.wide(bias) if bias else total).to(columns.dtype).value, reduced)
+    return channels_first(result) if last else result
 
 
 @operator("Col2Im")
@@ -64,10 +71,10 @@ def _by_phases(x: Value, w: Value, bias: Value | None, geometry: Windows, image:
     channels, filters = w.shape[0] // group, w.shape[1]
     window = [concrete(size) // stride for size, stride in zip(geometry.kernel, strides, strict=True)]
     w = views.reshape(w, (group, channels, filters, *(n for pair in zip(window, strides, strict=True) for n in pair)))
+    for i, size in enumerate(window):
+        w = views.narrow(w, 3 + 2 * i, size - 1, size, -1)
     w = views.permute(w, [0, *range(4, w.rank, 2), 2, *range(3, w.rank, 2), 1])
-    w = channels_first(views.reshape(views.laid_out(w), (group * product(strides) * filters, *window, channels)))
-    for axis, size in enumerate(window, 2):
-        w = views.narrow(w, axis, size - 1, size, -1)
+    w = channels_first(views.laid_out(views.reshape(w, (group * product(strides) * filters, *window, channels))))
     if bias is not None:
         bias = views.reshape(views.concat([views.reshape(bias, (group, filters))] * product(strides), 1), w.shape[:1])  # type: ignore[operator]
     pads = [(size - 1) * gap for size, gap in zip(window, geometry.dilations, strict=True)]
@@ -81,23 +88,28 @@ def _by_phases(x: Value, w: Value, bias: Value | None, geometry: Windows, image:
     phases = conv(x, w, bias, dilations=geometry.dilations, pads=pads, group=group)
     counts = phases.shape[2:]
     split = views.reshape(views.permute(phases, channels_last(x.rank)), (x.shape[0], *counts, group, *strides, filters))
-    pairs = [axis for i in range(spatial) for axis in (1 + i, 2 + spatial + i)]
-    woven = views.permute(split, [0, *pairs, 1 + spatial, split.rank - 1])
-    lengths = [count * stride for count, stride in zip(counts, strides, strict=True)]
-    result = channels_first(views.reshape(woven, (x.shape[0], *lengths, group * filters)))
-    for axis, (start, size) in enumerate(zip(starts, image, strict=True), 2):
-        result = views.narrow(result, axis, start, size)
-    return result
+    if spatial == group == 1:  # the phases lie in their order already
+        woven = views.reshape(split, (x.shape[0], counts[0] * strides[0], filters))
+        return channels_first(views.narrow(woven, 1, starts[0], image[0]))
+    images, *places, groups, own = (
+        Formula.count(size, axis, spatial + 3) for axis, size in enumerate((x.shape[0], *image, group, filters))
+    )
+    shifted = [(place + start, stride) for place, start, stride in zip(places, starts, strides, strict=True)]
+    indices = images, *(at // stride for at, stride in shifted), groups, *(at % stride for at, stride in shifted), own
+    woven = views.take(split, [index.value for index in indices])
+    return channels_first(views.reshape(woven, (x.shape[0], *image, group * filters)))
 
 
-def _by_columns(x: Value, w: Value, geometry: Windows, image: Sequence[Dim], group: int) -> Value:
+def _by_columns(x: Value, w: Value, bias: Value | None, geometry: Windows, image: Sequence[Dim], group: int) -> Value:
     """Each position's products with every tap, which are then summed where they land."""
     spatial, channels, filters = len(image), w.shape[0] // group, w.shape[1]
     w = views.permute(views.reshape(w, (group, channels, *w.shape[1:])), [0, *range(3, 3 + spatial), 2, 1])
     w = views.reshape(views.laid_out(w), (group * product(geometry.kernel) * filters, channels, *[1] * spatial))
     split = views.reshape(conv(x, w, group=group), (x.shape[0], group, *geometry.kernel, filters, *x.shape[2:]))
     split = views.permute(split, [0, 1, 2 + spatial, *range(2, 2 + spatial), *range(3 + spatial, split.rank)])
-    return _overlap_add(views.reshape(split, (x.shape[0], group * filters, *split.shape[3:])), geometry, image)
+    return _overlap_add(
+        views.reshape(split, (x.shape[0], group * filters, *split.shape[3:])), geometry, image, bias, True
+    )
 
 
 @operator("ConvTranspose")
@@ -142,4 +154,4 @@ def conv_transpose(
     axes = zip(kernel, strides, dilations, afters, strict=True)
     if all(size % stride == 0 and 1 in (stride, gap) and after >= 0 for size, stride, gap, after in axes):
         return _by_phases(x, w, bias, geometry, image, group)
-    return with_bias(_by_columns(x, w, geometry, image, group), bias)
+    return _by_columns(x, w, bias, geometry, image, group)
