@@ -1,7 +1,7 @@
 """What a generated kernel computes at each point of its shape. Views have dissolved into the strides."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cudaep.dtypes import Array, DType
@@ -101,6 +101,17 @@ def parts(root: Expression) -> list[Expression]:
 
     visit(root)
     return list(found)
+
+
+def passes(found: Sequence[Expression]) -> list[list[Total]]:
+    """The totals among all parts of an expression, in groups that each need only the groups before."""
+    depths: dict[Expression, int] = {}
+    groups: dict[int, list[Total]] = {}
+    for part in found:
+        depths[part] = max((depths[operand] for operand in part.operands), default=0) + isinstance(part, Total)
+        if isinstance(part, Total):
+            groups.setdefault(depths[part], []).append(part)
+    return [groups[depth] for depth in sorted(groups)]
 
 
 def moved(root: Expression, move: Callable[[Affine], Affine], conditions: tuple[Expression, ...] = ()) -> Expression:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from cudaep import dtypes
 from cudaep.dtypes import c_name
 from cudaep.ir import functions
-from cudaep.kernels.expression import Affine, Apply, Expression, Inside, Load, Number, Position, Total, parts
+from cudaep.kernels.expression import Affine, Apply, Expression, Inside, Load, Number, Position, Total, parts, passes
 from cudaep.kernels.spelling import Parameters, applied, literal, type_of
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, Shape, ceil_div, multiple_of, same
@@ -184,11 +184,9 @@ class _Writer:
                 return self.define("bool", f"{self.size(at.offset)} + {place.text} >= 0", place)
             case Load():
                 return self.load(part)
-            case Apply():
-                codes = [self.code(operand) for operand in part.operands]
-                return self.define(type_of(part), applied(part, [code.text for code in codes]), *codes)
-        assert isinstance(part, Total)
-        return self.total(part)
+        assert isinstance(part, Apply)
+        codes = [self.code(operand) for operand in part.operands]
+        return self.define(type_of(part), applied(part, [code.text for code in codes]), *codes)
 
     def load(self, part: Load) -> _Code:
         element = c_name(part.dtype)
@@ -211,14 +209,21 @@ class _Writer:
             f"convert<{type_of(part)}>({loaded.text}.v[{'l' if whole else 0}])", loaded.walks, loaded.lanes or whole
         )
 
-    def total(self, part: Total) -> _Code:
+    def totals(self, together: list[Total]) -> None:
+        """One pass over the row serves them all."""
+        self.begin_pass()
+        names = [self.accumulate(part) for part in together]
+        self.end_pass()
+        spacing = self.tiling.teams if self.tiling.interleaved else 1
+        self.lines += [f"combine_team<{self.tiling.team}, {spacing}>({name}, {name}_with);" for name in names]
+
+    def accumulate(self, part: Total) -> str:
+        """Gives the variable that holds this thread's share."""
         tiling, kind = self.tiling, type_of(part)
         name = f"v{self.variables}"
         self.variables += 1
-        self.begin_pass()
         term = self.code(part.operands[0])
         lanes = tiling.interleaved and term.lanes
-        slot = f"{name}[{'l' if lanes else 0}]"
         neutral = literal(functions.identity_of(part.function, dtypes.widened(part.dtype)))
         width = tiling.vector if lanes else 1
         self.lines += [
@@ -232,10 +237,8 @@ class _Writer:
             f"batch[{'l' if lanes else 0}] = {name}_with(batch[{'l' if lanes else 0}], {term.text});",
             f"EACH(l, {width}) {name}[l] = {name}_with({name}[l], batch[l]); }}",
         ]
-        self.end_pass()
-        spacing = tiling.teams if tiling.interleaved else 1
-        self.lines.append(f"combine_team<{tiling.team}, {spacing}>({name}, {name}_with);")
-        return _Code(slot, False, lanes)
+        self.done[part] = _Code(f"{name}[{'l' if lanes else 0}]", False, lanes)
+        return name
 
     def store(self, root: Expression, out: Load) -> None:
         element, vector = c_name(out.dtype), self.tiling.vector
@@ -269,8 +272,10 @@ class _Writer:
             if isinstance(load.buffer, Weight):
                 self.code(load)
         self.lines.append("wait_for_inputs();")
-        for part in [*early, *(part for part in self.parts if isinstance(part, Total))]:
-            self.code(part)
+        for load in early:
+            self.code(load)
+        for together in passes(self.parts):
+            self.totals(together)
         self.store(root, out)
 
 

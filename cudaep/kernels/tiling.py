@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cudaep.kernels.expression import Expression, Inside, Load, Placed, Position, Total, parts
+from cudaep.kernels.expression import Expression, Inside, Load, Placed, Position, Total, parts, passes
 from cudaep.plan.layout import coalesce
 from cudaep.plan.sizes import Dim, Shape, bounds, ceil_div, concrete, multiple_of, product, round_up, same, same_shape
 
@@ -132,7 +132,7 @@ def _split(kept: list[tuple[Dim, int]], vector: int, parts: int) -> int | None:
 def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | None = None) -> Tiling:
     """`found` is all parts of the expression, and `shape` that of its result. `threads` sets a row's team."""
     total = next((part for part in found if isinstance(part, Total)), None)
-    once = sum(isinstance(part, Total) for part in found) == 1 and not (total and same_shape(total.shape, shape))
+    once = len(passes(found)) == 1 and not (total and same_shape(total.shape, shape))
     shape, axes = (total.shape, total.axes) if total else (shape, ())
     placed = [out, *(part for part in found if isinstance(part, Placed))]
     layouts = [part.at.strides for part in placed]

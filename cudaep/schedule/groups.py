@@ -121,5 +121,6 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
         for operand in operands:
             if isinstance(value, Concat) and operands.count(operand) > 1:
                 want(operand, None)  # or the kernel would hold its code once for each place
-            readers[operand] |= mine if _keeps_points(value) else {(group, value) for group, _ in mine}
+            in_step = _keeps_points(value) or (isinstance(value, Take) and operand not in follows_reduction)
+            readers[operand] |= mine if in_step else {(group, value) for group, _ in mine}
     return groups

@@ -36,6 +36,11 @@ EXCLUSIONS = [
         "The expected values were rounded to float16 after every step, and cudaep's only at the end.",
         rtol=3e-3,
     ),
+    Rounding("dft_inverse(_opset19)?", "The expected values hold rounding noise where the answer is 0.", atol=1e-6),
+    Exclusion(
+        "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+        "onnx 1.24 counts the part of a window that hangs over the padding. ONNX Runtime and earlier releases do not.",
+    ),
     Refused("(string_|strnorm|regex_full_match|equal_string).*", "Strings are not supported.", "object|string|no such"),
     Refused("ai_onnx_ml_.*", "The domain of classical machine learning is not supported.", "object|no such operator"),
     Refused(
