@@ -10,12 +10,17 @@ from pathlib import Path
 
 import platformdirs
 
+from cudaep import watch
 from cudaep.kernels import sources
 from cudaep.plan.steps import Kernel
 
 # Entries are spread over 256 folders, each bounded by itself, so that a write never scans the whole cache.
 FOLDER_BYTES = 4 << 20
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def folder() -> Path:
+    return Path(os.environ.get("CUDAEP_CACHE_DIR") or platformdirs.user_cache_dir("cudaep")) / "kernels"
 
 
 def build(
@@ -26,7 +31,7 @@ def build(
     `toolchain` is all that decides a binary besides the kernel and the packaged headers: the compiler's
     version, its options and its target.
     """
-    root = Path(os.environ.get("CUDAEP_CACHE_DIR") or platformdirs.user_cache_dir("cudaep")) / "kernels"
+    root = folder()
     context = _digest(*toolchain, *(text for header in sources.headers().items() for text in header))
     keys = {kernel: _digest(context, kernel.name, kernel.source) for kernel in kernels}
     paths = {kernel: root / key[:2] / key for kernel, key in keys.items()}
@@ -39,7 +44,8 @@ def build(
         return binary
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "cudaep-compile") as pool:
-        binaries.update(zip(missing, pool.map(compile_and_keep, missing), strict=True))
+        with watch.span("host", f"compile {len(missing)} kernels") if missing else contextlib.nullcontext():
+            binaries.update(zip(missing, pool.map(compile_and_keep, missing), strict=True))
     return [binaries[kernel] for kernel in kernels], len(missing)
 
 
@@ -73,8 +79,8 @@ def _write(path: Path, binary: bytes) -> None:
         _evict(path.parent)
 
 
-def _evict(folder: Path) -> None:
-    entries = {path: path.stat() for path in folder.iterdir()}
+def _evict(shard: Path) -> None:
+    entries = {path: path.stat() for path in shard.iterdir()}
     excess = sum(status.st_size for status in entries.values()) - FOLDER_BYTES
     for path in sorted(entries, key=lambda path: entries[path].st_mtime_ns):
         if excess <= 0:
