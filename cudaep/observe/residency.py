@@ -29,7 +29,10 @@ def measured(counted: M, device: Device, account: Account, holder: Holder) -> M:
     with suppress(DeviceError):  # NVML does not serve every platform, and the other figures do not need it
         overhead = device.used_bytes() - account.governor.held(Tier.DEVICE)
     figures: dict[str, Any] = {
-        "resident_bytes": kept,
+        "resident_bytes": kept - (absent := holder.store.absent_bytes),
+        "absent_bytes": absent,
+        "shared_bytes": holder.store.heaps.shared_bytes,
+        "refills": holder.refills,
         "streamed_bytes": streamed,
         "mapped_bytes": mapped,
         "disk_bytes": disk,
@@ -76,6 +79,10 @@ def explain_weights(owner: str, metrics: Metrics, holder: Holder) -> list[str]:
     holds = f"The {owner} holds {spelled(metrics.device_bytes)}."
     if metrics.overhead_bytes:
         holds += f" The driver counts {spelled(metrics.overhead_bytes)} beside all that cudaep holds."
+    if metrics.shared_bytes:
+        holds += f" It shares {spelled(metrics.shared_bytes)} with other sessions of the same file."
+    if metrics.absent_bytes:
+        holds += f" Another {spelled(metrics.absent_bytes)} of weights are evicted, and the next call brings them back."
     loading = _explain_packing(metrics, holder), *holder.loader.explain()
     if not holder.paging:
         return [f"Weights: {spelled(metrics.resident_bytes)}, all resident. {holds}", *loading]

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from cudaep.device.interface import Device
 from cudaep.graph.files import File
 from cudaep.graph.model import Source, Stored
-from cudaep.memory.arena import ALIGNMENT, open_arena, round_up
+from cudaep.memory.arena import open_arena
 from cudaep.memory.governor import Account, Role
+from cudaep.plan.placement import ALIGNMENT
+from cudaep.plan.sizes import round_up
 from cudaep.residency.boxes import Box, boxes_of
 from cudaep.residency.staging import Staging
 from cudaep.residency.transfer import Call, Transfer, run_calls, scatter_call

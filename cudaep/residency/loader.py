@@ -15,6 +15,7 @@ from cudaep.errors import CancelledError, Error
 from cudaep.graph.model import Model, Stored
 from cudaep.kernels.packing import Packed
 from cudaep.memory.governor import Account, Tier, governor_for, one_per_device, spelled
+from cudaep.memory.tenants import landlord_for
 from cudaep.options import Options
 from cudaep.plan.steps import Step
 from cudaep.plan.weights import Weight
@@ -63,7 +64,10 @@ class Loader:
         self._opening = True
         try:
             if self._options.weight_load != "off" and self._account.limit is None:
-                self._start(worth_landing(tensors, self._device.memory_info()[0]))
+                landed = worth_landing(tensors, self._device.memory_info()[0])
+                # Where another session has the file open, its weights are shared, and not read.
+                if landlord_for(self._device).families().isdisjoint(tensor.source for tensor in landed):
+                    self._start(landed)
             _planning.set(self)
             yield
         finally:
@@ -194,8 +198,8 @@ class Loader:
             yield None
             return
         room = 0 if in_run else self._device.memory_info()[0] // 2
-        if self._account.limit is not None:
-            room = min(room, self._account.limit - self._account.held(Tier.DEVICE))
+        if (spare := self._account.spare()) is not None:
+            room = min(room, spare)
         areas = 2 if self._head_start else 1
         with closing(Staging(self._device, self._account, packed, areas, room, self.ring_bytes // 4)) as staging:
             yield staging

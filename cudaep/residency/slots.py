@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cudaep.graph.files import File
 from cudaep.graph.model import Source
 from cudaep.kernels.scatter import READ_BYTES
-from cudaep.memory.arena import round_up
+from cudaep.plan.sizes import round_up
 from cudaep.residency.boxes import Box
 
 PAGE = 4096  # direct reads move whole pages
