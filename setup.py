@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import sys
+import tomllib
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -13,13 +14,11 @@ CUDA = os.environ.get("CUDAEP_CUDA") or "13"
 if CUDA not in ("12", "13"):
     sys.exit(f"CUDAEP_CUDA={CUDA} is not accepted: use 12 or 13.")
 
-BINDINGS = [{"12": "cuda-bindings>=12.9.2,<13", "13": "cuda-bindings>=13.0.1,<14"}[CUDA], "nvmath-python>=1.1,<2"]
+EXTRA = tomllib.loads(Path("pyproject.toml").read_text())["project"]["optional-dependencies"][f"cu{CUDA}"]
+BINDINGS = [*(each for each in EXTRA if each.startswith("cuda-bindings")), "nvmath-python>=1.1,<2"]
+LIBRARIES = [each for each in EXTRA if each.startswith("nvidia-")]
 # CUDA 12 ships the crt/ headers in the wheel that is named nvcc, which holds no nvcc.
 HEADERS = {"12": "cuda-toolkit[cudart,nvcc,profiler]==12.*", "13": "cuda-toolkit[cudart,crt,profiler]==13.*"}[CUDA]
-LIBRARIES = {
-    "12": ["nvidia-cuda-nvrtc-cu12>=12.8", "nvidia-cublas-cu12>=12.8", "nvidia-cuda-runtime-cu12>=12.8"],
-    "13": ["nvidia-cuda-nvrtc>=13,<14", "nvidia-cublas>=13,<14", "nvidia-cuda-runtime>=13,<14"],
-}[CUDA]
 
 
 def cuda_headers() -> list[str]:
@@ -59,6 +58,8 @@ class BuildExtensions(build_ext):
 setup(
     setup_requires=[*BINDINGS, HEADERS],
     install_requires=[
+        "huggingface_hub>=0.34",
+        "jinja2>=3.1.6",
         "ml_dtypes>=0.5",
         "numpy>=2.1",
         "nvidia-ml-py>=12",
@@ -68,7 +69,6 @@ setup(
         "cuda-pathfinder>=1.8.4,<2",
         *BINDINGS,
         *LIBRARIES,
-        f"nvidia-cudnn-cu{CUDA}>=9.19,<10",
         "nvidia-cudnn-frontend>=1.27,<1.28",  # later releases depend on hundreds of megabytes of compilers
     ],
     ext_modules=[
@@ -76,7 +76,7 @@ setup(
             ".".join(source.with_suffix("").parts),
             [str(source)],
             language="c++",
-            extra_compile_args=["-std=c++17", "-O2", "-g0"],
+            extra_compile_args=["-std=c++17", "-O2", "-g0", *os.environ.get("CXXFLAGS", "").split()],  # the last wins
         )
         for source in sorted(Path("cudaep").rglob("*.pyx"))
     ],

@@ -18,10 +18,12 @@ from cudaep.errors import (
 
 if TYPE_CHECKING:
     from cudaep.generation.generator import Generator
-    from cudaep.observe.trace import Trace, profile
+    from cudaep.observe.snapshot import metrics
+    from cudaep.observe.trace import Trace, profile, report
     from cudaep.oneshot import clear_sessions, run
     from cudaep.residency.ranges import load_ranges
     from cudaep.runtime.arrays import DeviceArray
+    from cudaep.runtime.sharing import memory_usage, set_memory_limit
     from cudaep.session import Session
 
 __all__ = [
@@ -41,8 +43,12 @@ __all__ = [
     "UnsupportedError",
     "clear_sessions",
     "load_ranges",
+    "memory_usage",
+    "metrics",
     "profile",
+    "report",
     "run",
+    "set_memory_limit",
 ]
 __version__ = "0.1.0"
 
@@ -54,8 +60,12 @@ _ON_FIRST_USE = {
     "Trace": "observe.trace",
     "clear_sessions": "oneshot",
     "load_ranges": "residency.ranges",
+    "memory_usage": "runtime.sharing",
+    "metrics": "observe.snapshot",
     "profile": "observe.trace",
+    "report": "observe.trace",
     "run": "oneshot",
+    "set_memory_limit": "runtime.sharing",
 }
 
 

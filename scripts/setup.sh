@@ -8,7 +8,7 @@ state="${CUDAEP_CUDA:-} $(cat pyproject.toml setup.py $compiled | cksum)"
 if [ "$(cat .venv/installed 2>/dev/null)" != "$state" ]; then
     echo "Setting up .venv. The first time, this downloads the CUDA libraries and takes a few minutes." >&2
     [ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
-    .venv/bin/pip install --quiet --disable-pip-version-check --editable '.[examples,test,dev]'
+    .venv/bin/pip install --quiet --disable-pip-version-check --no-compile --editable '.[test,dev]'
     echo "$state" > .venv/installed
 fi
 PATH="$PWD/.venv/bin:$PATH"

@@ -99,7 +99,7 @@ def pairs(layer: ort.InferenceSession, session: cudaep.Session) -> Iterator[Pair
         "jax": ("JAX", "jax.dlpack", np.asarray),
     }
     for package, (name, module, read) in libraries.items():
-        if session._holder._device.name != "emulator" and importlib.util.find_spec(package):
+        if session._holder.device.name != "emulator" and importlib.util.find_spec(package):
             yield from through_dlpack(name, importlib.import_module(module).from_dlpack, read)
 
 

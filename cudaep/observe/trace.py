@@ -89,6 +89,17 @@ class Trace(Watching):
         """As JSON in the Trace Event Format, which ui.perfetto.dev opens."""
         Path(path).write_text(json.dumps({"displayTimeUnit": "ns", "traceEvents": list(_events(self.spans()))}))
 
+    def report(self, session: Observed, path: str | os.PathLike[str], runs: int = 1) -> None:
+        """Write a page of HTML on an open session or generator. Of `runs` like calls, it draws the last."""
+        from cudaep.observe.report import page
+
+        own = [span for span in self.spans() if span.owner.number in (session.number, _PROCESS.number)]
+        steps = [span for span in own if span.lane == "compute"]
+        earlier = len(steps) - len(steps) // runs
+        start = steps[earlier - 1].stop if earlier else 0
+        profile = Profile.of([(owner.name, run) for owner, run in self._runs if owner.number == session.number], runs)
+        Path(path).write_text(page(session, profile, [span for span in own if span.start >= start]), "utf-8")
+
     @contextmanager
     def span(self, lane: watch.HostLane, name: str, nbytes: int, owner: Owner = _PROCESS) -> Iterator[None]:
         start = time.perf_counter_ns() - self._started
@@ -179,3 +190,8 @@ def traced(session: Runnable, inputs: Mapping[str, Any], runs: int) -> Trace:
 def profile(session: Runnable, inputs: Mapping[str, Any], runs: int = 10) -> Profile:
     """The time, bytes, operations and kernel of each step of a call with these inputs."""
     return traced(session, inputs, runs).profile(runs)
+
+
+def report(session: Runnable, inputs: Mapping[str, Any], path: str | os.PathLike[str], runs: int = 10) -> None:
+    """Write one self-contained page of HTML on calls with these inputs."""
+    traced(session, inputs, runs).report(session, path, runs)

@@ -16,7 +16,7 @@ def _rebind() -> None:
     for observed in opened():
         with observed._paused() as is_open:
             if is_open:
-                observed._holder.epoch += 1
+                observed._holder.rebind()
 
 
 class Watching(watch.Watcher):

@@ -118,7 +118,7 @@ class InferenceSession:
         self._adopt(session)
 
     def _adopt(self, session: Session) -> None:
-        self.cudaep_session, self._device = session, session._holder._device
+        self.cudaep_session, self._device = session, session._holder.device
 
     def _open_native(self, asked: Providers) -> None:
         settings, kept = self._sess_options._native()

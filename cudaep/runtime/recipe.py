@@ -41,6 +41,7 @@ class Recipe:
         self.name = model_name(graph)
         self._source = source
         self._options = {name: value for name, value in options.items() if name not in _OF_ONE_LOAD}
+        self._replaced = list(self._options.pop("initializers", None) or ())  # the model has copies of the arrays
         if self._options.get("data_folder") is not None:
             self._options["data_folder"] = absolute(options["data_folder"])
         if isinstance(graph, str | os.PathLike):
@@ -48,8 +49,7 @@ class Recipe:
         elif isinstance(graph, bytes):
             self._graph = graph
         else:  # its owner may change it, so what was read from it stands in
-            self._graph = source.model
-            self._options.pop("initializers", None)
+            self._graph, self._replaced = source.model, []
 
     def reduced(self, kind: type, name: str) -> tuple[object, ...]:
         """For `__reduce__`."""
@@ -60,4 +60,6 @@ class Recipe:
         for file in self._source.files:  # or the copy would be another model
             file.refuse_if_replaced()
             file.verify()
-        return _open, (kind, self._graph, self._options, name)
+        constants = self._source.model.constants
+        arrays = {each: constants[each].read() for each in self._replaced if each in constants}
+        return _open, (kind, self._graph, self._options | {"initializers": arrays or None}, name)

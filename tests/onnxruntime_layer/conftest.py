@@ -2,12 +2,13 @@ import onnx
 import pytest
 
 import cudaep.onnxruntime as ort
+from tests.clients import client
 from tests.models import draw, model
 
 
 @pytest.fixture
 def real():
-    return pytest.importorskip("onnxruntime")
+    return client("onnxruntime")
 
 
 @pytest.fixture

@@ -1,0 +1,139 @@
+"""A call's inputs, from files or at random."""
+
+import argparse
+import json
+import math
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cudaep import dtypes
+from cudaep.cli.output import note
+from cudaep.dtypes import Array
+from cudaep.errors import InputError
+from cudaep.graph.model import TensorInfo
+from cudaep.runtime.conversion import converted
+from cudaep.runtime.feeds import shared_name, unknown_name
+from cudaep.runtime.planner import nominal_shape
+
+MOST_RANDOM_BYTES = 16 << 30
+_NUMPY_MAGIC = b"\x93NUMPY", b"PK"
+_SMALLEST_VOCABULARY = 100
+
+
+def _read(name: str) -> Any:
+    """An array, nested lists, or a dict of those. Its contents tell the format."""
+    path = Path(name).expanduser()
+    try:
+        with path.open("rb") as file:
+            if not file.peek(8).startswith(_NUMPY_MAGIC):
+                return json.load(file)
+            found = np.load(file, allow_pickle=False)
+            return found if isinstance(found, np.ndarray) else dict(found)
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror or error}.") from error
+    except (ValueError, EOFError, RecursionError, zipfile.BadZipFile) as error:
+        raise InputError(f"{name} is not a .npy, .npz or JSON file of numbers: {error}.") from error
+
+
+def _from_files(entries: Sequence[str], infos: Mapping[str, TensorInfo]) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for entry in entries:
+        named = max((name for name in infos if entry.startswith(f"{name}=")), key=len, default=None)
+        if named is None and "=" in entry and not Path(entry).exists():
+            raise InputError(unknown_name("input", entry.partition("=")[0], infos))
+        file = entry if named is None else entry[len(named) + 1 :]
+        found = _read(file)
+        if named is not None and isinstance(found, dict):
+            if named not in found and len(found) != 1:
+                raise InputError(f"{file} holds {len(found)} arrays, and none of them is named {named!r}.")
+            found = found.get(named, next(iter(found.values())))
+        if not isinstance(found, dict):
+            if named is None and len(infos) != 1:
+                raise InputError(f"say which input {file} is, as in --input NAME={file}. The inputs are {list(infos)}.")
+            found = {named or next(iter(infos)): found}
+        elif list(found) == ["arr_0"] and len(infos) == 1:  # as numpy.savez names an array that was given no name
+            found = dict(zip(infos, found.values(), strict=True))
+        for name, values in found.items():
+            if name not in infos:
+                raise InputError(f"{file}: {unknown_name('input', name, infos)}")
+            if name in arrays:
+                raise InputError(f"input {name!r} is given twice.")
+            try:
+                arrays[name] = converted(values, infos[name])
+            except InputError as error:
+                raise InputError(f"{file}: {error}") from None
+    return arrays
+
+
+def _assignments(entries: Sequence[str], option: str, example: str) -> dict[str, tuple[int, ...]]:
+    found = {}
+    for entry in entries:
+        name, _, text = entry.rpartition("=")
+        sizes = [size for size in re.split(r"[\s,x]+", text.strip("[]() ")) if size]
+        if (
+            not name
+            or not all(re.fullmatch(r"[0-9]{1,12}", size) for size in sizes)
+            or (option == "--dim" and len(sizes) != 1)
+        ):
+            raise InputError(f"{option} {entry!r} is not accepted: write it like {example}.")
+        found[name.strip()] = tuple(map(int, sizes))
+    return found
+
+
+def shapes_of(
+    arguments: argparse.Namespace, infos: Sequence[TensorInfo], known: Mapping[str, tuple[int, ...]]
+) -> dict[str, tuple[int, ...]]:
+    """For every input. Where nothing says otherwise, a batch is 1 and a decoder's past is empty."""
+    shapes = {**_assignments(arguments.shape, "--shape", "x=1,3,224,224"), **known}
+    sizes = {name: size for name, (size,) in _assignments(arguments.dim, "--dim", "batch_size=8").items()}
+    declared = {info.name: info.shape or () for info in infos}
+    dimensions = dict.fromkeys(filter(None, (shared_name(each) for shape in declared.values() for each in shape)))
+    for kind, given, names in ("input", shapes, declared), ("dimension", sizes, dimensions):
+        for name in given.keys() - names:
+            raise InputError(unknown_name(kind, name, names))
+    for name, shape in shapes.items():
+        sizes = {each: size for each, size in zip(declared[name], shape, strict=False) if each in dimensions} | sizes  # type: ignore[misc]
+    for name, dims in declared.items():
+        if dims and not isinstance(dims[0], int):
+            sizes.setdefault(shared_name(dims[0]) or f"{name}.shape[0]", 1)
+    sizes = {name: 0 for name in dimensions if re.fullmatch(r"past_\w+", name)} | sizes
+    return {info.name: shapes[info.name] if info.name in shapes else nominal_shape(info, sizes) for info in infos}
+
+
+def _random(info: TensorInfo, shape: tuple[int, ...], longest: int, generator: np.random.Generator) -> Array:
+    """Integers follow the input's name, since few models take just any."""
+    if info.dtype not in dtypes.STORED or math.prod(shape) * 4 > MOST_RANDOM_BYTES:
+        raise InputError(f"input {info.name!r} cannot be made up, as {info.dtype} {list(shape)}. Give it in a file.")
+    name = info.name.lower()
+    values: Any = 0
+    if "mask" in name:
+        values = 1
+    elif info.dtype not in dtypes.INTEGERS:
+        values = generator.standard_normal(shape, np.float32) if info.dtype != dtypes.BOOL else 0
+    elif "position" in name and shape:
+        values = np.arange(shape[-1])
+    elif "len" in name:
+        values = longest
+    elif "type" not in name and len(shape) > 1:
+        values = generator.integers(0, _SMALLEST_VOCABULARY, shape)
+    return np.broadcast_to(values, shape).astype(info.dtype)
+
+
+def inputs_of(arguments: argparse.Namespace, infos: Sequence[TensorInfo]) -> dict[str, Array]:
+    arrays = _from_files(arguments.input, {info.name: info for info in infos})
+    missing = [info for info in infos if info.name not in arrays]
+    if missing and arguments.input and not arguments.random:
+        raise InputError(f"input {missing[0].name!r} is in no file. Add --input {missing[0].name}=FILE, or --random.")
+    shapes = shapes_of(arguments, infos, {name: np.shape(array) for name, array in arrays.items()})
+    longest = max((shape[-1] for shape in shapes.values() if shape), default=1)
+    generator = np.random.default_rng(arguments.seed)
+    arrays |= {info.name: _random(info, shapes[info.name], longest, generator) for info in missing}
+    if missing:
+        named = ", ".join(f"{info.name} {list(shapes[info.name])}" for info in missing[:4])
+        note(f"Random inputs: {named}{f' and {len(missing) - 4} more' if missing[4:] else ''}.")
+    return arrays

@@ -1,0 +1,91 @@
+"""From the model that a command names to a path, and from its arguments to options."""
+
+import argparse
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from cudaep.errors import ModelError
+from cudaep.graph.paths import USUAL_NAMES, absolute
+from cudaep.options import Options
+
+_ON_THE_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?<!\.onnx)(?:/(.+\.onnx))?/?", re.ASCII)
+_OPTIONS = "device", "memory_limit", "host_memory_limit", "allow_tf32", "host_fallback", "capture", "weight_compression"
+_FOR_TEXT = "*config.json", "tokenizer.json", "*.jinja"
+
+
+def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {name: value for name in _OPTIONS if (value := getattr(arguments, name, None)) is not None}
+    Options.of(options)
+    return options
+
+
+def locate(arguments: argparse.Namespace, for_text: bool = False) -> str:
+    """A name means the hub only if it is no path, and could not be a mistyped one in a folder that exists."""
+    options_of(arguments)  # a bad size is refused before a download
+    name: str = arguments.model
+    found = _ON_THE_HUB.fullmatch(name)
+    if os.path.lexists(absolute(name)) or not found or os.path.isdir(name.partition("/")[0]):
+        return absolute(name)
+    with _hub_errors(name):
+        return _download(found[1], found[2], arguments.revision, for_text)
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError, ConnectionError) as error:
+        reason = str(error).strip().partition("\n")[0].partition(" (Request ID")[0].rstrip(".")
+        raise ModelError(f"{name} is no path, and the Hugging Face hub did not give it: {reason}.") from error
+
+
+def _download(repository: str, file: str | None, revision: str | None, for_text: bool) -> str:
+    import huggingface_hub as hub
+
+    def fetch(name: str) -> str:
+        path = hub.hf_hub_download(repository, name, revision=revision)
+        for location in _data_locations(path):
+            hub.hf_hub_download(repository, posixpath.join(posixpath.dirname(name), location), revision=revision)
+        return path
+
+    file = file or _choose(repository, revision)
+    if for_text:
+        folder = posixpath.dirname(file)
+        hub.snapshot_download(repository, revision=revision, allow_patterns=list(_FOR_TEXT))
+        if (base := posixpath.basename(file)).startswith("decoder_model_merged"):
+            encoder = posixpath.join(folder, base.replace("decoder_model_merged", "encoder_model"))
+            if hub.file_exists(repository, encoder, revision=revision):
+                fetch(encoder)
+    return fetch(file)
+
+
+def _choose(repository: str, revision: str | None) -> str:
+    """As for a folder."""
+    import huggingface_hub as hub
+
+    for name in USUAL_NAMES:
+        if isinstance(hub.try_to_load_from_cache(repository, name, revision=revision), str):
+            return name
+    files = [name for name in hub.list_repo_files(repository, revision=revision) if name.endswith(".onnx")]
+    if chosen := [name for name in USUAL_NAMES if name in files] or files[: len(files) == 1]:
+        return chosen[0]
+    if not files:
+        raise ModelError(f"{repository} holds no .onnx file. Export it to ONNX, or name a repository that has one.")
+    raise ModelError(f"{repository} holds several models. Add one to its name: {', '.join(files[:12])}.")
+
+
+def _data_locations(path: str) -> set[str]:
+    """Those that are safe to ask for. Opening the model refuses the others by name."""
+    from cudaep.graph.files import File
+    from cudaep.graph.read import parse_model
+
+    with closing(File(path)) as file:
+        tensors = parse_model(file, file.size, path).graph.initializer
+    locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
+    return {posixpath.normpath(each) for each in locations if not each.startswith("/") and ".." not in each.split("/")}

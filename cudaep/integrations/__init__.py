@@ -1,0 +1,1 @@
+"""cudaep in other tools. Each module needs the extra of its name."""
