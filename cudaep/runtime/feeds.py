@@ -36,6 +36,7 @@ def _declared(info: TensorInfo) -> str:
 class FeedReader:
     def __init__(self, model: Model, device: Device) -> None:
         self._model, self._device = model, device
+        self._branches = any(node.op == "If" for node in model.nodes)
         self._names = [info.name for info in model.inputs]
         self.roles = [*(f"input {name!r}" for name in self._names), *(f"out[{info.name!r}]" for info in model.outputs)]
 
@@ -91,7 +92,6 @@ class FeedReader:
         return typed if info.dtype in dtypes.FLOATS or np.array_equal(typed, array) else array
 
     def check(self, feeds: Sequence[Feed]) -> None:
-        seen: dict[str, tuple[str, int]] = {}
         for info, feed in zip(self._model.inputs, feeds, strict=True):
             assert info.dtype is not None
             if feed.dtype != info.dtype and feed.dtype != info.dtype.newbyteorder():
@@ -112,11 +112,25 @@ class FeedReader:
                         f"input {info.name!r} has shape {list(shape)}, but the model takes {_declared(info)}: "
                         f"axis {axis} must be {wanted}."
                     )
+        # A branch need not read every input, and callers give it placeholders of any size for the others.
+        if not self._branches and (problem := self._disagreement(feeds)):
+            raise InputError(problem)
+
+    def _disagreement(self, feeds: Sequence[Feed]) -> str:
+        seen: dict[str, tuple[str, int]] = {}
+        for info, feed in zip(self._model.inputs, feeds, strict=True):
+            for size, wanted in zip(feed.shape, info.shape or (), strict=False):
                 if (name := shared_name(wanted)) and seen.setdefault(name, (info.name, size))[1] != size:
-                    raise InputError(
+                    return (
                         f"the dimension {name!r} is {seen[name][1]} in input {seen[name][0]!r}, but {size} in input "
                         f"{info.name!r}. The model says that they are equal."
                     )
+        return ""
+
+    def blame(self, feeds: Sequence[Feed], error: InputError) -> InputError:
+        """For an error of the nodes, whose cause may be what `check` let pass."""
+        problem = self._disagreement(feeds)
+        return InputError(f"{problem} {error}") if problem else error
 
 
 def check_target(role: str, target: Borrowed, shape: tuple[int, ...], dtype: DType) -> None:

@@ -109,7 +109,12 @@ class Planner:
     def pattern(self, examples: Sequence[Example]) -> tuple[Hashable, list[int]]:
         """What a plan fixes of the examples, and the values that its symbols would have."""
         values: list[int] = []
-        inputs = self._abstract(examples, lambda _, value: values.append(value))
+
+        def symbol(_: str, value: int) -> str:
+            values.append(value)
+            return str(len(values))
+
+        inputs = self._abstract(examples, symbol)
         fixed = zip(inputs, examples, strict=True)
         return tuple((shape, cells and repr(cells), example.updated_by) for (shape, cells), example in fixed), values
 
@@ -117,7 +122,7 @@ class Planner:
         self, examples: Sequence[Example], symbol: Callable[[str, int], Any]
     ) -> list[tuple[tuple[Any, ...], tuple[Any, ...] | None]]:
         """Each input's shape and contents, with a symbol wherever there is a positive integer that may vary."""
-        named: dict[str, Any] = {}
+        named: dict[tuple[str, int], Any] = {}  # axes of one name may differ after all
         inputs = []
         for info, example in zip(self._model.inputs, examples, strict=True):
             shape, cells = list(example.shape), None
@@ -130,10 +135,10 @@ class Planner:
             else:
                 for axis, declared in enumerate(info.shape or [None] * len(shape)):
                     if shape[axis] and not isinstance(declared, int):
-                        name = _symbol(info, axis)
-                        if name not in named:
-                            named[name] = symbol(name, shape[axis])
-                        shape[axis] = named[name]
+                        key = _symbol(info, axis), shape[axis]
+                        if key not in named:
+                            named[key] = symbol(*key)
+                        shape[axis] = named[key]
             inputs.append((tuple(shape), cells))
         return inputs
 

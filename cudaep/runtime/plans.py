@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from operator import attrgetter
 
 from cudaep.dtypes import Array, DType
+from cudaep.errors import InputError
 from cudaep.graph.model import Model
 from cudaep.ir.fold import NeedsHostValues
 from cudaep.plan.plan import Plan
@@ -80,6 +81,8 @@ class Plans:
         examples = [Example(feed.shape, contents.get(index), updates.get(index)) for index, feed in enumerate(feeds)]
         try:
             return self._shapes.put(signature, self._shape(examples))
+        except InputError as error:
+            raise self._reader.blame(feeds, error) from None
         except NeedsHostValues as request:
             self.host_inputs += [i for i, info in enumerate(self._model.inputs) if info.name in request.names]
         return self.find(feeds, to_host, updates)

@@ -76,3 +76,15 @@ def test_a_host_input_chooses_a_branch_and_both_share_their_weights():
             np.testing.assert_allclose(y, np.maximum(x @ w, 0) if cached else -(x @ w), atol=1e-4)
         metrics = session.metrics()
         assert (metrics.plans, metrics.captures, metrics.resident_bytes) == (2, 2, w.nbytes)
+
+
+def test_a_branch_may_leave_a_placeholder_unread_whose_axis_has_anothers_name():
+    text = """(float[N] fresh, float[N] past, bool[1] cached) => (y) {
+        y = If(cached) <then_branch = a () => (r) { r = Add(fresh, past) },
+                        else_branch = b () => (r) { r = Neg(fresh) }>
+    }"""
+    with cudaep.Session(model(text)) as session:
+        for past in (draw(3), draw(0), draw(2)):
+            assert session.run({"fresh": draw(3), "past": past, "cached": [False]})["y"].tolist() == list(-draw(3))
+        with pytest.raises(cudaep.InputError, match="the dimension 'N' is 3 in input 'fresh', but 2"):
+            session.run({"fresh": draw(3), "past": draw(2), "cached": [True]})

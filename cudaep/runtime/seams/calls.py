@@ -148,9 +148,11 @@ class SeamedCalls:
             else:
                 outputs = {name: self._to_host(results[index]) for name, index in indices.items()}
             self._backend.wait()
-        except BaseException:
+        except BaseException as error:
             self._launcher.ordering.wait()  # what was queued may use arrays that are about to go
             self._launcher.fault[0] = 0
+            if isinstance(error, InputError):
+                raise door.reader.blame(arguments.feeds, error) from None
             raise
         for index in arguments.told:
             note_finished_with(arguments.given[index], self._launcher.stream.handle)

@@ -103,7 +103,8 @@ class Walk:
         shape: list[Form] = list(held.shape)
         for axis, (size, usual) in enumerate(zip(held.shape, fixed, strict=True)):
             if size and size != usual:
-                shape[axis] = name = usual if isinstance(usual, str) else f"{slot}.shape[{axis}]"
+                shared = isinstance(usual, str) and self._sizes.get(usual, size) == size
+                shape[axis] = name = str(usual) if shared else f"{slot}.shape[{axis}]"
                 self._sizes[name] = size
         return slot, OnDevice(held.dtype, tuple(shape), slot if held.nbytes else "")
 
