@@ -10,6 +10,7 @@ from cudaep.device.cuda.gemm import Multiplier
 from cudaep.device.cuda.lane import Lane
 from cudaep.device.cuda.loader import Loader
 from cudaep.device.cuda.memory import Memory
+from cudaep.device.cuda.preload import preload
 from cudaep.device.cuda.program import Program
 from cudaep.device.cuda.stream import Event, Stream
 from cudaep.plan.steps import Command, Convolution, Kernel, Launch, Operand
@@ -33,6 +34,7 @@ class CudaDevice(Memory):
         self._multipliers: list[Multiplier] = []
         self._convolutions: Convolutions | None = None
         self._convolutions_lock = threading.Lock()
+        threading.Thread(target=preload, name="cudaep-preload").start()
 
     def used_bytes(self) -> int:
         from cudaep.device.cuda import nvml
