@@ -82,7 +82,7 @@ class Convolutions:
 
     def _beats_cudnn(self, value: Conv) -> bool:
         """Sounds have a new length on every call, and cuDNN would take 10 ms to plan for each."""
-        if value.dtype == dtypes.FLOAT64 or self._traits.arch == 90:
+        if value.dtype == dtypes.FLOAT64:
             return False
         exact = value.dtype == dtypes.FLOAT32 and not self._tf32
         return value.rank == 3 or (exact and self._traits.arch in FULL_RATE_TF32)

@@ -18,7 +18,7 @@ W, U, V = (draw(N, N, seed=seed) / 16 for seed in (2, 3, 4))
 
 def products(steps):
     """The operators that each product stands for."""
-    return re.findall(r"(?:cuBLASLt|cuDNN|own product)[^:]*: (.*?), ending", "\n".join(steps))
+    return re.findall(r"(?:cuBLASLt|cuDNN|own product|own convolution)[^:]*: (.*?), ending", "\n".join(steps))
 
 
 @pytest.mark.parametrize(

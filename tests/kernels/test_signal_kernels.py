@@ -22,5 +22,5 @@ FAMILIES = {
 def test_every_family_compiles(arch):
     steps = [step for inputs, body in FAMILIES.values() for step in generated(inputs, body, arch)]
     kernels = [step.kernel for step in steps if hasattr(step, "kernel")]
-    assert {kernel.name for kernel in kernels} >= FAMILIES.keys() - {"convolve"}
+    assert {kernel.name for kernel in kernels} >= FAMILIES.keys()
     assert all(cubin.startswith(b"\x7fELF") for cubin in compile_kernels(kernels, arch)[0])

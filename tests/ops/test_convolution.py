@@ -1,0 +1,121 @@
+"""Convolution and its transpose, in each kernel that serves them, against NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import cudaep
+from tests.models import compute, declare, draw, explained, model
+from tests.random_graphs import convolve
+
+HALF, BRAIN = np.float16, ml_dtypes.bfloat16
+TOLERANCE = {np.float64: 1e-12, np.float32: 3e-6, HALF: 4e-3, BRAIN: 3e-2}
+
+
+def operands(shape, w_shape, dtype):
+    w = (draw(*w_shape) / np.sqrt(np.prod(w_shape[1:]))).astype(dtype)
+    return draw(*shape, dtype=dtype), w, draw(w_shape[0], dtype=dtype)
+
+
+def expected(x, w, b, group=1, strides=None, dilations=None, pads=None):
+    ones = [1] * (x.ndim - 2)
+    y = convolve(
+        x.astype(float), w.astype(float), group, strides or ones, dilations or ones, pads or [0] * 2 * len(ones)
+    )
+    return y + b.astype(float).reshape(-1, *ones)
+
+
+def spelled(attributes):
+    return f"<{', '.join(f'{name}={value}' for name, value in attributes.items())}>" if attributes else ""
+
+
+@pytest.mark.parametrize(
+    ("shape", "w_shape", "dtype", "attributes"),
+    [
+        ((2, 12, 75), (70, 12, 5), np.float32, {"dilations": [3], "pads": [7, 2]}),
+        ((1, 96, 20), (29, 96, 7), np.float32, {"strides": [2]}),  # blocks share the depth
+        ((1, 32, 40), (1, 32, 7), HALF, {"pads": [3, 3]}),
+        ((2, 5, 33), (16, 5, 3), BRAIN, {}),
+        ((1, 48, 30), (48, 24, 16), HALF, {"group": 2, "pads": [8, 8]}),
+        ((2, 3, 11, 9), (40, 3, 3, 4), np.float32, {"strides": [2, 1], "pads": [1, 2, 0, 1]}),
+        ((1, 8, 4, 5, 6), (8, 8, 2, 3, 2), np.float32, {"dilations": [1, 1, 2], "pads": [1] * 6}),
+        ((2, 24, 9, 10), (24, 1, 3, 3), HALF, {"group": 24, "pads": [1] * 4}),
+        ((1, 12, 11, 13), (12, 1, 5, 5), np.float32, {"group": 12, "strides": [2, 2], "pads": [2] * 4}),
+        ((2, 6, 50), (12, 1, 3), np.float32, {"group": 6, "dilations": [9], "pads": [9, 9]}),
+        ((1, 1, 200), (16, 1, 80), np.float32, {"strides": [5]}),
+        ((1, 16, 6, 7), (16, 4, 3, 3), HALF, {"group": 4, "pads": [1] * 4}),
+        ((1, 9, 3, 4, 5), (15, 3, 2, 3, 2), np.float64, {"group": 3, "pads": [1, 0, 1, 0, 1, 1]}),
+    ],
+)
+def test_convolution(shape, w_shape, dtype, attributes):
+    x, w, b = operands(shape, w_shape, dtype)
+    y, steps = explained(f"y = Conv{spelled(attributes)}(x, w, b)", {"x": x}, 22, w=w, b=b)
+    assert any("own convolution" in step for step in steps)
+    assert_allclose(y.astype(float), expected(x, w, b, **attributes), TOLERANCE[dtype], TOLERANCE[dtype])
+
+
+def test_one_plan_serves_every_length_of_a_sound(device):
+    _, w, b = operands((), (128, 64, 7), np.float32)
+    text = "(float[N, 64, L] x) => (y) { y = Conv<pads=[3, 3]>(x, w, b) }"
+    with cudaep.Session(model(text, w=w, b=b)) as session:
+        for batch, length in [(1, 1), (2, 37), (1, 130)] + [(3, 1001), (1, 50000)] * (device != "emulator"):
+            x = draw(batch, 64, length)
+            assert_allclose(session.run({"x": x})["y"], expected(x, w, b, pads=[3, 3]), 3e-6, 3e-6)
+        assert "cuDNN" not in session.explain()
+
+
+@pytest.mark.parametrize("group", [1, 16])
+def test_the_functions_after_a_convolution_join_it(group):
+    x, w, b = operands((2, 16, 5, 6), (16, 16 // group, 3, 3), np.float32)
+    shift = draw(2, 16, 1, 1)
+    body = f"c = Conv<pads=[1, 1, 1, 1], group={group}>(x, w, b) s = Add(c, t) g = Sigmoid(s) m = Mul(s, g) "
+    y, steps = explained(
+        body + "y = Conv(m, v)", {"x": x, "t": shift}, w=w, b=b, v=np.eye(16, dtype="f")[..., None, None]
+    )
+    assert any("own convolution" in step and "Sigmoid" in step for step in steps)
+    s = expected(x, w, b, group, pads=[1] * 4) + shift
+    assert_allclose(y, s / (1 + np.exp(-s)), 1e-5, 1e-5)
+
+
+def test_an_infinity_stays_one_in_split_products():
+    x, w, b = operands((1, 12, 75), (70, 12, 5), np.float32)
+    x[0, 3, 40] = np.inf
+    y = compute("y = Conv(x, w, b)", {"x": x}, w=w, b=b)
+    assert_array_equal(y[0, :, 36:41], np.sign(w[:, 3, ::-1]) * np.inf)
+    assert np.isfinite(np.delete(y, range(36, 41), 2)).all()
+
+
+def transposed(x, w, b, group=1, strides=None, dilations=None, pads=None, output_padding=None):
+    n = x.ndim - 2
+    strides, dilations, pads, extra = strides or [1] * n, dilations or [1] * n, pads or [0] * 2 * n, output_padding
+    full = np.multiply(np.subtract(x.shape[2:], 1), strides) + np.multiply(np.subtract(w.shape[2:], 1), dilations) + 1
+    y = np.zeros((len(x), group, w.shape[1], *(full + (extra or 0))))
+    xs, ws = x.astype(float).reshape(len(x), group, -1, *x.shape[2:]), w.astype(float).reshape(group, -1, *w.shape[1:])
+    for tap in np.ndindex(*w.shape[2:]):
+        where = [
+            slice(t * d, t * d + (m - 1) * s + 1, s)
+            for t, d, m, s in zip(tap, dilations, x.shape[2:], strides, strict=True)
+        ]
+        y[..., *where] += np.einsum("ngc...,gcf->ngf...", xs, ws[..., *tap])
+    y = y[..., *(slice(pads[i], y.shape[3 + i] - pads[n + i]) for i in range(n))]
+    return y.reshape(len(x), -1, *y.shape[3:]) + b.astype(float).reshape(-1, *[1] * n)
+
+
+@pytest.mark.parametrize(
+    ("shape", "w_shape", "attributes"),
+    [
+        ((2, 16, 9), (16, 8, 16), {"strides": [8], "pads": [4, 4]}),
+        ((1, 8, 4, 5), (8, 3, 4, 4), {"strides": [2, 2], "pads": [1, 3, 2, 1], "group": 2}),
+        ((1, 8, 4, 5), (8, 6, 3, 3), {"strides": [2, 2], "pads": [1] * 4, "output_padding": [1, 1]}),
+        ((2, 4, 7), (4, 1, 3), {"strides": [2], "dilations": [3], "group": 4}),
+        ((1, 8, 7), (8, 4, 1), {"strides": [3]}),
+    ],
+)
+def test_transposed_convolution_keeps_a_nan_to_its_own_window(shape, w_shape, attributes):
+    x, w, _ = operands(shape, w_shape, np.float32)
+    x.reshape(-1)[3] = np.nan
+    b = draw(w_shape[1] * attributes.get("group", 1))
+    sizes = ["N", shape[1], *"HW"[: len(shape) - 2]]
+    text = f"({declare('x', x, sizes)}) => (y) {{ y = ConvTranspose{spelled(attributes)}(x, w, b) }}"
+    assert_allclose(cudaep.run(model(text, w=w, b=b), {"x": x})["y"], transposed(x, w, b, **attributes), 1e-5, 1e-5)
