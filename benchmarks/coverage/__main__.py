@@ -16,23 +16,34 @@ from benchmarks.results import Record, judge
 from benchmarks.rows import Row
 from benchmarks.workers import Job, run_jobs
 
+PROCESSES = {"ort_cuda": 7, "cudaep_gpu": 4, "reference": 3}
 EXPORT = Path(__file__).parents[2] / "scripts" / "export-models"
 
 
 def jobs_for(rows: Sequence[Row], folder: Path, peer: bool) -> list[Job]:
-    """A process for each engine and model."""
+    """Models share processes, since each context on the card takes long to make."""
+    names = list(dict.fromkeys(row.model for row in reversed(rows)))
     return [
-        Job(f"benchmarks.coverage.{engine}", folder / CASES[model].file, (*(r for r in rows if r.model == model),))
-        for model in dict.fromkeys(row.model for row in reversed(rows))
-        for engine in (*["ort_cuda"] * peer, "cudaep_gpu", "reference")
+        Job(f"benchmarks.coverage.{engine}", folder, own)
+        for engine, count in PROCESSES.items()
+        if peer or engine != "ort_cuda"
+        for first in range(count)
+        if (own := tuple(row for row in rows if row.model in _share(names, first, count)))
     ]
+
+
+def _share(names: list[str], index: int, count: int) -> list[str]:
+    """The first model, which is the largest, has a process to itself."""
+    return names[index :: count - 1] if index else names[:1]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.coverage", description=__doc__, epilog=f"rows: {' '.join(r.name for r in ROWS)}"
     )
-    parser.add_argument("--rows", nargs="+", default=[""], metavar="PATTERN", help="rows whose names contain one")
+    parser.add_argument(
+        "--rows", nargs="+", metavar="PATTERN", help="rows whose names contain one (default: all but those with TF32)"
+    )
     parser.add_argument(
         "--models", type=Path, default=models.BUILT, metavar="FOLDER", help="those that it lacks are exported into it"
     )
@@ -41,7 +52,8 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=600, help="seconds for the preparation, and for each timing")
     args = parser.parse_args()
 
-    rows = [row for row in ROWS if any(fnmatch(row.name, f"*{pattern}*") for pattern in args.rows)]
+    rows = [row for row in ROWS if any(fnmatch(row.name, f"*{pattern}*") for pattern in args.rows or ())]
+    rows = rows if args.rows else [row for row in ROWS if not row.tf32]
     if not rows:
         parser.error(f"no row matches {args.rows}; --help lists them")
     files = {CASES[row.model].file for row in rows}

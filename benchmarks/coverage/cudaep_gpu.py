@@ -5,7 +5,7 @@ from pathlib import Path
 
 import cudaep
 from benchmarks.coverage import timing
-from benchmarks.coverage.cases import CASES, feed_for
+from benchmarks.coverage.cases import CASES, feed_for, path_of
 from benchmarks.engines import gpu
 from benchmarks.measure import Measure, Prepare
 from benchmarks.rows import Row
@@ -33,5 +33,6 @@ def _prepare(row: Row, path: Path, with_numpy: bool) -> Measure:
     return partial(call.measured, figures)
 
 
-def ways(row: Row, path: Path) -> dict[str, Prepare]:
+def ways(row: Row, folder: Path) -> dict[str, Prepare]:
+    path = path_of(row, folder)
     return {"cudaep": partial(_prepare, row, path, False), "cudaep-numpy": partial(_prepare, row, path, True)}

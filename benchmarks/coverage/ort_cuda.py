@@ -6,7 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.coverage import timing
-from benchmarks.coverage.cases import CASES, feed_for
+from benchmarks.coverage.cases import CASES, feed_for, path_of
 from benchmarks.engines import ort_cuda
 from benchmarks.feeds import Feed
 from benchmarks.measure import Measure, Measurement, Prepare
@@ -66,7 +66,8 @@ def _fastest(row: Row, path: Path) -> Measure:
     return measure
 
 
-def ways(row: Row, path: Path) -> dict[str, Prepare]:
+def ways(row: Row, folder: Path) -> dict[str, Prepare]:
+    path = path_of(row, folder)
     return {
         "ort-numpy": lambda: partial(_default(row, path)[0].measured, dict),
         "ort-best": partial(_fastest, row, path),
