@@ -2,12 +2,14 @@
 
 import argparse
 import datetime
+import functools
 import json
 import math
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,11 +34,18 @@ MOST_HOST_BYTES = 1_500_000_000
 LOGITS_LIMIT = 0.2  # the relative distance from ONNX Runtime's, after up to 32 layers of bfloat16 rounding
 
 
+@functools.cache
+def _bytecode() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
 def child(module: str, *arguments: object) -> Record:
     """The last line that it printed, with its `failure` if it had one."""
     command = [sys.executable, "-m", f"benchmarks.loading.{module}", json.dumps(arguments)]
+    # An installed package has its bytecode, so every engine may cache its own.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": _bytecode().name}
     started = time.time()
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], env=environment)
     lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
     found: Record = json.loads(lines[-1]) if lines else {}
     if done.returncode:
@@ -69,6 +78,7 @@ def _check(found: dict[str, Record]) -> None:
 def warm(path: Path, head_size: int, peers: list[str], repeats: int) -> Iterator[Record]:
     disk.read_ms(f"{path}.data", direct=False)
     engines = [*OURS, *{"ort"}.intersection(peers)]
+    _bytecode()
     with ThreadPoolExecutor() as threads:  # fills the kernel cache, and the page cache with the libraries
         list(threads.map(lambda engine: child("sessions", engine, str(path), head_size, 0, False), engines))
     found = {engine: child("sessions", engine, str(path), head_size, repeats, False) for engine in engines}

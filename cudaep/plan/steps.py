@@ -190,7 +190,9 @@ def _is_operand(kind: type) -> bool | None:
 
 
 def operands_of(part: Step | Matrix | tuple[Any, ...]) -> list[Operand]:
-    """Those of a step, with its other integers among them."""
+    """Those of a step, perhaps with its other integers among them."""
+    if type(part) is Launch:
+        return [part.blocks, *part.arguments, *part.flops]
     found: list[Operand] = []
     for each in part if isinstance(part, tuple) else vars(part).values():
         if answer := _is_operand(type(each)):

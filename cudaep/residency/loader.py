@@ -17,6 +17,7 @@ from cudaep.kernels.packing import Packed
 from cudaep.memory.governor import Account, Tier, governor_for, one_per_device, spelled
 from cudaep.memory.tenants import landlord_for
 from cudaep.options import Options
+from cudaep.plan.collector import rarely_collecting
 from cudaep.plan.steps import Step
 from cudaep.plan.weights import Weight
 from cudaep.residency.boxes import Box, boxes_of, is_padded
@@ -53,7 +54,7 @@ class Loader:
         self._device, self._account, self._options = device, account, options
         self._opening = self._has_loaded = False
         self._head_start: tuple[Transfer, Landing, float] | None = None
-        self._undo = ExitStack()
+        self._undo, self._while_planning = ExitStack(), ExitStack()
         self.packer: Packer | None = None
         self._proven: set[Weight] = set()
         self._larger: dict[Weight, Weight] = {}
@@ -69,7 +70,9 @@ class Loader:
                 if landlord_for(self._device).families().isdisjoint(tensor.source for tensor in landed):
                     self._start(landed)
             _planning.set(self)
-            yield
+            with self._while_planning:
+                self._while_planning.enter_context(rarely_collecting())
+                yield
         finally:
             _planning.set(None)
             self._opening = False
@@ -218,6 +221,7 @@ class Loader:
                 transfer.submit(boxes)
                 for batch in staging.batches(staging.targets) if staging else ():
                     transfer.submit(batch.boxes, batch.packs)
+            self._while_planning.close()  # the collection that is due runs while the last bytes arrive
             transfer.finish(report)
             self._direct_bytes += transfer.direct_bytes
         finally:

@@ -75,7 +75,8 @@ def _replaced(part: Any, move: Callable[[Address], Address]) -> Any:
     if isinstance(part, tuple):
         return tuple(_replaced(each, move) for each in part)
     if isinstance(part, Step | Matrix):
-        return replace(part, **{name: _replaced(each, move) for name, each in vars(part).items()})
+        holders = {name: each for name, each in vars(part).items() if isinstance(each, Address | Matrix | tuple)}
+        return replace(part, **{name: _replaced(each, move) for name, each in holders.items()})
     return part
 
 
