@@ -11,16 +11,13 @@ import onnx
 from cudaep.cancellation import checkpoint
 from cudaep.dtypes import FLOAT32, INT64
 from cudaep.errors import ModelError
-from cudaep.graph.inline import body_for, inlined
+from cudaep.graph.inline import Functions, body_for, function_key, functions_of, inlined
 from cudaep.graph.model import Model, Node, Stored, Subgraph, TensorInfo
 from cudaep.graph.order import Links, needed_order
 from cudaep.graph.overrides import replacements
 from cudaep.graph.tensors import TensorReader, dtype_of
 
 _CONSTANT_NUMBERS = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
-DEEPEST_CALL = 64
-MOST_INLINED_NODES = 500_000
-
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 _SUBGRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
@@ -48,7 +45,7 @@ def convert(proto: onnx.ModelProto, tensors: TensorReader, overrides: Mapping[st
         for name, tensor in initializers.items()
         if name in needed
     }
-    converter = Converter(opsets_of(proto), tensors, _Functions(proto.functions))
+    converter = Converter(opsets_of(proto), tensors, functions_of(proto))
     nodes = []
     for node in (node for index in order for node in converter.nodes(protos[index], links[index])):
         if node.op == "Constant" and not node.domain:
@@ -119,39 +116,23 @@ def _outer(graph: onnx.GraphProto, links: Sequence[Links]) -> list[str]:
     return [name for name in dict.fromkeys(reads) if name and name not in own]
 
 
-class _Functions:
-    """A model's own."""
-
-    def __init__(self, functions: Iterable[onnx.FunctionProto] = ()) -> None:
-        self.by_name = {(_domain(f.domain), f.name, f.overload): f for f in functions}
-        self.depth = self.inlined_nodes = 0
-
-
 class Converter:
-    def __init__(self, opsets: Mapping[str, int], tensors: TensorReader, functions: _Functions | None = None) -> None:
-        self._opsets, self._tensors, self._functions = opsets, tensors, functions or _Functions()
+    def __init__(self, opsets: Mapping[str, int], tensors: TensorReader, functions: Functions | None = None) -> None:
+        self._opsets, self._tensors, self._functions = opsets, tensors, functions or {}
 
     def nodes(self, proto: onnx.NodeProto, links: Links) -> list[Node]:
         """The node, or those of the function that it calls."""
         checkpoint()
-        functions = self._functions
-        function = functions.by_name.get((_domain(proto.domain), proto.op_type, proto.overload))
+        function = self._functions.get(function_key(proto))
         if function is None:
             return [self._node(proto, links)]
         subject = f"node {links.name!r} calls the function {function.name!r}"
-        functions.depth += 1
-        functions.inlined_nodes += len(function.node)
-        if functions.depth > DEEPEST_CALL:
-            raise ModelError(f"{subject}, and calls nest over {DEEPEST_CALL} deep. A function may not call itself.")
-        if functions.inlined_nodes > MOST_INLINED_NODES:
-            raise ModelError(f"{subject}, and the model's functions come to over {MOST_INLINED_NODES:,} nodes.")
         if len(proto.input) > len(function.input) or len(proto.output) > len(function.output):
             raise ModelError(f"{subject} with more inputs or outputs than that has.")
-        inner = Converter({**self._opsets, **opsets_of(function)}, self._tensors, functions)
+        inner = Converter({**self._opsets, **opsets_of(function)}, self._tensors, self._functions)
         body = inner.subgraph(body_for(function, proto, function.attribute_proto))
         if undefined := body.captured.keys() - set(links.reads):
             raise ModelError(f"{subject}, which reads {min(undefined)!r} and does not define it.")
-        functions.depth -= 1
         outputs = list(filter(None, proto.output))
         nodes = inlined(body, proto.input, outputs, outputs[0])
         return [replace(node, name=f"{links.name}/{node.name}") for node in nodes]

@@ -2,10 +2,44 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import onnx
 
+from cudaep.errors import ModelError
 from cudaep.graph.model import Node, Subgraph
+
+DEEPEST_CALL = 64
+MOST_INLINED_NODES = 1_000_000
+
+Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+
+def function_key(call: onnx.NodeProto) -> tuple[str, str, str]:
+    return call.domain, call.op_type, call.overload
+
+
+def functions_of(model: onnx.ModelProto) -> Functions:
+    """The model's own, once it is clear that inlining them ends."""
+    functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+    measures: dict[tuple[str, str, str], tuple[int, int]] = {}
+
+    def measure(nodes: Sequence[onnx.NodeProto], callers: int) -> tuple[int, int]:
+        """How many nodes they come to, and how deep their calls go."""
+        count = depth = 0
+        for key in map(function_key, _all_nodes(nodes)):
+            if key in functions and key not in measures and callers < DEEPEST_CALL:
+                inner, below = measure(functions[key].node, callers + 1)
+                measures[key] = inner, below + 1
+            inner, below = measures.get(key, (1, int(key in functions)))
+            count, depth = count + inner, max(depth, below)
+            if callers + depth > DEEPEST_CALL:
+                raise ModelError(f"the function {key[1]!r} calls itself, or calls nest over {DEEPEST_CALL} deep.")
+        return count, depth
+
+    if functions and measure(model.graph.node, 0)[0] > MOST_INLINED_NODES:
+        raise ModelError(f"with its functions inlined, the model has over {MOST_INLINED_NODES:,} nodes.")
+    return functions
 
 
 def inlined(graph: Subgraph, inputs: Sequence[str], outputs: Sequence[str], scope: str) -> list[Node]:

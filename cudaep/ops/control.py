@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.graph.inline import inlined
-from cudaep.graph.model import Node, Subgraph, TensorInfo, all_nodes
+from cudaep.graph.model import Node, Subgraph, TensorInfo
 from cudaep.ir.compute import require
 from cudaep.ir.fold import contents
 from cudaep.ir.values import Known, Value
@@ -16,6 +16,8 @@ from cudaep.plan.sizes import Size, hints
 
 UNROLLED_TRIPS = 64
 UNROLLED_NODES = 4096
+STRIDE = 16  # trips in one graph of a longer loop, whose small body takes less time than the host's turn
+STRIDE_NODES = 1024
 
 
 def _single(value: Value, dtype: dtypes.DType, role: str) -> None:
@@ -49,6 +51,15 @@ def _never_breaks(body: Subgraph, values: Mapping[str, Value]) -> bool:
     return name == body.inputs[1].name or (name in body.captured and _is_true(values[body.captured[name]]))
 
 
+def _most_nodes(graph: Subgraph) -> int:
+    """If its own loops were unrolled too."""
+    return len(graph.nodes) + sum(
+        _most_nodes(inner) * (1 if node.op == "If" else UNROLLED_TRIPS)
+        for node in graph.nodes
+        for inner in node.subgraphs
+    )
+
+
 @operator("Loop", structures=True)
 def loop(
     most: Value | None = None,
@@ -69,27 +80,38 @@ def loop(
         return Handover("the host runs its body until the condition fails")
     if most is None:
         raise ModelError("it has no trip count, and its condition always holds, so it would never end")
+    nodes = 1 + _most_nodes(body)
+    stride = STRIDE if STRIDE * nodes <= STRIDE_NODES else 1
     if not isinstance(most, Known) or isinstance(trips := most.array.item(), Size):
-        return Handover("the host runs its body, since the trip count varies")
-    if not 0 < trips <= min(UNROLLED_TRIPS, UNROLLED_NODES // (1 + sum(1 for _ in all_nodes(body.nodes)))):
-        return Handover(f"the host runs its body, since {trips} trips are not unrolled")
-    return Expansion(_unrolled(node, body, trips))
+        return Handover("the host runs its body, since the trip count varies", stride=stride)
+    if not 0 < trips <= min(UNROLLED_TRIPS, UNROLLED_NODES // nodes):
+        return Handover(f"the host runs its body, since {trips} trips are not unrolled", stride=stride)
+    return Expansion(unrolled(node, node.scope, trips, "", node.inputs[2:], node.outputs))
 
 
-def _unrolled(node: Node, body: Subgraph, trips: int) -> list[Node]:
-    new, state = Writer(node, node.scope), node.inputs[2:]
+def unrolled(
+    node: Node, scope: str, trips: int, first: str, state: Sequence[str], outputs: Sequence[str]
+) -> list[Node]:
+    """So many trips of a loop that never breaks. `first` holds the number of the first, unless that is 0."""
+    new, body = Writer(node, scope), node.attributes["body"]
+    counts = body.inputs[0].name in {name for inner in body.nodes for name in inner.reads} | {
+        i.name for i in body.outputs
+    }
     rows: list[list[str]] = []
     for trip in range(trips):
-        scope = f"{node.scope}\0trip {trip}"
-        results = [f"{scope} {index}" for index in range(len(node.outputs))]
-        inputs = [new.constant(trip), new.constant(True), *state]
-        new.nodes += inlined(body, inputs, ["", *results], scope)
-        state = tuple(results[: len(state)])
+        own = f"{scope}\0trip {trip}"
+        results = [f"{own} {index}" for index in range(len(outputs))]
+        number = new.add("Add", first, new.constant(trip)) if first and counts else new.constant(trip)
+        inputs = [number, new.constant(True), *state]
+        new.nodes += inlined(body, inputs, ["", *results], own)
+        state = results[: len(state)]
         rows.append([new.add("Unsqueeze", name, axes=(0,)) for name in results[len(state) :]])
-    for name, last in zip(node.outputs, state, strict=False):
-        new.add("Identity", last, to=[name]) if name else None
-    for name, *column in zip(node.outputs[len(state) :], *rows, strict=True):
-        new.add("Concat", *column, to=[name], axis=0) if name else None
+    for name, last in zip(outputs, state, strict=False):
+        if name:
+            new.add("Identity", last, to=[name])
+    for name, *column in zip(outputs[len(state) :], *rows, strict=True):
+        if name:
+            new.add("Concat", *column, to=[name], axis=0)
     return new.nodes
 
 

@@ -68,7 +68,8 @@ class Lowering:
             except NeedsHostValues as request:
                 self.host_inputs |= request.names
                 self.waiting.append(node)
-        for node in (node for node in all_nodes(self.waiting) if not _is_constant(node)):
+        unchecked = self.waiting if nodes is self._model.nodes else ()  # a later segment has no new ones
+        for node in (node for node in all_nodes(unchecked) if not _is_constant(node)):
             try:
                 registry.find(node)
             except (UnsupportedError, ModelError) as error:

@@ -43,6 +43,7 @@ class Handover:
 
     reason: str
     falls_back: bool = False  # to onnx.reference
+    stride: int = 0  # of a loop that never breaks: how many trips may be unrolled into one graph
 
 
 Lowering: TypeAlias = Callable[..., Value | Sequence[Value] | Expansion | Handover]
@@ -76,7 +77,7 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(name: str, domain: str = "", nibbles: bool = False, structures: bool = False) -> Callable[[L], L]:
+def operator(name: str, domain: str = "", structures: bool = False) -> Callable[[L], L]:
     def register(lower: L) -> L:
         parameters = inspect.signature(lower, eval_str=True).parameters.values()
         keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]

@@ -88,3 +88,15 @@ def test_a_branch_may_leave_a_placeholder_unread_whose_axis_has_anothers_name():
             assert session.run({"fresh": draw(3), "past": past, "cached": [False]})["y"].tolist() == list(-draw(3))
         with pytest.raises(cudaep.InputError, match="the dimension 'N' is 3 in input 'fresh', but 2"):
             session.run({"fresh": draw(3), "past": draw(2), "cached": [True]})
+
+
+@pytest.mark.parametrize(("last", "cause"), [("own.F0(a)", "calls itself"), ("Neg(a)", "over 1,000,000 nodes")])
+def test_functions_that_would_never_finish_inlining_are_refused(last, cause):
+    header = '<domain: "own", opset_import: ["" : 21, "own" : 1]>'
+    chain = "".join(f"{header} F{i} (a) => (b) {{ t = own.F{i + 1}(a) b = own.F{i + 1}(t) }}" for i in range(30))
+    proto = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 21, "own" : 1]> test (float[2] x) => (y) {{ y = own.F0(x) }}
+        {chain} {header} F30 (a) => (b) {{ b = {last} }}
+    """)
+    with pytest.raises(cudaep.ModelError, match=cause):
+        cudaep.Session(proto)

@@ -178,3 +178,23 @@ def test_an_initializer_that_is_an_input_is_a_default():
             session.run({"x": x, "b": draw(3)})
         with pytest.raises(cudaep.InputError, match="no input 'c'"):
             session.run({"x": x, "c": x})
+
+
+@pytest.mark.parametrize("trips", [33, 50])
+def test_a_long_loop_runs_several_trips_in_a_graph(trips):
+    text = """(float[T, 2] x, float[2] h) => (sum, last, sums, numbers) {
+        n = Shape<end=1>(x)
+        sum, last, sums, numbers = Loop(n, "", h, h) <body = b (i, c, total, unread) => (c, next, row, seen, number) {
+            row = Gather(x, i)
+            next = Add(total, row)
+            seen = Identity(next)
+            number = Identity(i)
+        }>
+    }"""
+    x = np.round(8 * draw(trips, 2))
+    with cudaep.Session(model(text)) as session:
+        got = session.run({"x": x, "h": np.float32([0, 0])})
+        metrics = session.metrics()
+    expected = x.sum(0), x[-1], x.cumsum(0), np.arange(trips)
+    assert [array.tolist() for array in got.values()] == [array.tolist() for array in expected]
+    assert metrics.launches + metrics.replays <= 5

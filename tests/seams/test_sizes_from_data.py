@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -111,3 +113,23 @@ def test_suppression_over_several_rounds_of_boxes(centred, most, least):
     proto = model_for(body, inputs, most=[most], overlap=np.float32([0.4]), least=np.float32([0.1]))
     (expected,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)
     np.testing.assert_array_equal(cudaep.run(proto, inputs)["y"], expected, strict=True)
+
+
+def test_a_seam_that_the_guessed_shapes_do_not_reach_is_found_by_the_first_call():
+    text = "(float[N] x) => (y) { rows = Reshape(x, shape) y = NonZero(rows) }"
+    with cudaep.Session(model(text, shape=[-1, 3])) as session:
+        assert session.run({"x": np.float32([0, 1, 0, 2, 0, 0])})["y"].tolist() == [[0, 1], [1, 0]]
+        with pytest.raises(cudaep.InputError, match="cannot reshape"):
+            session.run({"x": draw(4)})
+
+
+def test_a_session_with_seams_can_sleep_be_pickled_and_be_profiled():
+    x = draw(3, 4)
+    with selecting() as session:
+        session.warm_up({"x": x})
+        assert "scan" in str(cudaep.profile(session, {"x": x}, runs=1))
+        session.sleep()
+        assert session.metrics().device_bytes == 0
+        with pickle.loads(pickle.dumps(session)) as copy:
+            for each in (session, copy):
+                np.testing.assert_array_equal(each.run({"x": x})["y"], x[x > 0] ** 2)

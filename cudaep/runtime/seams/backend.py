@@ -1,7 +1,8 @@
 """What a run across seams does on the device, and a rehearsal that does none of it."""
 
+import functools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from cudaep.runtime.seams.segments import Piece
 from cudaep.runtime.seams.store import Store, Tensor
 
 MAILED_BYTES = 16 << 10  # a larger host array is uploaded once, for all the segments that read it
+COUNTED_TRIPS = 4096
 GUESSED_SIZE = 16
 
 
@@ -76,6 +78,22 @@ class Backend:
             self._launcher.upload(tensor.address, tensor.host)
         return tensor.address
 
+    def numbers(self, most: float) -> Callable[[int], Tensor]:
+        """A loop's counter. Trips below `most` find theirs on the device, and so need no mail."""
+
+        @functools.lru_cache(1)
+        def table(start: int) -> Tensor:
+            return Tensor.of(np.arange(start, min(start + COUNTED_TRIPS, most), dtype=np.int64))
+
+        def number(trip: int) -> Tensor:
+            tensor = Tensor.of(np.array(trip, np.int64))
+            if trip < most:
+                tensor.owner = numbers = table(trip - trip % COUNTED_TRIPS)
+                tensor.address = self.address(numbers) + trip % COUNTED_TRIPS * tensor.nbytes
+            return tensor
+
+        return number
+
     def array(self, tensor: Tensor) -> Array:
         if tensor.host is None:
             array = self._launcher.copier.download(np.empty(tensor.shape, tensor.dtype), tensor.address)
@@ -110,7 +128,7 @@ class Rehearsal(Backend):
         ]
 
     def array(self, tensor: Tensor) -> Array:
-        guess = GUESSED_SIZE if tensor.dtype in dtypes.INTEGERS else 1
+        guess = GUESSED_SIZE if tensor.dtype in dtypes.INTEGERS else tensor.dtype != dtypes.BOOL
         return np.full(tensor.shape, guess, tensor.dtype) if tensor.host is None else tensor.host
 
     def join(self, whole: Tensor, parts: Sequence[Tensor], axis: int) -> None:

@@ -151,6 +151,7 @@ class SeamedCalls:
         except BaseException as error:
             self._launcher.ordering.wait()  # what was queued may use arrays that are about to go
             self._launcher.fault[0] = 0
+            self.store.take_all_back()
             if isinstance(error, InputError):
                 raise door.reader.blame(arguments.feeds, error) from None
             raise

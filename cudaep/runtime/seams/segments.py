@@ -13,6 +13,7 @@ from cudaep.graph.model import Node, Subgraph
 from cudaep.ir.structures import Items
 from cudaep.ir.values import Constant, Input, Value, in_order
 from cudaep.ops import reading
+from cudaep.ops.control import unrolled
 from cudaep.ops.registry import Handover
 from cudaep.plan.plan import Plan
 from cudaep.plan.sizes import Trace
@@ -49,14 +50,25 @@ class Segment:
 
 
 @dataclass(frozen=True, eq=False)
+class Loop:
+    """Slots that the body does not read are empty."""
+
+    body: Sequel  # its results are the body's outputs
+    unrolled: Sequel | None  # `stride` trips, with their rows stacked
+    stride: int  # 0 if the body may break
+    counter: str
+    carried: list[str]
+    sequences: list[str]  # those that it captures, which follow the node's inputs
+
+
+@dataclass(frozen=True, eq=False)
 class Work:
     """A node that the host runs."""
 
     node: Node
     inputs: tuple[Entry, ...]
     falls_back: bool
-    body: Sequel | None = None  # of a loop. Its results are the body's outputs
-    parameters: tuple[str, ...] = ()  # the body's inputs, and "" for those that it does not read
+    loop: Loop | None = None
     cache: dict[str, Any] = field(default_factory=dict)
 
 
@@ -168,16 +180,19 @@ class Cutter:
             return Work(node, inputs, handover.falls_back)
         body: Subgraph = node.attributes["body"]
         scope = f"{node.scope}\0loop"
-        parameters = [f"{scope} in\0{info.name}" for info in body.inputs]
+        counter, going, *carried = (f"{scope} in\0{info.name}" for info in body.inputs)
         results = [f"{scope} out {index}\0{info.name}" for index, info in enumerate(body.outputs)]
-        nodes = inlined(body, parameters, results, scope)
-        read_names = {name for inner in nodes for name in inner.reads}
-        parameters = [name if name in read_names else "" for name in parameters]
         # A trip's number may pick from a sequence, which would cost a plan for each if its length were fixed.
         listed = [name for name in body.captured.values() if isinstance(cut.values[name], Items)]
         again, entries = cut.for_later(set(body.captured.values()) - set(listed), hoist=True)
-        entries |= arriving([parameters[0], *parameters[2:], *listed])
-        if parameters[1]:
-            entries[parameters[1]] = Cells(BOOL, (), b"\1")
-        sequel = self.sequel([*again, *nodes], entries, results)
-        return Work(node, (*inputs, *map(cut.entry, listed)), False, sequel, (*parameters, *listed))
+        nodes = inlined(body, [counter, going, *carried], results, scope)
+        read = {name for inner in nodes for name in inner.reads}
+        parameters = [name if name in read else "" for name in (counter, *carried)]
+        entries |= arriving([*parameters, *listed]) | {going: Cells(BOOL, (), b"\1")}
+        one, several = self.sequel([*again, *nodes], entries, results), None
+        if handover.stride > 1:
+            stand_ins = [name or going for name in parameters[1:]]
+            nodes = unrolled(node, scope, handover.stride, parameters[0], stand_ins, results[1:])
+            several = self.sequel([*again, *nodes], entries, [going, *results[1:]])
+        loop = Loop(one, several, handover.stride, parameters[0], parameters[1:], listed)
+        return Work(node, (*inputs, *map(cut.entry, listed)), False, loop)

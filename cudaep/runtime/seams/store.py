@@ -18,13 +18,14 @@ IDLE_BYTES = 64 << 20  # without a limit, this much is kept idle for other shape
 class Block:
     """Returns to its store when it is collected. One stream does all the work, so the next user need not wait."""
 
-    __slots__ = ("_size", "_store", "address")
+    __slots__ = ("_call", "_size", "_store", "address")
 
     def __init__(self, store: "Store", address: int, size: int) -> None:
-        self._store, self.address, self._size = store, address, size
+        self._store, self._call, self.address, self._size = store, store.failures, address, size
 
     def __del__(self) -> None:
-        self._store.put(self.address, self._size)
+        if self._call == self._store.failures:
+            self._store.put(self.address, self._size)
 
 
 class Tensor:
@@ -45,10 +46,11 @@ class Tensor:
         tensor.host = tensor.owner = array
         return tensor
 
-    def with_fixed(self, fixed: tuple[int | None, ...] | None) -> "Tensor":
-        """The same tensor, of which only these sizes are taken never to vary."""
-        tensor = Tensor(self.shape, self.dtype, fixed if fixed and len(fixed) == len(self.shape) else None)
-        tensor.host, tensor.address, tensor.owner = self.host, self.address, self if self.owner is None else self.owner
+    def viewed(self, shape: tuple[int, ...], fixed: tuple[int | None, ...] | None) -> "Tensor":
+        """The same elements."""
+        tensor = Tensor(shape, self.dtype, fixed if fixed and len(fixed) == len(shape) else None)
+        tensor.host = None if self.host is None else self.host.reshape(shape)
+        tensor.address, tensor.owner = self.address, self if self.owner is None else self.owner
         return tensor
 
 
@@ -59,7 +61,7 @@ class Store(Pool):
         self._device, self._account, self._stream = device, account, stream
         self._leases: dict[int, Lease] = {}
         self._idle: defaultdict[int, list[int]] = defaultdict(list)  # addresses, by size
-        self._idle_bytes = self._used_bytes = self._most_bytes = 0
+        self._idle_bytes = self._used_bytes = self._most_bytes = self.failures = 0
         if tenant := landlord_for(device).tenant_of(account):
             tenant.scratch.append(self)
 
@@ -92,6 +94,14 @@ class Store(Pool):
             bisect.insort(self._idle[size], address)
             self._idle_bytes += size
             self._used_bytes -= size
+
+    def take_all_back(self) -> None:
+        """After a call has failed: its traceback may hold blocks for long, and drop them in any thread."""
+        self.failures += 1
+        self._idle.clear()
+        for address, lease in sorted(self._leases.items()):
+            self._idle[lease.nbytes].append(address)
+        self._idle_bytes, self._used_bytes = self.nbytes, 0
 
     def trim(self) -> bool:
         """Frees the idle blocks, and tells whether there were any."""

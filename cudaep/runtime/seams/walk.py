@@ -1,5 +1,6 @@
 """One call's way through the segments, and the nodes that the host runs between them."""
 
+import math
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ from cudaep.runtime.seams.entries import (
     read_entry,
     slots_of,
 )  # fmt: skip
-from cudaep.runtime.seams.segments import Arrivals, Cutter, Piece, Segment, Sequel, Work
+from cudaep.runtime.seams.segments import Arrivals, Cutter, Loop, Piece, Segment, Sequel, Work
 from cudaep.runtime.seams.store import Tensor
 
 # By slot: a `Tensor`, a list of them, None for an optional that holds nothing, or what onnx.reference has made.
@@ -41,6 +42,7 @@ class Walk:
     def __init__(self, cutter: Cutter, backend: Backend, metrics: Metrics, sizes: Sizes) -> None:
         self._cutter, self._backend, self._metrics, self._sizes = cutter, backend, metrics, sizes
         self.pieces: dict[Piece, None] = {}  # those that it has come through
+        self._stops = 0  # for the host, between segments
 
     def run(self, sequel: Sequel, state: State, arrivals: Arrivals, for_host: Container[int]) -> list[Any]:
         """The sequel's results. The host is about to read those whose index is in `for_host`."""
@@ -60,6 +62,7 @@ class Walk:
             if piece.sequel is None:
                 return [self._held(entry, state) for entry in piece.results]
             self._metrics.seams += bool(piece.reasons) and not backend.rehearses
+            self._stops += 1
             sequel = piece.sequel
             arrived: list[tuple[str, Entry]] = [
                 (slot, read_entry(slot, backend.array(state[slot]), sizes)) for slot in piece.reads
@@ -110,8 +113,8 @@ class Walk:
 
     def _perform(self, work: Work, state: State, wanted: Container[str]) -> list[tuple[str, Entry]]:
         inputs = [self._held(entry, state) for entry in work.inputs]
-        if work.body:
-            outputs = self._loop(work, work.body, inputs, state)
+        if work.loop:
+            outputs = self._loop(work, work.loop, inputs, state)
         elif work.falls_back:
             outputs = self._fall_back(work, inputs)
         else:
@@ -128,40 +131,52 @@ class Walk:
             raise InputError(f"{role} must be one number")
         return self._backend.array(tensor).item()
 
-    def _loop(self, work: Work, body: Sequel, inputs: list[Any], outer: State) -> list[Any]:
-        node, count = work.node, len(work.node.inputs[2:])
+    def _loop(self, work: Work, loop: Loop, inputs: list[Any], outer: State) -> list[Any]:
+        node, count, backend = work.node, len(loop.carried), self._backend
         (most, going), carried = [*inputs, None, None][:2], inputs[2 : 2 + count]
-        most = float("inf") if most is None else self._number(most, "a trip count")
-        going = going is None or self._number(going, "a condition")
-        if self._backend.rehearses:
+        most = math.inf if most is None else self._number(most, f"{node}: its trip count")
+        going = going is None or self._number(going, f"{node}: its condition")
+        if backend.rehearses:
             most, going = 1, True
-        counter, _, *names = work.parameters
-        listed = dict(zip(names[count:], inputs[2 + count :], strict=True))
-        constant = {slot: outer[slot] for slot in body.slots if slot in outer} | listed
+        constant = {slot: outer[slot] for slot in loop.body.slots if slot in outer}
+        # A loop that never breaks never waits, unless it mails something to the device.
+        queues = loop.stride > 0 and most > 2
+        for held in constant.values() if queues else ():
+            if isinstance(held, Tensor):
+                backend.address(held)
+        constant |= zip(loop.sequences, inputs[2 + count :], strict=True)
+        numbers = backend.numbers(most if queues else 0)
         usual = [held.fixed if isinstance(held, Tensor) else None for held in carried]
-        del inputs[:]
+        inputs.clear()
         rows: list[list[Any]] = []
-        while going and len(rows) < most:
+        trip, stops = 0, self._stops
+        while going and trip < most:
             state = dict(constant)
-            arrivals = []
-            if counter:
-                state[counter] = Tensor.of(np.array(len(rows), np.int64))
-                arrivals.append(self.arrival(counter, state[counter]))
-            for name, held, fixed in zip(names, carried, usual, strict=False):
+            arrivals: list[tuple[str, Entry]] = []
+            if loop.counter:
+                state[loop.counter] = numbers(trip)
+                arrivals.append((loop.counter, OnDevice(dtypes.INT64, (), loop.counter)))
+            for name, held, fixed in zip(loop.carried, carried, usual, strict=True):
                 if name:
                     state[name] = held
                     arrivals.append(self.arrival(name, held, fixed))
+            # The first trip shows whether the body has seams of its own, which unrolling would only multiply.
+            strides = trip and self._stops == stops and most > 2 * loop.stride and most - trip >= loop.stride
+            body = loop.unrolled if strides and loop.unrolled else loop.body
             condition, *results = self.run(body, state, tuple(arrivals), (0,))
-            carried = results[:count]
-            rows.append(results[count:])
-            going = self._number(condition, f"{node}: the condition that its body gives")
+            carried, row = results[:count], results[count:]
+            if not all(isinstance(held, Tensor) for held in row):
+                raise ModelError(f"{node}: only tensors can be gathered from its trips.")
+            rows.append([held.viewed((1, *held.shape), (1, *held.fixed)) for held in row] if body is loop.body else row)
+            trip += 1 if body is loop.body else loop.stride
+            going = loop.stride or self._number(condition, f"{node}: the condition that its body gives")
         for index, (held, fixed) in enumerate(zip(carried, usual, strict=True)):
             if isinstance(held, Tensor):
-                carried[index] = held.with_fixed(fixed)
+                carried[index] = held.viewed(held.shape, fixed)
         if not rows:
             return [*carried, *(self._no_rows(work, info) for info in node.attributes["body"].outputs[1 + count :])]
         try:
-            return [*carried, *(self._join(column, 0, stacks=True) for column in zip(*rows, strict=True))]
+            return [*carried, *(self._join(column, 0, stacks=False) for column in zip(*rows, strict=True))]
         except InputError as error:
             raise InputError(f"{node}: {error}.") from None
 
