@@ -34,11 +34,13 @@ def _vector(x: Value, width: int) -> int:
 
 
 def suits_moments(x: Value, group: int) -> bool:
-    """Whether the kernel can, and `x` comes from a convolution, whose layout it then has."""
     if x.empty or x.dtype == dtypes.FLOAT64 or not isinstance(x.shape[1], int):
         return False
-    if _width(x, group) > THREADS * _vector(x, _width(x, group)):
-        return False
+    return _width(x, group) <= THREADS * _vector(x, _width(x, group)) and follows_convolution(x)
+
+
+def follows_convolution(x: Value) -> bool:
+    """Then it most likely lies with its channels last. Only speed depends on the answer."""
     seen = [x]
     for value in seen:
         if isinstance(value, Conv) or len(seen) > NEAR:

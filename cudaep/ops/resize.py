@@ -18,6 +18,7 @@ from cudaep.ir.values import Value
 from cudaep.ops.elementwise import UNARY
 from cudaep.ops.interpolation import Tap, as_index, cubic, interpolate, linear, working_type
 from cudaep.ops.registry import operator
+from cudaep.ops.resize_planes import resize_planes, suits_planes
 from cudaep.plan.sizes import Dim, ceil_div, hint, hints, maximum, same
 
 MOST_POINTS = 8  # that one kernel reads for a result; beyond, axes are resized one after the other
@@ -104,6 +105,16 @@ def _cropped(axis: _Axis, start: Formula, end: Formula, at: Formula) -> Formula:
     return (along / (axis.new - 1) if axis.new > 1 else (end - start) * (axis.old - 1) / 2) + start * (axis.old - 1)
 
 
+def _paired(index: Formula, weight: Formula | float) -> Value:
+    rank = index.value.rank
+    return index.where(Formula.count(2, rank - 1, rank) < 1, weight).value
+
+
+def _apart(x: Value, count: int) -> list[Formula]:
+    """Along the last axis."""
+    return [Formula(views.squeeze(views.narrow(x, x.rank - 1, i, 1), [x.rank - 1])) for i in range(count)]
+
+
 @dataclass(frozen=True)
 class _Filter:
     weight: Callable[[Formula], Formula]
@@ -114,23 +125,18 @@ class _Filter:
     def widens(self, axis: _Axis) -> bool:
         return self.antialias and axis.up < axis.down
 
-    def _table(self, axis: _Axis, whole: Formula, fraction: Formula, reach: Dim) -> tuple[Formula, Formula]:
-        """Indices and weights, along an axis of taps. They come from one tensor, so that one kernel makes both."""
+    def table(self, axis: _Axis, whole: Formula, fraction: Formula, reach: Dim) -> Value:
+        """[..., taps, (index, weight)]. As one tensor, it takes one kernel."""
         last, exact = whole.value.rank - 2, fraction.value.dtype if axis.old <= 2**24 else dtypes.FLOAT64
         step = Formula.count(2 * reach, last, last + 2) + (1 - reach)
         distance, index = step.to(fraction.value.dtype) - fraction, whole + step
         weight = self.weight(distance * axis.up / axis.down if self.widens(axis) else distance)
         weight = weight.where(index.within(axis.old), 0) if self.exclude_outside else weight
-        both = index.clip(0, axis.old - 1).to(exact).where(Formula.count(2, last + 1, last + 2) < 1, weight.to(exact))
-        index, weight = (Formula(views.squeeze(views.narrow(both.value, last + 1, i, 1), [last + 1])) for i in range(2))
-        return index, weight
+        return _paired(index.clip(0, axis.old - 1).to(exact), weight.to(exact))
 
     def taps(self, axis: _Axis, whole: Formula, fraction: Formula) -> list[Tap]:
-        last, table = whole.value.rank - 2, self._table(axis, whole, fraction, self.radius)
-        indices, weights = (
-            [Formula(views.squeeze(views.narrow(part.value, last, i, 1), [last])) for i in range(2 * self.radius)]
-            for part in table
-        )
+        table = self.table(axis, whole, fraction, self.radius)
+        indices, weights = (_apart(part.value, 2 * self.radius) for part in _apart(table, 2))
         if self.exclude_outside:
             total = sum(weights[1:], weights[0])
             weights = [weight / total for weight in weights]
@@ -140,7 +146,7 @@ class _Filter:
     def shrink(self, x: Value, index: int, axis: _Axis, whole: Formula, fraction: Formula) -> Value:
         """One axis, as a reduction over a last axis of taps, since their number follows the scale."""
         dtype, last = fraction.value.dtype, x.rank
-        at, weight = self._table(axis, whole, fraction, ceil_div(self.radius * axis.down, axis.up))
+        at, weight = _apart(self.table(axis, whole, fraction, ceil_div(self.radius * axis.down, axis.up)), 2)
         fixed = {i: Formula.count(size, i, last + 1) for i, size in enumerate(x.shape)}
         total = interpolate(x, fixed, {index: [Tap(as_index(at, axis.old), weight.to(dtype))]}, dtype)
         return views.squeeze((total.sum([last]) / weight.to(dtype).sum([last])).value, [last])
@@ -219,7 +225,7 @@ def resize(
     sources: dict[int, tuple[Formula, Formula]] = {}
     inside: list[Formula] = []
     for place, (index, axis) in enumerate(zip(chosen, found, strict=True)):
-        at = Formula.count(axis.new, index, x.rank + (0 if mode == "nearest" else 2))  # see _Filter._table
+        at = Formula.count(axis.new, index, x.rank + 2)  # the last two are for a table of taps
         if roi:
             start, end = (Formula(views.narrow(roi, 0, place + i * len(chosen), 1)).to(dtype) for i in range(2))
             source = _cropped(axis, start, end, at)
@@ -233,18 +239,26 @@ def resize(
             sources[index] = _source(axis, "align_corners" if "crop" in transform else transform, at, dtype)
         changed[index] = axis
 
+    planar = sorted(changed) == [x.rank - 2, x.rank - 1] and suits_planes(x, *shape[-2:])
     if mode == "nearest":
-        taps = {}
+        places = {}
         for index, (whole, fraction) in sources.items():
             axis = changed[index]
             rule = nearest_mode if opset >= 11 else "ceil" if axis.up < axis.down else "floor"
             nearest = whole if rule == "floor" else whole + _ROUNDS_UP[rule](fraction).to(dtypes.INT64)
-            taps[index] = [Tap(nearest.clip(0, axis.old - 1))]
-        result = _gather(x, taps, x.dtype)
+            places[index] = nearest.clip(0, axis.old - 1)
+        if planar:
+            result = resize_planes(x, *(_paired(places[index].to(dtype), 1) for index in sorted(places)))
+        else:
+            taps = {i: [Tap(Formula(views.squeeze(at.value, [x.rank, x.rank + 1])))] for i, at in places.items()}
+            result = _gather(x, taps, x.dtype)
     else:
         weight = linear if mode == "linear" else functools.partial(cubic, a=cubic_coeff_a)
         how = _Filter(weight, 1 if mode == "linear" else 2, bool(antialias), bool(exclude_outside))
-        result = _filtered(x, changed, sources, how) if changed else x
+        if planar and not (exclude_outside or any(map(how.widens, changed.values()))):
+            result = resize_planes(x, *(how.table(changed[i], *sources[i], how.radius) for i in sorted(changed)))
+        else:
+            result = _filtered(x, changed, sources, how) if changed else x
     for condition in inside:
         result = Formula(result).where(condition, known(np.float64(extrapolation_value), x.dtype)).value
     return result

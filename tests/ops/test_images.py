@@ -26,6 +26,12 @@ def test_one_plan_resizes_images_of_any_size(attributes, scales):
     assert metrics["plans"] <= 2  # the first is for large images, whose rows it reads in vectors
 
 
+@pytest.mark.parametrize("mode", ["nearest", "cubic"])
+def test_resizing_with_channels_last(mode):
+    body = f'c = Conv<group=3>(x, w) y = Resize<mode="{mode}">(c, , , n)'
+    agree(body, IMAGES[1], w=np.ones((3, 1, 1, 1), "f"), n=[1, 3, 4, 32])
+
+
 def test_a_scale_means_the_number_that_was_typed():
     """In float32, 0.7 is a little less and 0.6 a little more."""
     body = 'y = Resize<nearest_mode="floor", coordinate_transformation_mode="asymmetric">(x, , s)'
