@@ -86,7 +86,10 @@ class Landing:
     def complete(
         self, transfer: Transfer, boxes: list[Box], staging: Staging | None, report: Callable[[int], None]
     ) -> None:
-        """Lay out and pack what has landed or soon will, and submit the rest. `staging` has two areas."""
+        """Lay out and pack what has landed or soon will, and submit the rest. `staging` has two areas.
+
+        The device has finished once both are closed.
+        """
         last = bisect.bisect_left(self._tensors, transfer.begun_bytes + _LEAD_BYTES, key=lambda each: each.through)
         del self._tensors[last + 1 :]
         transfer.keep(self._tensors[-1].through)

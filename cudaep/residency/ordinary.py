@@ -37,4 +37,7 @@ def load_ordinarily(device: Device, batches: Iterable[Batch], report: Callable[[
                     stream.upload(batch.address + start, image.ctypes.data + start, nbytes)
                 finally:
                     stream.wait()
-            run_calls(device, stream, batch.packs)
+            try:
+                run_calls(device, stream, batch.packs)
+            finally:
+                stream.wait()

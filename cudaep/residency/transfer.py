@@ -41,10 +41,9 @@ def scatter_call(box: Box, source: int) -> Call:
 
 
 def run_calls(device: Device, stream: Stream, calls: Iterable[Call]) -> None:
-    """From this thread, and to their end."""
+    """Queues them from this thread."""
     programs: dict[Launch, Program] = {}
     with ExitStack() as cleanup:
-        cleanup.callback(stream.wait)
         for step, values in calls:
             if step not in programs:
                 programs[step] = cleanup.enter_context(closing(device.program([step], operator.index)))  # type: ignore[arg-type]
