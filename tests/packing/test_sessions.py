@@ -136,3 +136,31 @@ def test_auto_packs_a_decoder(monkeypatch):
             tokens.append(list(generator.generate(decoders.prompt_of(11), max_new_tokens=4)))
             assert (generator.metrics().compression_ratio > 1) == (compression == "auto")
     assert tokens[0] == tokens[1]
+
+
+@pytest.mark.parametrize("kind", ["normal", "sparse rows"])
+def test_sessions_of_one_file_share_packed_weights_and_sleep(kind, misleading_samples, tmp_path):
+    path, feeds = tmp_path / "model.onnx", calls(tokens=(3,))
+    path.write_bytes(layer(kind=kind).SerializeToString())
+    raw, _ = answers(path, feeds, weight_compression="off")
+    with (
+        cudaep.Session(path, weight_compression="always") as first,
+        cudaep.Session(path, weight_compression="always", host_memory_limit=0) as second,
+    ):
+        for session in first, second, first:
+            assert [array.tobytes() for array in session.run(feeds[0]).values()] == raw
+            assert session.metrics().packed_bytes == session.metrics().resident_bytes
+            first.sleep()
+            second.sleep()
+
+
+def test_a_weight_that_only_a_later_plan_reads_may_overflow_too(misleading_samples):
+    graph = model(
+        """(bool which, bfloat16[N, 128] x) => (y) { y = If(which) <
+            then_branch = a () => (p) { p = MatMul(x, friendly) },
+            else_branch = b () => (q) { q = MatMul(x, hostile) }> }""",
+        friendly=matrix(128, 64),
+        hostile=matrix(128, 64, kind="sparse rows"),
+    )
+    feeds = [{"which": np.array(which), **calls()[1]} for which in (True, False, True, False)]
+    assert assert_same_bits(graph, feeds).packed_bytes > 2 * 1.5 * 128 * 64
