@@ -30,11 +30,14 @@ _graph_ids = itertools.count(1)
 
 @cache
 def optimized(path: Path, model_type: str) -> bytes:
-    from onnxruntime.transformers.optimizer import optimize_model  # slow to import
+    from onnxruntime.transformers.optimizer import FusionOptions, optimize_model  # slow to import
 
+    fusions = FusionOptions(model_type)
+    fusions.enable_shape_inference &= model_type != "unet"  # it fails on that one
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "model.onnx")
-        optimize_model(str(path), model_type, opt_level=0, use_gpu=True).save_model_to_file(str(saved))
+        model = optimize_model(str(path), model_type, optimization_options=fusions, opt_level=0, use_gpu=True)
+        model.save_model_to_file(str(saved))
         return saved.read_bytes()
 
 

@@ -3,24 +3,16 @@
 // A block has 8 tokens and 16 features of each of w's PARTS matrices, and its warps split the depth. Weights go
 // straight to registers, AHEAD steps before their use, and the first of them while the previous kernel still runs.
 
-constexpr int THREADS = 32 * WARPS;
+constexpr int THREADS = 32 * WARPS, STEPS = (ALL_STEPS + WARPS - 1) / WARPS;
+constexpr bool RAGGED = DEPTH != STEPS * WARPS * STEP_DEPTH;
 
-// In a step, a lane takes TURNS chunks of 16 bytes from each of its rows. Four lanes share a row.
-constexpr int TURNS = QUANTIZED ? 1 : TILE_CHUNKS;
-constexpr int CHUNK = 4 * PER_WORD, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK;
-constexpr int STEPS = (CHUNKS + 4 * TURNS * WARPS - 1) / (4 * TURNS * WARPS);
-constexpr bool RAGGED = DEPTH != STEPS * 4 * TURNS * WARPS * CHUNK;
-constexpr int SCALINGS = QUANTIZED && CHUNK > BLOCK ? CHUNK / BLOCK : 1;
+// The token's operand for words j and j + 1 of a piece of weights.
+__device__ __forceinline__ Right right_of(const Piece& x, int j) {
+    if (!PAIRS_APART) return Right(x.v + j);
+    const u32 low = x.v[j / 2], high = x.v[(j + PIECE_WORDS) / 2], words[2] = {halves(low, high, 0), halves(low, high, 1)};
+    return Right(words);
+}
 
-// Of one part. A kernel uses the members for its kind of weight, and the others take no registers.
-struct Step {
-    TileWords words;
-    Scaling scalings[2][SCALINGS];
-    LaneCodes codes;
-    TileHeader header;
-};
-
-// With PACKED, `codes`, `scales` and `zeros` are the tiles, their headers and the pool of escapes.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();
@@ -31,34 +23,8 @@ few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* 
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, feature = blockIdx.x / token_tiles * 16;
     const u32 first_chunk = warp * STEPS * TURNS * 4 + lane % 4;
 
-    const auto fetch = [&](int step, int part) {
-        Step fetched = {};
-        const u32 chunk = first_chunk + 4 * TURNS * step;
-        if (RAGGED && chunk >= CHUNKS) return fetched;
-        if constexpr (PACKED) {
-            const i64 tile = i64((part * FEATURES + feature) / TILE_ROWS) * (DEPTH / TILE_COLUMNS) + warp * STEPS + step;
-#pragma unroll
-            for (int i = 0; i < 3; ++i) fetched.codes.runs[i] = load_once(codes + tile * TILE_BYTES + 512 * i + 16 * lane);
-            fetched.header = bit_cast<TileHeader>(load_early<2>((const u32*)scales + 2 * tile));
-            return fetched;
-        }
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-            const int own = feature + r * 8 + lane / 4;
-            const i64 row = part * FEATURES + (FEATURES % 16 ? min(own, FEATURES - 1) : own);
-#pragma unroll
-            for (int turn = 0; turn < TURNS; ++turn)
-                if (CHUNKS % (4 * TURNS) == 0 || chunk + 4 * turn < CHUNKS)
-                    fetched.words.chunks[r][turn] =
-                        load_once(codes + row * CODE_ROW + first_chunk * 16 + (step * TURNS + turn) * 64);
-#pragma unroll
-            for (int i = 0; i < (QUANTIZED ? SCALINGS : 0); ++i) {
-                const u32 block = CHUNK >= BLOCK ? chunk * SCALINGS + i : chunk / (BLOCK / CHUNK + (BLOCK < CHUNK));
-                fetched.scalings[r][i] = Scaling(scales + row * SCALE_ROW, block, zeros + row * ZERO_ROW, block);
-            }
-        }
-        return fetched;
-    };
+    const Planes w = {codes, scales, zeros};
+    const auto fetch = [&](int step, int part) { return Step::fetch(w, part, feature, warp * STEPS, step, RAGGED); };
     constexpr int RING = AHEAD < STEPS ? AHEAD : STEPS;
     Step ring[RING][PARTS];
 #pragma unroll
@@ -90,34 +56,25 @@ few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* 
             Step now[PARTS];
 #pragma unroll
             for (int part = 0; part < PARTS; ++part) {
-                now[part] = ring[i][part];
-                if (PACKED)
-                    now[part].words = bit_cast<TileWords>(decode_lane<T>(now[part].codes, now[part].header, (const u32*)zeros));
+                now[part] = ring[i][part].unpacked(w);
                 if (step + RING < STEPS) ring[i][part] = fetch(step + RING, part);
             }
 
-            // Raw weights meet x a chunk at a time, and codes a word at a time.
-            constexpr int WORDS = QUANTIZED ? X_WORDS : 4, PIECE = WORDS * 4 / sizeof(T);
 #pragma unroll
-            for (int piece = 0; piece < (QUANTIZED ? 4 : TURNS); ++piece) {
-                const u32 depth = (first_chunk + 4 * TURNS * step) * CHUNK + piece * (QUANTIZED ? PIECE : 4 * CHUNK);
-                Pack<u32, WORDS> words = {}, rows[2 * PARTS];
-                if (has_token && (!RAGGED || depth < DEPTH)) words = load<WORDS>((const u32*)(token + depth));
+            for (int piece = 0; piece < PIECES; ++piece) {
+                const u32 depth = (first_chunk + 4 * TURNS * step) * CHUNK + piece * (QUANTIZED ? PER_WORD : 4 * CHUNK);
+                Piece words = {}, rows[PARTS][2];
+                if (has_token && (!RAGGED || depth < DEPTH)) words = load<PIECE_WORDS>((const u32*)(token + depth));
 #pragma unroll
-                for (int r = 0; r < 2 * PARTS; ++r) {
-                    const auto& chunks = now[r / 2].words.chunks[r % 2];
-                    if constexpr (QUANTIZED) {
-                        const auto plain = now[r / 2].scalings[r % 2][piece * SCALINGS / 4](chunks[0].v[piece]);
-                        memcpy(rows + r, plain.v, sizeof(*rows));
-                    } else {
-                        memcpy(rows + r, chunks[piece].v, sizeof(*rows));
+                for (int r = 0; r < 2 * PARTS; ++r) rows[r / 2][r % 2] = now[r / 2].piece(r % 2, piece);
+#pragma unroll
+                for (int j = 0; j < PIECE_WORDS; j += 2)
+#pragma unroll
+                    for (int part = 0; part < PARTS; ++part) {
+                        const Piece &upper = rows[part][0], &lower = rows[part][1];
+                        const u32 left[4] = {upper.v[j], lower.v[j], upper.v[j + 1], lower.v[j + 1]};
+                        sums[part].add(Left(left), right_of(words, j));
                     }
-                }
-#pragma unroll
-                for (int j = 0; j < WORDS; j += 2)
-#pragma unroll
-                    for (int part = 0; part < PARTS; ++part)
-                        sums[part].add(left_of(rows[2 * part], rows[2 * part + 1], j), right_of(words, j));
             }
         }
 #pragma unroll

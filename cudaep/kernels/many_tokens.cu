@@ -1,297 +1,164 @@
-// sums[tokens, FEATURES] = x[tokens, DEPTH] * w[FEATURES, DEPTH]^T in tiles, where cuBLASLt has no such product or
-// is slow at it: with quantized or packed weights, and in float32. Raw ones that could be packed run here for equal bits.
+// sums[tokens, FEATURES] = x[tokens, DEPTH] * w[FEATURES, DEPTH]^T for tens of tokens, where cuBLASLt cannot read the
+// weights: quantized and packed ones. Raw ones that could be packed run here too, so that both give the same bits.
 //
-// A block takes every gridDim-th tile of the result, and streams its tiles' operands through a ring in shared
-// memory without a pause between them. A tile has the same features of each of w's PARTS matrices.
-//
-// With SPLITS, as many blocks share a tile's depth. Their sums are given as those of SPLITS * tokens tokens.
+// A block has TOKENS tokens, and each of its warps FEATURE_TILES times 16 features of each of w's PARTS matrices.
+// Weights go straight to registers, and tokens through a ring in shared memory, both AHEAD steps before their use.
+// With SPLITS, as many blocks share the depth. Their sums are given as those of SPLITS * tokens tokens.
 
-constexpr int THREADS = 32 * FEATURE_WARPS * TOKEN_WARPS * DEPTH_WARPS;
-constexpr int TILE_FEATURES = 16 * FEATURE_TILES * FEATURE_WARPS, TILE_TOKENS = 8 * TOKEN_TILES * TOKEN_WARPS;
-constexpr int ROWS = PARTS * TILE_FEATURES, ROW_TILES = PARTS * FEATURE_TILES;
+#include "wgmma.cuh"
 
-// A step of narrow floats is a tile as packed.cuh has it. Any other is 32 bytes of each row of w: one ldmatrix, which
-// gives a lane a word of each half.
-constexpr bool NARROW = !QUANTIZED && sizeof(T) == 2;
-constexpr int STEP = NARROW ? TILE_COLUMNS : 8 * PER_WORD;
-constexpr int STAGE_DEPTH = STEP * STEPS * DEPTH_WARPS, TILE_STAGES = (DEPTH + STAGE_DEPTH - 1) / STAGE_DEPTH;
-constexpr int SHARE = (TILE_STAGES + SPLITS - 1) / SPLITS;
-static_assert((SPLITS - 1) * SHARE < TILE_STAGES, "each split has work");
+constexpr bool WARPGROUPS = __CUDA_ARCH__ == 900 && sizeof(T) == 2;
+constexpr int THREADS = 32 * WARPS, ROW_TILES = PARTS * FEATURE_TILES, TOKEN_TILES = TOKENS / 8;
+constexpr int SHARE = (ALL_STEPS + SPLITS - 1) / SPLITS;
+constexpr int LANE_WORDS = PIECES * PIECE_WORDS, PRODUCTS = LANE_WORDS / 2;  // of a row in a step
+static_assert(AHEAD % 2 == 0, "the operands of products that still run need registers of their own");
 
-// Rows of LENGTH bytes, with ITEM_BITS for every SPAN of the depth. To spread a warp's reads over the banks, rows are
-// padded, or, with a TWIST, their 16-byte chunks change places within each 128: copies are faster into whole lines.
-template <int LENGTH, int ITEM_BITS, int SPAN, int TWIST = 0>
-struct Plane {
-    static constexpr int STAGE_BYTES = (STAGE_DEPTH * ITEM_BITS + 128 * SPAN - 1) / (128 * SPAN) * 16;
-    static constexpr int PITCH = ITEM_BITS ? STAGE_BYTES + (TWIST ? 0 : 16) : 0;
-    static_assert(!TWIST || PITCH % 128 == 0, "a twisted row is whole lines");
+// Besides those on their way, the ring has the tokens of this step and of the last, whose products may still run.
+constexpr int SLOTS = AHEAD + 1 + WARPGROUPS;
+using Slot = T[TOKENS][STEP_DEPTH];
+static_assert(SLOTS * sizeof(Slot) <= SHARED_BYTES, "product_tiles.py counts shared memory differently");
 
-    __device__ static int place(int row, int byte) { return row * PITCH + (byte ^ u32(row) * TWIST % 8 * 16); }
+using Lefts = u32[ROW_TILES * PRODUCTS][4];
+using Sums = f32[ROW_TILES][TOKEN_TILES][4];
 
-    // The item, in the stage's copy of a row, for a depth within the stage. A copy may hold those of other stages too.
-    __device__ static u32 item(int stage, int depth) {
-        constexpr u32 HELD = ITEM_BITS ? STAGE_BYTES * 8 / (ITEM_BITS + !ITEM_BITS) * SPAN : STAGE_DEPTH;
-        return (HELD == STAGE_DEPTH ? u32(depth) : u32(stage * STAGE_DEPTH + depth) % HELD) / SPAN;
-    }
-
-    // `row_of` numbers the rows of `source`, with -1 for one that nobody will use. Beyond the depth there are zeros.
-    template <int COUNT, class Row>
-    __device__ __forceinline__ static void fetch(u8* target, const void* source, i64 stride, int stage, Row row_of) {
-        constexpr int CHUNKS = STAGE_BYTES / 16, ALL = COUNT * CHUNKS;
-        if constexpr (ALL > 0) {
-            const int start = stage * STAGE_DEPTH / SPAN * ITEM_BITS / 128 * 16;
+// A lane reads neighbouring words of a row, and tensor cores give it every fourth. So the tokens' words change places
+// on their way to shared memory: a lane's n-th word meets its own word of chunk n.
+__device__ __forceinline__ void fetch_tokens(Slot& slot, const T* x, i64 x_stride, int tokens, int step) {
+    constexpr int RUN = QUANTIZED ? LANE_WORDS : 4, PER = 4 / sizeof(T);
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
 #pragma unroll
-            for (int base = 0; base < ALL; base += THREADS) {
-                const u32 index = base + threadIdx.x;
-                const int at = THREADS % CHUNKS ? index % CHUNKS * 16 : threadIdx.x % CHUNKS * 16;
-                const int which = THREADS % CHUNKS ? index / CHUNKS : base / CHUNKS + threadIdx.x / CHUNKS;
-                if (base + THREADS > ALL && index >= ALL) return;
-                const i64 row = row_of(which);
-                if (row >= 0)
-                    copy_async(target + place(which, at), (const u8*)source + row * stride + start + at,
-                               LENGTH % STAGE_BYTES == 0 || start + at < LENGTH);
-            }
+    for (int line = 0; line < LANE_WORDS / 8; ++line) {
+        const u32 n = 8 * line + lane / 4, depth = step * STEP_DEPTH + ((n / RUN * 4 + lane % 4) * RUN + n % RUN) * PER;
+        const T* source = x + warp * x_stride + depth;
+#pragma unroll
+        for (int first = 0; first < TOKENS; first += WARPS, source += WARPS * x_stride)
+            if (first < tokens - int(warp))
+                copy_word_async(place_in(slot + first / 8 * 8, first % 8 + warp, (32 * line + lane) * PER), source,
+                                DEPTH % STEP_DEPTH == 0 || depth < DEPTH);
+    }
+}
+
+// The left operands of one row tile's products, with each word's elements as they lie in the row.
+__device__ __forceinline__ void expand(u32 (*lefts)[4], const Step& step) {
+#pragma unroll
+    for (int i = 0; i < 2 * PIECES; ++i) {
+        const Piece piece = step.piece(i % 2, i / 2);
+#pragma unroll
+        for (int j = 0; j < PIECE_WORDS; ++j) {
+            const int n = i / 2 * PIECE_WORDS + j, pair = 2 * j % PIECE_WORDS;
+            lefts[n / 2][n % 2 * 2 + i % 2] =
+                PAIRS_APART ? halves(piece.v[pair], piece.v[pair + 1], 2 * j >= PIECE_WORDS) : piece.v[j];
         }
     }
-};
+}
 
-// With PACKED, a row of the codes is a row of tiles, and one of the scales has their headers. The zeros are the pool.
-constexpr int GROUP = PACKED ? TILE_ROWS : 1, COPIED_ROWS = ROWS / GROUP;
-constexpr int CODE_STRIDE = PACKED ? DEPTH / TILE_COLUMNS * TILE_BYTES : CODE_ROW;
-constexpr int SCALE_STRIDE = PACKED ? DEPTH / TILE_COLUMNS * sizeof(TileHeader) : SCALE_ROW;
-constexpr int CODE_TWIST = PACKED || STAGE_DEPTH * BITS % 1024 ? 0 : NARROW ? 4 : 1;
-using Codes = Plane<CODE_STRIDE, PACKED ? 8 * TILE_BYTES / TILE_COLUMNS : BITS, 1, CODE_TWIST>;
-using Scales = Plane<SCALE_STRIDE, PACKED ? 8 * sizeof(TileHeader) : SCALE_BITS, PACKED ? TILE_COLUMNS : BLOCK>;
-using Zeros = Plane<ZERO_ROW, ZERO_BITS, BLOCK>;
-using Tokens = Plane<DEPTH * sizeof(T), 8 * sizeof(T), 1, (X_WORDS < 4 && !NARROW ? X_WORDS : 4)>;
-
-constexpr int TOKENS_AT = (COPIED_ROWS * Codes::PITCH + 127) / 128 * 128, SCALES_AT = TOKENS_AT + TILE_TOKENS * Tokens::PITCH;
-constexpr int ZEROS_AT = SCALES_AT + COPIED_ROWS * Scales::PITCH;
-constexpr int SLOT_BYTES = (ZEROS_AT + ROWS * Zeros::PITCH + 127) / 128 * 128;
-constexpr int PARTIAL_PITCH = ROWS + 4, PARTIALS_AT = STAGES * SLOT_BYTES;
-static_assert(PARTIALS_AT + (DEPTH_WARPS > 1) * DEPTH_WARPS * TILE_TOKENS * PARTIAL_PITCH * 4 <= SHARED_BYTES,
-              "product.py counts shared memory differently");
-
-// A place in a block's sequence of stages. Tiles of the same features are neighbours, to share them in the L2 cache.
-struct Cursor {
-    u32 tile, token_tiles;
-    int stage = split() * SHARE, slot = 0;
-
-    __device__ int split() const { return tile % SPLITS; }
-    __device__ int end() const { return min((split() + 1) * SHARE, TILE_STAGES); }
-    __device__ int feature() const { return tile / SPLITS / token_tiles * TILE_FEATURES; }
-    __device__ i64 token() const { return i64(tile / SPLITS % token_tiles) * TILE_TOKENS; }
-    __device__ bool more() const { return tile < (FEATURES + TILE_FEATURES - 1) / TILE_FEATURES * SPLITS * token_tiles; }
-    __device__ u8* bytes() const { return dynamic_shared() + slot * SLOT_BYTES; }
-    __device__ void advance() {
-        slot = slot + 1 == STAGES ? 0 : slot + 1;
-        if (++stage == end()) tile += gridDim.x, stage = split() * SHARE;
-    }
-};
-
-// Adds one step. `x` is the first of the warp's tokens, of which `tokens` are real.
-__device__ __forceinline__ void multiply(Sum (&sums)[ROW_TILES][TOKEN_TILES], const u8* slot, const u8* x, int first_row,
-                                         int tokens, int stage, int depth, const u32* pool) {
-    const int lane = threadIdx.x % 32, x_byte = depth * sizeof(T);
-    const auto row_of = [&](int m) { return m / FEATURE_TILES * TILE_FEATURES + first_row + m % FEATURE_TILES * 16; };
-    const auto idle = [&](int n) {  // more such tests would stall the loads
-        return TOKEN_TILES > 4 && n == TOKEN_TILES / 2 && 8 * n >= tokens;
-    };
-    if constexpr (NARROW) {
-        TileWords w[ROW_TILES];
+template <bool GROUPED = WARPGROUPS>
+__device__ __forceinline__ void multiply(Sums& sums, Lefts& lefts, Slot& slot, int tokens) {
+    if constexpr (GROUPED) {
+        const Descriptor x(slot);
+        open_products(lefts);
 #pragma unroll
-        for (int m = 0; m < ROW_TILES; ++m) {
-            const u8* row = slot + row_of(m) / GROUP * Codes::PITCH;
-            if constexpr (PACKED) {
-                LaneCodes codes;
-#pragma unroll
-                for (int i = 0; i < 3; ++i)
-                    codes.runs[i] = load<4>((const u32*)(row + depth / TILE_COLUMNS * TILE_BYTES + 512 * i + 16 * lane));
-                const auto* headers = (const TileHeader*)(slot + SCALES_AT + row_of(m) / GROUP * Scales::PITCH);
-                w[m] = bit_cast<TileWords>(decode_lane<T>(codes, headers[Scales::item(stage, depth)], pool));
-            } else {
-#pragma unroll
-                for (int i = 0; i < 4; ++i)
-                    w[m].chunks[i / 2][i % 2] =
-                        load<4>((const u32*)(row + Codes::place(i / 2 * 8 + lane / 4, x_byte + i % 2 * 64 + lane % 4 * 16)));
-            }
+        for (int i = 0; i < PRODUCTS * ROW_TILES; ++i) {
+            const int m = i % ROW_TILES, product = i / ROW_TILES;
+            start_product<T, true>(sums[m], lefts[m * PRODUCTS + product], x.at(0, 16 * product));
         }
-#pragma unroll
-        for (int n = 0; n < TOKEN_TILES; ++n) {
-            if (idle(n)) break;
-#pragma unroll
-            for (int i = 0; i < 2; ++i) {
-                const auto words = load<4>((const u32*)(x + Tokens::place(8 * n + lane / 4, x_byte + i * 64 + lane % 4 * 16)));
-#pragma unroll
-                for (int j = 0; j < 4; j += 2)
-#pragma unroll
-                    for (int m = 0; m < ROW_TILES; ++m)
-                        sums[m][n].add(left_of(w[m].chunks[0][i], w[m].chunks[1][i], j), right_of(words, j));
-            }
-        }
-        return;
-    }
-
-    u32 w[ROW_TILES][4];
-#pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m)
-        load_matrices(w[m], slot + row_of(m) * Codes::PITCH + Codes::place(lane % 16, depth * BITS / 8 + lane / 16 * 16));
-
-    if constexpr (!QUANTIZED) {
-        Right right[TOKEN_TILES];
+        commit_products();
+        wait_for_earlier_products();
+    } else {
+        const int lane = threadIdx.x % 32;
 #pragma unroll
         for (int n = 0; n < TOKEN_TILES; n += 2) {
-            u32 words[4];
-            load_matrices(words, x + Tokens::place(8 * n + lane / 16 * 8 + lane % 8, x_byte + lane / 8 % 2 * 16));
-            right[n] = Right(words), right[n + 1] = Right(words + 2);
-        }
+            if (n % 4 == 0 && 8 * n >= tokens) break;
+            Sum pair[2 * ROW_TILES];
 #pragma unroll
-        for (int m = 0; m < ROW_TILES; ++m) {
-            const Left left(w[m]);
+            for (int i = 0; i < 2 * ROW_TILES; ++i) pair[i] = Sum(sums[i / 2][n + i % 2]);
 #pragma unroll
-            for (int n = 0; n < TOKEN_TILES; ++n) sums[m][n].add(left, right[n]);
-        }
-    } else {
+            for (int product = 0; product < PRODUCTS; ++product) {
+                u32 words[4];
+                const u32 column = (2 * product + lane / 8 % 2) * (16 / sizeof(T));
+                load_matrices(words, place_in(slot + 8 * n, lane / 16 * 8 + lane % 8, column));
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const int word = 4 * half + lane % 4, at = depth + word * PER_WORD;
-            Pack<u32, X_WORDS> rows[ROW_TILES][2];
-#pragma unroll
-            for (int i = 0; i < 2 * ROW_TILES; ++i) {
-                const int row = row_of(i / 2) + i % 2 * 8 + lane / 4;
-                const Scaling scaling(slot + SCALES_AT + row * Scales::PITCH, Scales::item(stage, at),
-                                      slot + ZEROS_AT + row * Zeros::PITCH, Zeros::item(stage, at));
-                rows[i / 2][i % 2] = scaling(w[i / 2][2 * half + i % 2]);
+                for (int i = 0; i < 2 * ROW_TILES; ++i)
+                    pair[i].add(Left(lefts[i / 2 * PRODUCTS + product]), Right(words + i % 2 * 2));
             }
 #pragma unroll
-            for (int n = 0; n < TOKEN_TILES; ++n) {
-                if (idle(n)) break;
-                const u8* token = x + Tokens::place(8 * n + lane / 4, x_byte + word * 4 * X_WORDS);
-                const auto words = load<X_WORDS>((const u32*)token);
+            for (int i = 0; i < 2 * ROW_TILES; ++i) pair[i].read(sums[i / 2][n + i % 2]);
+        }
+    }
+}
+
+// Element i of a lane's sums is feature lane / 4 + 8 * (i / 2) and token 2 * (lane % 4) + i % 2. The operands of
+// BATCH results are asked for together, since a store keeps the compiler from reading ahead.
+__device__ __forceinline__ void finish(const Epilogue& epilogue, const Sums& sums, i64 first_token, int tokens, int first) {
+    constexpr int BATCH = 16;
+    const int lane = threadIdx.x % 32;
 #pragma unroll
-                for (int j = 0; j < X_WORDS; j += 2)
+    for (int start = 0; start < FEATURE_TILES * TOKEN_TILES * 4; start += BATCH) {
+        Epilogue::Operands operands[BATCH];
 #pragma unroll
-                    for (int m = 0; m < ROW_TILES; ++m) sums[m][n].add(left_of(rows[m][0], rows[m][1], j), right_of(words, j));
-            }
+        for (int turn = 0; turn < 2 * BATCH; ++turn) {
+            const int result = start + turn % BATCH, i = result % 4, n = result / 4 % TOKEN_TILES, m = result / 4 / TOKEN_TILES;
+            const int token = 8 * n + lane % 4 * 2 + i % 2, feature = first + 16 * m + i / 2 * 8 + lane / 4;
+            if (token >= tokens || (FEATURES % (16 * FEATURE_TILES * WARPS) && feature >= FEATURES)) continue;
+            f32 own[PARTS];
+#pragma unroll
+            for (int part = 0; part < PARTS; ++part) own[part] = sums[m * PARTS + part][n][i];
+            if (turn < BATCH) operands[turn] = epilogue.fetch(first_token + token, feature);
+            else epilogue.finish(operands[turn - BATCH], own, first_token + token, feature);
         }
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-many_tokens(i64 tokens, const T* x, i64 x_stride, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
+many_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();
-    const Epilogue epilogue = EPILOGUE;
-    const auto fetch_weights = [&](const Cursor& at) {
-        const auto row_of = [feature = at.feature()](int row) -> i64 {
-            u32 own = feature + row * GROUP % TILE_FEATURES;
-            if (PACKED && FEATURES % TILE_FEATURES) own = min(own, u32(FEATURES - 1));  // a stale header could lead anywhere
-            const u32 in_matrix = row * GROUP / TILE_FEATURES * FEATURES + own;
-            return FEATURES % TILE_FEATURES == 0 || own < FEATURES ? in_matrix / GROUP : -1ll;
-        };
-        Codes::fetch<COPIED_ROWS>(at.bytes(), codes, CODE_STRIDE, at.stage, row_of);
-        Scales::fetch<COPIED_ROWS>(at.bytes() + SCALES_AT, scales, SCALE_STRIDE, at.stage, row_of);
-        Zeros::fetch<ROWS>(at.bytes() + ZEROS_AT, zeros, ZERO_ROW, at.stage, row_of);
-    };
-    const auto fetch_tokens = [&](const Cursor& at) {
-        const int real = min(tokens - at.token(), i64(TILE_TOKENS));
-        Tokens::fetch<TILE_TOKENS>(at.bytes() + TOKENS_AT, x + at.token() * x_stride, x_stride * sizeof(T), at.stage,
-                                   [&](int row) { return row < real ? row : -1; });
-    };
+    // Blocks of the same weights are neighbours, so that all but the first find them in the L2 cache.
+    const u32 token_tiles = MOST_TOKENS <= TOKENS ? 1 : u32(all_tokens + TOKENS - 1) / TOKENS, tile = blockIdx.x / token_tiles;
+    const int first_token = blockIdx.x % token_tiles * TOKENS, tokens = min(int(all_tokens) - first_token, TOKENS);
+    const int split = tile % SPLITS, first = split * SHARE, steps = ALL_STEPS % SPLITS ? min(SHARE, ALL_STEPS - first) : SHARE;
+    const int feature = (tile / SPLITS * WARPS + threadIdx.x / 32) * 16 * FEATURE_TILES;
 
-    const Cursor first = {blockIdx.x, u32((tokens + TILE_TOKENS - 1) / TILE_TOKENS)};
-    Cursor fetched = first;
-#pragma unroll 1
-    for (int i = 0; i < STAGES && fetched.more(); ++i, fetched.advance()) fetch_weights(fetched);
+    const Planes w = {codes, scales, zeros};
+    const auto fetch = [&](int step, int m) {
+        const int own = min(feature + m / PARTS * 16, (FEATURES - 1) / 16 * 16);  // spare warps repeat the last rows
+        return Step::fetch(w, m % PARTS, own, first, step, DEPTH % STEP_DEPTH);
+    };
+    Step ring[AHEAD][ROW_TILES];
+#pragma unroll
+    for (int i = 0; i < AHEAD * ROW_TILES; ++i)
+        if (i / ROW_TILES < steps) ring[i / ROW_TILES][i % ROW_TILES] = fetch(i / ROW_TILES, i % ROW_TILES);
+
     wait_for_inputs();
-    fetched = first;
-#pragma unroll 1
-    for (int i = 0; i < STAGES; ++i, fetched.advance()) {
-        if (fetched.more()) fetch_tokens(fetched);
+    Slot* const slots = (Slot*)swizzled_shared();
+    const auto queue = [&](int step) {
+        if (step < steps) fetch_tokens(slots[u32(step) % SLOTS], x + first_token * x_stride, x_stride, tokens, first + step);
         commit_copies();
-    }
-
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, depth_warp = warp % DEPTH_WARPS;
-    const int first_row = warp / DEPTH_WARPS % FEATURE_WARPS * 16 * FEATURE_TILES;
-    const int first_token = warp / (DEPTH_WARPS * FEATURE_WARPS) * 8 * TOKEN_TILES;
-    bool begun = false;
+    };
 #pragma unroll 1
-    for (Cursor at = first; at.more();) {
-        const int feature = at.feature();
-        const i64 token = at.split() * tokens + at.token();
-        const int real_tokens = int(min(tokens - at.token(), i64(TILE_TOKENS)));
-        const auto real = [&](int t, int f) { return t < real_tokens && (FEATURES % TILE_FEATURES == 0 || feature + f < FEATURES); };
+    for (int step = 0; step < AHEAD; ++step) queue(step);
 
-        // Where warps split the depth, each thread finishes a few results, whose operands it asks for now.
-        constexpr int RESULTS = DEPTH_WARPS > 1 ? (TILE_TOKENS * TILE_FEATURES + THREADS - 1) / THREADS : 0;
-        Epilogue::Operands operands[RESULTS + !RESULTS];
-#pragma unroll
-        for (int i = 0; i < RESULTS; ++i) {
-            const int t = (i * THREADS + threadIdx.x) / TILE_FEATURES, f = (i * THREADS + threadIdx.x) % TILE_FEATURES;
-            if (real(t, f)) operands[i] = epilogue.fetch(token + t, feature + f);
-        }
-
-        constexpr int FRAGMENTS = ROW_TILES * TOKEN_TILES;
-        f32 totals[FRAGMENTS][4] = {};
+    Sums sums = {};
 #pragma unroll 1
-        for (int stage = at.stage, end = at.end(); stage < end; ++stage, at.advance()) {
-            if (begun) wait_for_copies<STAGES - 2>();
-            else wait_for_copies<STAGES - 1>();
-            __syncthreads();  // this stage has arrived, and no warp still reads the one before
-            if (begun) {
-                if (fetched.more()) fetch_weights(fetched), fetch_tokens(fetched);
-                commit_copies();
-                fetched.advance();
+    for (int round = 0; round < steps; round += AHEAD) {
+#pragma unroll
+        for (int i = 0; i < AHEAD; ++i) {
+            const int step = round + i;
+            if ((ALL_STEPS % SPLITS || SHARE % AHEAD) && step >= steps) break;
+            Lefts lefts;
+#pragma unroll
+            for (int m = 0; m < ROW_TILES; ++m) {
+                expand(lefts + m * PRODUCTS, ring[i][m].unpacked(w));
+                if (step + AHEAD < steps) ring[i][m] = fetch(step + AHEAD, m);
             }
-            begun = true;
-            const u8* x_tile = at.bytes() + TOKENS_AT + first_token * Tokens::PITCH;
-            Sum sums[ROW_TILES][TOKEN_TILES];
-#pragma unroll
-            for (int i = 0; i < FRAGMENTS; ++i) sums[i / TOKEN_TILES][i % TOKEN_TILES] = Sum(totals[i]);
-#pragma unroll
-            for (int step = 0; step < STEPS; ++step) {
-                const int depth = (step * DEPTH_WARPS + depth_warp) * STEP;
-                if (DEPTH % STAGE_DEPTH == 0 || stage * STAGE_DEPTH + depth < DEPTH)
-                    multiply(sums, at.bytes(), x_tile, first_row, real_tokens - first_token, stage, depth, (const u32*)zeros);
-            }
-#pragma unroll
-            for (int i = 0; i < FRAGMENTS; ++i) sums[i / TOKEN_TILES][i % TOKEN_TILES].read(totals[i]);
-        }
-
-        // Element i of a lane's sums is feature lane / 4 + 8 * (i / 2) and token 2 * (lane % 4) + i % 2.
-        f32* const partials = (f32*)(dynamic_shared() + PARTIALS_AT);
-#pragma unroll
-        for (int n = 0; n < TOKEN_TILES; ++n) {
-            Epilogue::Operands own[4 * FEATURE_TILES];
-#pragma unroll
-            for (int pass = DEPTH_WARPS > 1; pass < 2; ++pass)
-#pragma unroll
-                for (int i = 0; i < 4 * FEATURE_TILES; ++i) {
-                    const int t = first_token + 8 * n + lane % 4 * 2 + i % 2, f = first_row + i / 2 * 8 + lane / 4;
-                    f32 sums[PARTS];
-#pragma unroll
-                    for (int part = 0; part < PARTS; ++part) sums[part] = totals[(part * FEATURE_TILES + i / 4) * TOKEN_TILES + n][i % 4];
-                    if (!real(t, f)) continue;
-                    if (DEPTH_WARPS > 1) {
-#pragma unroll
-                        for (int part = 0; part < PARTS; ++part)
-                            partials[(depth_warp * TILE_TOKENS + t) * PARTIAL_PITCH + part * TILE_FEATURES + f] = sums[part];
-                    } else if (pass == 0) {
-                        own[i] = epilogue.fetch(token + t, feature + f);
-                    } else {
-                        epilogue.finish(own[i], sums, token + t, feature + f);
-                    }
-                }
-        }
-        if (DEPTH_WARPS > 1) __syncthreads();
-#pragma unroll
-        for (int i = 0; i < RESULTS; ++i) {
-            const int t = (i * THREADS + threadIdx.x) / TILE_FEATURES, f = (i * THREADS + threadIdx.x) % TILE_FEATURES;
-            if (!real(t, f)) continue;
-            f32 sums[PARTS] = {};
-#pragma unroll
-            for (int j = 0; j < PARTS * DEPTH_WARPS; ++j)
-                sums[j % PARTS] += partials[(j / PARTS * TILE_TOKENS + t) * PARTIAL_PITCH + j % PARTS * TILE_FEATURES + f];
-            epilogue.finish(operands[i], sums, token + t, feature + f);
+            wait_for_copies<AHEAD - 1>();
+            if constexpr (WARPGROUPS) publish_tiles();
+            __syncthreads();
+            multiply(sums, lefts, slots[u32(step) % SLOTS], tokens);
+            queue(step + AHEAD);
         }
     }
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; ++m)
+        if constexpr (WARPGROUPS) wait_for_products(sums[m]);
+    finish(EPILOGUE, sums, split * all_tokens + first_token, tokens, feature);
 }

@@ -20,6 +20,16 @@ __device__ __forceinline__ void copy_async(void* target, const void* source, boo
 #endif
 }
 
+// The same for 4 bytes.
+__device__ __forceinline__ void copy_word_async(void* target, const void* source, bool wanted) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_offset(target)), "l"(source),
+                 "r"(wanted ? 4 : 0) : "memory");
+#else
+    *(u32*)target = wanted ? *(const u32*)source : 0;
+#endif
+}
+
 // Asks for a line to be brought into the L2 cache. An address that is not mapped is no fault.
 __device__ __forceinline__ void prefetch_line(const void* source) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
@@ -148,6 +158,9 @@ inline void copy_async(void* target, const void* source, bool wanted) {
     *(detail::Copy*)target = {wanted ? source : nullptr, copies.open_group, copies.latest};
     copies.latest = (u8*)target - dynamic_shared() + 1;
 }
+
+// A word has no room for a record, so it lands at once.
+inline void copy_word_async(void* target, const void* source, bool wanted) { *(u32*)target = wanted ? *(const u32*)source : 0; }
 
 inline void prefetch_line(const void*) {}
 

@@ -17,12 +17,6 @@ template <int ITEMS, int ITEM_BITS> constexpr int ROW_BYTES = (i64(ITEMS) * ITEM
 constexpr int CODE_ROW = ROW_BYTES<BLOCKS * BLOCK, BITS>;
 constexpr int SCALE_ROW = ROW_BYTES<BLOCKS, SCALE_BITS>, ZERO_ROW = ROW_BYTES<BLOCKS, ZERO_BITS>;
 
-// A lane's share of a tile of weights that are not quantized: chunks of 16 bytes, the upper row's first.
-constexpr int TILE_CHUNKS = sizeof(T);
-struct TileWords {
-    Pack<u32, 4> chunks[2][TILE_CHUNKS];
-};
-
 using Left = LeftOperand<T, SPLIT>;
 using Right = RightOperand<T, SPLIT>;
 using Sum = ProductSum<T, SPLIT>;
@@ -121,17 +115,73 @@ struct Scaling {
     }
 };
 
-// The operands of the mma for words j and j + 1: of a lane's two rows, and of its token.
-template <int N>
-__device__ __forceinline__ Left left_of(const Pack<u32, N>& row, const Pack<u32, N>& lower_row, int j) {
-    const u32 words[4] = {row.v[j], lower_row.v[j], row.v[j + 1], lower_row.v[j + 1]};
-    return Left(words);
-}
+// In a step, a warp reads 16 rows, and a lane TURNS chunks of 16 bytes from each of two. Four lanes share a row.
+// Unless the weights are quantized, that is a tile of packed.cuh.
+constexpr int TURNS = QUANTIZED ? 1 : sizeof(T);
+constexpr int CHUNK = 4 * PER_WORD, CHUNKS = (DEPTH + CHUNK - 1) / CHUNK;
+constexpr int STEP_DEPTH = 4 * TURNS * CHUNK, ALL_STEPS = (DEPTH + STEP_DEPTH - 1) / STEP_DEPTH;
+constexpr int SCALINGS = QUANTIZED && CHUNK > BLOCK ? CHUNK / BLOCK : 1;
 
-template <int N>
-__device__ __forceinline__ Right right_of(const Pack<u32, N>& x, int j) {
-    if (!QUANTIZED || sizeof(T) == 4) return Right(x.v + j);
-    const u32 low = x.v[j / 2], high = x.v[(j + N) / 2];
-    const u32 words[2] = {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
-    return Right(words);
-}
+// Raw weights meet x a chunk at a time, and codes a word at a time.
+constexpr int PIECES = QUANTIZED ? 4 : TURNS, PIECE_WORDS = QUANTIZED ? X_WORDS : 4;
+using Piece = Pack<u32, PIECE_WORDS>;
+
+// With PACKED these are the tiles, their headers and the pool of escapes.
+struct Planes {
+    const u8 *codes, *scales, *zeros;
+};
+
+// A kernel uses the members for its kind of weight, and the others take no registers.
+struct Step {
+    Pack<u32, 4> chunks[2][TURNS];
+    Scaling scalings[2][SCALINGS];
+    LaneCodes codes;
+    TileHeader header;
+
+    // Step `first + later` of the rows from `feature` on. If it `may_overrun` the depth, it is zeros there.
+    __device__ __forceinline__ static Step fetch(Planes w, int part, int feature, u32 first, int later, bool may_overrun) {
+        Step step = {};
+        const u32 lane = threadIdx.x % 32, first_chunk = first * 4 * TURNS + lane % 4, chunk = first_chunk + 4 * TURNS * later;
+        if (may_overrun && chunk >= CHUNKS) return step;
+        if constexpr (PACKED) {
+            const i64 tile = i64((part * FEATURES + feature) / TILE_ROWS) * ALL_STEPS + first + later;
+#pragma unroll
+            for (int i = 0; i < 3; ++i) step.codes.runs[i] = load_once(w.codes + tile * TILE_BYTES + 512 * i + 16 * lane);
+            step.header = bit_cast<TileHeader>(load_early<2>((const u32*)w.scales + 2 * tile));
+            return step;
+        }
+#pragma unroll
+        for (int r = 0; r < 2; ++r) {
+            const int own = feature + r * 8 + lane / 4;
+            const i64 row = part * FEATURES + (FEATURES % 16 ? min(own, FEATURES - 1) : own);
+#pragma unroll
+            for (int turn = 0; turn < TURNS; ++turn)
+                if (CHUNKS % (4 * TURNS) == 0 || chunk + 4 * turn < CHUNKS)
+                    step.chunks[r][turn] = load_once(w.codes + row * CODE_ROW + first_chunk * 16 + (later * TURNS + turn) * 64);
+#pragma unroll
+            for (int i = 0; i < (QUANTIZED ? SCALINGS : 0); ++i) {
+                const u32 block = CHUNK >= BLOCK ? chunk * SCALINGS + i : chunk / (BLOCK / CHUNK + (BLOCK < CHUNK));
+                step.scalings[r][i] = Scaling(w.scales + row * SCALE_ROW, block, w.zeros + row * ZERO_ROW, block);
+            }
+        }
+        return step;
+    }
+
+    __device__ __forceinline__ Step unpacked(Planes w) const {
+        Step step = *this;
+        if constexpr (PACKED) memcpy(step.chunks, decode_lane<T>(codes, header, (const u32*)w.zeros).v, sizeof(chunks));
+        return step;
+    }
+
+    // Of the lane's upper or lower row, in the order that `Scaling` gives.
+    template <bool CODES = QUANTIZED>
+    __device__ __forceinline__ auto piece(int row, int index) const {
+        if constexpr (CODES) return scalings[row][index * SCALINGS / 4](chunks[row][0].v[index]);
+        else return chunks[row][index];
+    }
+};
+
+constexpr bool PAIRS_APART = QUANTIZED && sizeof(T) == 2;
+
+// The low halves of two words, or the high ones.
+__device__ __forceinline__ u32 halves(u32 a, u32 b, bool high) { return __byte_perm(a, b, high ? 0x7632 : 0x5410); }

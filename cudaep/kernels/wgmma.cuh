@@ -56,6 +56,9 @@ __device__ __forceinline__ void wait_for_products(f32 (&sums)[TILES][4]) {
     detail::pin(sums);
 }
 
+// Waits for all groups but the latest.
+__device__ __forceinline__ void wait_for_earlier_products() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
 // The other operands are numbered after the sums. The closing flags say whether the sums are added to, the signs
 // of both operands, and which tiles are transposed.
 #define CUDAEP_4(n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
@@ -89,11 +92,11 @@ __device__ __forceinline__ void start_product(f32 (&sums)[TILES][4], u64 left, u
     }
 }
 
-// The right tile has a row for each depth.
-template <class T, int TILES>
+// The right tile has a row for each depth, or with DEPTH_ALONG_ROWS one for each column of the sums.
+template <class T, bool DEPTH_ALONG_ROWS = false, int TILES>
 __device__ __forceinline__ void start_product(f32 (&sums)[TILES][4], const u32 (&left)[4], u64 right) {
-    CUDAEP_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;",
-                 "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right));
+    CUDAEP_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, %37;", "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;",
+                 "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "n"(int(!DEPTH_ALONG_ROWS)));
 }
 
 #else
@@ -106,6 +109,7 @@ inline u32 shared_offset(const void* pointer) { return (const u8*)pointer - dyna
 inline void publish_tiles() {}
 template <class... Registers> void open_products(Registers&...) {}
 inline void commit_products() {}
+inline void wait_for_earlier_products() {}
 template <int TILES> void wait_for_products(f32 (&)[TILES][4]) {}
 
 namespace detail {
@@ -144,14 +148,14 @@ void start_product(f32 (&sums)[TILES][4], u64 left, u64 right, bool adds) {
     detail::add_product<T>(sums, rows, right, true, adds);
 }
 
-template <class T, int TILES>
+template <class T, bool DEPTH_ALONG_ROWS = false, int TILES>
 void start_product(f32 (&sums)[TILES][4], const u32 (&left)[4], u64 right) {
     const Pack<T, 8>* lanes = warp_exchange(bit_cast<Pack<T, 8>>(left)) + threadIdx.x % 32 / 4 * 4;
     f32 rows[2][16];
     for (int half = 0; half < 2; ++half)
         for (int depth = 0; depth < 16; ++depth)
             rows[half][depth] = convert<f32>(lanes[depth % 8 / 2].v[depth / 8 * 4 + half * 2 + depth % 2]);
-    detail::add_product<T>(sums, rows, right, false, true);
+    detail::add_product<T>(sums, rows, right, DEPTH_ALONG_ROWS, true);
 }
 
 #endif

@@ -16,7 +16,8 @@ from cudaep.ir import functions as fn
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped
 from cudaep.kernels.generator import Generated, generate
-from cudaep.kernels.product import FewTokens, ManyTokens, OwnProduct, variants
+from cudaep.kernels.product import OwnProduct
+from cudaep.kernels.product_tiles import Tile, variants
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
 from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step, buffers_of
@@ -94,27 +95,34 @@ def _is_prologue(own: OwnProduct, writer: Generated) -> bool:
     )
 
 
-def _steps(own: OwnProduct, tile: FewTokens | ManyTokens, traits: Traits, label: str, chosen: Dim) -> list[Step]:
-    """Where blocks share the depth, a generated kernel adds their sums and finishes them."""
-    if tile.splits == 1:
-        return _only_if(own.launch(tile, traits, label), chosen)
+def _steps(own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], traits: Traits, label: str) -> list[Step]:
+    """Of tiles with equal splits, each with 1 where it is chosen. A generated kernel adds and finishes split sums."""
+
+    def launches(product: OwnProduct) -> list[Step]:
+        served = (f"up to {tile.most_tokens}" if tile.most_tokens else "any number of" for tile, _ in choices)
+        return [
+            product.launch(tile, traits, chosen, f"for {count} tokens: {label}")
+            for (tile, chosen), count in zip(choices, served, strict=True)
+        ]
+
+    splits, any_chosen = choices[0][0].splits, sum(chosen for _, chosen in choices)
+    if splits == 1:
+        return launches(own)
     features, size = own.w.features // own.parts, own.tokens * own.w.features
-    scratch = Scratch(chosen * tile.splits * size * FLOAT32.itemsize)
+    scratch = Scratch(any_chosen * splits * size * FLOAT32.itemsize)
 
     def sums(split: int, part: int) -> Load:
-        return Load(
-            FLOAT32, (), Affine(split * size + part * features, (own.w.features, 1)), scratch, tile.splits * size
-        )
+        return Load(FLOAT32, (), Affine(split * size + part * features, (own.w.features, 1)), scratch, splits * size)
 
     def total(part: int) -> Expression:
-        shares: list[Expression] = [sums(split, part) for split in range(tile.splits)]
+        shares: list[Expression] = [sums(split, part) for split in range(splits)]
         return functools.reduce(lambda a, b: Apply(FLOAT32, (a, b), fn.ADD), shares)
 
     leaves = [leaf for leaf in parts(own.result) if isinstance(leaf, Accumulator)]
     root = _substituted(own.result, {leaf: Apply(leaf.dtype, (total(leaf.part),), fn.RETYPE) for leaf in leaves})
     shared = dataclasses.replace(own, parts=1, result=Accumulator(FLOAT32, (), 0), out=sums(0, 0))
-    finish = generate(Generated(root, (own.tokens, features), own.out), f"{label}; adding {tile.splits} partial sums")
-    return [*_only_if(shared.launch(tile, traits, label), chosen), *_only_if(finish, chosen)]
+    finish = generate(Generated(root, (own.tokens, features), own.out), f"adding {splits} partial sums: {label}")
+    return [*launches(shared), *_only_if(finish, any_chosen)]
 
 
 class _Variants:
@@ -139,7 +147,7 @@ class _Variants:
         if after is not None and (fused := _with_epilogue(own, self.generated[after])):
             own, label = fused, f"{label}; then {after.label}"
             library.append(after)
-        choices = variants(own.w, own.parts, traits, own.tf32)
+        choices = variants(own.w.form(own.parts), traits, own.tf32)
         if not choices:
             return
         if after is not None and after in library:
@@ -152,16 +160,18 @@ class _Variants:
             beyond = at_least(own.tokens, 2)
             if not same(beyond, 1) and own.takes_prologue(traits) and _is_prologue(own, self.generated[before]):
                 first = f"for 1 token: {before.label}; then {label}"
-                launches += _only_if(own.launch(choices[0][1], traits, first, self.generated.pop(before)), 1 - beyond)
+                launches.append(own.launch(choices[0], traits, 1 - beyond, first, self.generated.pop(before)))
                 self.replaced[before] = _only_if(before, beyond)
             else:
                 beyond = 1
-        for most, choice in choices:
-            rest = 0 if most is None else at_least(own.tokens, most + 1)  # it serves what `beyond` has and this lacks
-            if not same(beyond - rest, 0):
-                served = "any number of" if most is None else f"up to {most}"
-                launches += _steps(own, choice, traits, f"for {served} tokens: {label}", beyond - rest)
+        by_splits: dict[int, list[tuple[Tile, Dim]]] = defaultdict(list)
+        for choice in choices:
+            rest = at_least(own.tokens, choice.most_tokens + 1) if choice.most_tokens else 0
+            if not same(beyond - rest, 0):  # it serves what `beyond` has and `rest` lacks
+                by_splits[choice.splits].append((choice, beyond - rest))
             beyond = rest
+        for alike in by_splits.values():
+            launches += _steps(own, alike, traits, label)
         # They go where the last of the steps that they stand for was, since only there are all operands ready.
         for step in library:
             self.replaced[step] = _only_if(step, beyond)

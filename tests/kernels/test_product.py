@@ -6,6 +6,7 @@ import pytest
 
 import cudaep
 from cudaep.graph.read import open_model
+from cudaep.kernels import product, sources
 from cudaep.kernels.nvrtc import compile_kernels
 from cudaep.plan.steps import Launch
 from cudaep.plan.traits import Traits
@@ -20,9 +21,9 @@ TOLERANCE = {np.float16: 2e-3, BFLOAT16: 1.5e-2, np.float32: 2e-6}
 def either_size(request, monkeypatch):
     """Weights as large as the tiled kernel wants would take the emulator minutes."""
     if request.param == "large":
-        monkeypatch.setattr("cudaep.kernels.product.SMALL_WEIGHT", 0)
-        monkeypatch.setattr("cudaep.kernels.product.SHORT_DEPTH", 0)
-        monkeypatch.setattr("cudaep.kernels.product.LEAST_SHARE", 128)
+        monkeypatch.setattr("cudaep.kernels.product_tiles.SMALL_WEIGHT", 0)
+        monkeypatch.setattr("cudaep.kernels.product_tiles.SHORT_DEPTH", 0)
+        monkeypatch.setattr("cudaep.kernels.product_tiles.LEAST_SHARE", 128)
 
 
 def open_session(body, depth, dtype, **initializers):
@@ -95,9 +96,13 @@ def test_every_variant_compiles_and_fits(arch, shared_kib, either_size):
 
 
 @pytest.mark.parametrize("either_size", ["large"], indirect=True)
-def test_the_tile_for_cards_with_little_shared_memory(either_size, monkeypatch):
-    monkeypatch.setattr("cudaep.kernels.product.ROOMY_SHARED_BYTES", 1 << 30)
-    test_a_gated_block_is_two_kernels_for_one_token(np.float16, 4)
+@pytest.mark.parametrize("bits", [4, 16])
+def test_cards_without_warpgroups(bits, either_size, monkeypatch):
+    """Hopper runs that path too, if its source says so."""
+    read = sources.read
+    monkeypatch.setattr(sources, "read", lambda name: read(name).replace("__CUDA_ARCH__ == 900", "false"))
+    monkeypatch.setattr(product, "_kernel", product._kernel.__wrapped__)
+    test_a_gated_block_is_two_kernels_for_one_token(np.float16, bits)
 
 
 def test_explain_marks_the_variants_that_have_no_work():
@@ -114,7 +119,7 @@ def test_explain_marks_the_variants_that_have_no_work():
 def test_large_narrow_weights_with_and_without_a_split_depth(dtype, depth, features, either_size):
     w, b = weight(depth, features, dtype), draw(features, dtype=dtype)
     with open_session("p = MatMul(x, w) q = Add(p, b) y = Tanh(q)", depth, dtype, w=w, b=b) as session:
-        counts = [(1, 9), (3, 11), (1, 64), (1, 65)]
+        counts = [(1, 9), (3, 11), (1, 64), (1, 65), (1, 150), (1, 257)]
         check(session, depth, dtype, lambda x: np.tanh(x @ w.astype(np.float64) + b.astype(np.float64)), counts)
         assert ("partial sums" in session.explain()) == (depth > 128)
 
