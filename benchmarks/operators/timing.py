@@ -11,7 +11,7 @@ import torch
 import cudaep
 from benchmarks.decoding import Tensors
 from benchmarks.engines import ort_cuda
-from benchmarks.measure import _samples as samples
+from benchmarks.measure import samples
 from benchmarks.operators.cases import Case, Tensor
 from benchmarks.results import COUNTERS, Record
 

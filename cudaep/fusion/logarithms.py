@@ -31,8 +31,8 @@ def keep_small_terms(value: Value) -> Value | None:
     if _under(top.inputs[0]) is not x or not same_shape(top.inputs[0].shape, total.inputs[0].shape):
         return None
     terms = widen(total.inputs[0])
-    whole = apply(fn.EQUAL, terms, 1)
-    ones = reduce(fn.ADD, cast(whole, terms.dtype), total.axes)
+    whole = apply(fn.EQUAL, powers.inputs[0], 0)
+    ones = reduce(fn.ADD, views.broadcast(cast(whole, terms.dtype), terms.shape), total.axes)
     rest = reduce(fn.ADD, apply(fn.WHERE, whole, 0, terms), total.axes)
     result = retype(apply(fn.LOG1P, apply(fn.ADD, rest, apply(fn.SUBTRACT, ones, 1))), value.dtype)
     return views.broadcast(result, value.shape)

@@ -6,12 +6,14 @@ from cudaep.ir import views
 from cudaep.ir.compute import reduce
 from cudaep.ir.fold import known
 from cudaep.ir.values import Reduce, Value
-from cudaep.plan.sizes import Dim, ceil_div, divides, product
+from cudaep.plan.sizes import Dim, ceil_div, divides, product, same
 
 LONG_ROW = 1 << 16  # one block gets through a shorter row in the time that more kernels would take to start
 LONG_VARYING_ROW = (1 << 17) + 1  # so that a decoder's mask grows through a whole context on one plan
 FEW_ROWS = 256  # rows are few where their length is this many times their number
 PIECE = 8192  # about this many elements make one partial result
+# A block takes dozens of neighbouring columns, so it takes thousands of them to fill the device.
+MANY_POINTS, LONG_COLUMN, FEW_COLUMNS, COLUMN_PIECE = 1 << 21, 2048, 1 << 13, 512
 
 
 def _split(value: Value, _: object = None) -> Value | None:
@@ -19,17 +21,22 @@ def _split(value: Value, _: object = None) -> Value | None:
         return None
     x, function = value.inputs[0], value.function
     length = product(x.shape[axis] for axis in value.axes)
-    if length < (LONG_ROW if isinstance(length, int) else LONG_VARYING_ROW) or length < FEW_ROWS * value.size:
+    piece = PIECE
+    if not same(product(x.shape[value.axes[-1] + 1 :]), 1) and x.size >= MANY_POINTS and length >= LONG_COLUMN:
+        if value.size > FEW_COLUMNS:
+            return None
+        piece = COLUMN_PIECE
+    elif length < (LONG_ROW if isinstance(length, int) else LONG_VARYING_ROW) or length < FEW_ROWS * value.size:
         return None
     # A piece is all of the innermost reduced axes, and a stretch of the next one.
     *outer, axis = value.axes
     inner: list[int] = []
     within: Dim = 1
-    while within * x.shape[axis] < PIECE:
+    while within * x.shape[axis] < piece:
         within *= x.shape[axis]
         inner.append(axis)
         axis = outer.pop()
-    size, stretch = x.shape[axis], ceil_div(PIECE, within)
+    size, stretch = x.shape[axis], ceil_div(piece, within)
     # A length that may vary is always padded, so that whether it divides evenly needs no guard.
     pieces = size // stretch + (not divides(stretch, size))
     padded = views.pad(x, axis, 0, pieces * stretch - size, known(fn.identity_of(function, x.dtype), x.dtype))

@@ -52,7 +52,10 @@ class Inside(Placed):
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
-    """An axis whose index is data. An index outside `size` is clamped, and reported under the code `fault`."""
+    """An axis whose index is data. An index outside `size` is clamped, and reported under the code `fault`.
+
+    With the code 0, the indices are known to lie from 0 to `size`.
+    """
 
     stride: Dim
     size: Dim

@@ -196,8 +196,11 @@ class _Writer:
         place = self.place(part.at, whole_vector=whole)
         terms = [place.text]
         for lookup, index in zip(part.lookups, codes, strict=False):
-            fault, code = self.parameter(FAULT, "i64*", FAULT), self.parameter(lookup, "i64", lookup.fault)
-            checked = f"checked_index({index.text}, {self.size(lookup.size, 'i64')}, {fault}, {code})"
+            checked = index.text
+            if lookup.fault:
+                checked = (
+                    f"check({checked}, {self.size(lookup.size, 'i64')}, {self.parameter(lookup, 'i64', lookup.fault)})"
+                )
             terms.append(f"Index({checked}) * {self.size(lookup.stride)}")
         width = self.tiling.vector if whole else 1
         pack = f"Pack<{element}, {width}>"
@@ -266,6 +269,8 @@ class _Writer:
 
     def write(self, root: Expression, out: Load) -> None:
         self.open_row()
+        checks = any(lookup.fault for part in self.parts if isinstance(part, Load) for lookup in part.lookups)
+        self.lines += ["IndexCheck check;"] * checks
         # All loads go first, so that they are in flight together; weights even before the inputs are ready.
         early = [part for part in self.parts if isinstance(part, Load) and not part.lookups and self.tiling.cached]
         for load in early:
@@ -277,6 +282,8 @@ class _Writer:
         for together in passes(self.parts):
             self.totals(together)
         self.store(root, out)
+        if checks:
+            self.lines.append(f"check.report({self.parameter(FAULT, 'i64*', FAULT)});")
 
 
 def row_function(job: Generated, name: str, threads: int, parameters: Parameters) -> str:

@@ -4,13 +4,31 @@
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
 
-// A bad index is clamped so that nothing stray is read. The host finds the first one in `fault` at its next
-// wait: the code in the low 20 bits, and the index above them.
+// A bad index is clamped so that nothing stray is read. The host finds one of them in `fault` at its next wait: the
+// code in the low 20 bits, and the index above them. Checking has no branch, so loads stay in flight together.
+struct IndexCheck {
+    i64 bad_index = 0;
+    i32 bad_code = 0;
+
+    __device__ __forceinline__ i64 operator()(i64 index, i64 size, i32 code) {
+        const i64 counted = index + (index >> 63 & size);
+        const bool good = u64(counted) < u64(size);
+        bad_index = good ? bad_index : index;
+        bad_code = good ? bad_code : code;
+        return good ? counted : 0;
+    }
+
+    __device__ __forceinline__ void report(volatile i64* fault) const {
+        constexpr i64 most = (1ll << 43) - 1;
+        if (bad_code && !*fault) *fault = smaller(larger(bad_index, -most), most) * (1 << 20) + bad_code;
+    }
+};
+
 __device__ __forceinline__ i64 checked_index(i64 index, i64 size, volatile i64* fault, i64 code) {
-    if (index >= -size && index < size) return index < 0 ? index + size : index;
-    constexpr i64 most = (1ll << 43) - 1;
-    if (!*fault) *fault = smaller(larger(index, -most), most) * (1 << 20) + code;
-    return 0;
+    IndexCheck check;
+    index = check(index, size, code);
+    check.report(fault);
+    return index;
 }
 
 template <class T, int COUNT> __device__ __forceinline__ T* exchange_area() {
@@ -37,4 +55,28 @@ __device__ __forceinline__ void combine_team(T (&values)[N], Combine combine) {
         }
         __syncthreads();
     }
+}
+
+// Gives what the members before this one hold, and turns `total` from its own into that of them all. A team that
+// spans warps spans the whole block.
+template <int TEAM, class T, class Combine> __device__ __forceinline__ T scan_team(T& total, T neutral, Combine combine) {
+    T before = neutral;
+#pragma unroll
+    for (int mask = 1; mask < (TEAM < 32 ? TEAM : 32); mask *= 2) {
+        const T other = shuffle_xor(total, mask);
+        if (threadIdx.x & mask) before = combine(other, before);
+        total = threadIdx.x & mask ? combine(other, total) : combine(total, other);
+    }
+    if constexpr (TEAM > 32) {
+        T* warps = exchange_area<T, TEAM / 32>();
+        if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = total;
+        __syncthreads();
+        total = neutral;
+        EACH(warp, TEAM / 32) {
+            if (warp == threadIdx.x / 32) before = combine(total, before);
+            total = combine(total, warps[warp]);
+        }
+        __syncthreads();
+    }
+    return before;
 }

@@ -52,7 +52,10 @@ template <class Key, class T> __device__ __forceinline__ Key order_of(T x) {
     constexpr Key SIGN = Key(1) << (8 * sizeof(Key) - 1);
     if constexpr (detail::is_narrow<T>) return order_of<Key>(convert<f32>(x));
     else if constexpr (!is_real<T>) return is_signed_integer<T> ? Key(x) ^ SIGN : Key(x);
-    else return x != x ? ~Key(0) : x == 0 ? SIGN : x < 0 ? ~bit_cast<Key>(x) : bit_cast<Key>(x) | SIGN;
+    else {
+        const Key bits = bit_cast<Key>(x + T(0)), key = bits ^ (bits & SIGN ? ~Key(0) : SIGN);
+        return x != x ? ~Key(0) : key;
+    }
 }
 
 // A shift by a negative amount, or by the width or more, leaves what the sign alone would.
@@ -74,4 +77,25 @@ __device__ __forceinline__ i64 power(i64 base, i64 exponent) {
 
 template <class T> __device__ __forceinline__ T gelu(T x) {
     return T(0.5) * x * (1 + erf(x * T(0.70710678118654752440)));
+}
+
+// Floats next to this are 1 apart, so a sum with it is rounded to the nearest even integer, which then stands in its
+// low bits. Conversions by instruction are four to eight times slower.
+constexpr f32 WHOLE_NUMBERS = 0x1.8p23f;
+
+template <class Code> __device__ __forceinline__ f32 from_code(Code code, f32 zero) {
+    if constexpr (sizeof(Code) > 2) return f32(code) - zero;
+    else return bit_cast<f32>(bit_cast<i32>(+WHOLE_NUMBERS) + code) - (WHOLE_NUMBERS + zero);
+}
+
+// The low 16 bits are rint(x / scale) + zero, kept from LOW to HIGH. One correction makes the product with the
+// reciprocal the correctly rounded quotient, where nothing overflows or underflows.
+template <int LOW, int HIGH> __device__ __forceinline__ i32 to_code(f32 x, f32 zero, f32 scale, f32 reciprocal) {
+    x = fmin(fmax(x, (LOW - zero) * scale), (HIGH - zero) * scale);
+    const f32 estimate = x * reciprocal;
+    return bit_cast<i32>(fma(fma(-estimate, scale, x), reciprocal, estimate) + WHOLE_NUMBERS) + i32(zero);
+}
+
+template <int LOW, int HIGH> __device__ __forceinline__ i32 to_code(f32 x, f32 zero) {
+    return bit_cast<i32>(fmin(fmax(x, LOW - zero), HIGH - zero) + WHOLE_NUMBERS) + i32(zero);
 }

@@ -1,34 +1,10 @@
 // Running totals along the middle axis of [outer, length, inner]. A team of threads walks one piece of one line.
 // Macros: ELEMENT, WIDE (what it is combined in), COMBINE (of a and b), NEUTRAL, EXCLUSIVE, TEAM, THREADS and ITEMS.
 
-__device__ __forceinline__ WIDE combine(WIDE a, WIDE b) { return COMBINE; }
-
-// Gives what the members before this one hold, and turns `total` from its own into that of them all.
-__device__ __forceinline__ WIDE scan_team(WIDE& total) {
-    WIDE before = NEUTRAL;
-#pragma unroll
-    for (int mask = 1; mask < (TEAM < 32 ? TEAM : 32); mask *= 2) {
-        const WIDE other = shuffle_xor(total, mask);
-        if (threadIdx.x & mask) before = combine(other, before);
-        total = threadIdx.x & mask ? combine(other, total) : combine(total, other);
-    }
-    if constexpr (TEAM > 32) {
-        __shared__ WIDE warps[THREADS / 32];
-        if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = total;
-        __syncthreads();
-        total = NEUTRAL;
-        EACH(warp, THREADS / 32) {
-            if (warp == threadIdx.x / 32) before = combine(total, before);
-            total = combine(total, warps[warp]);
-        }
-        __syncthreads();
-    }
-    return before;
-}
-
 // All teams of a warp take `steps` steps, since they meet at shuffles. With no `target` it only gives the total.
 template <class T>
 __device__ __forceinline__ WIDE walk(const T* source, T* target, i64 count, i64 steps, i64 stride, bool whole, WIDE carry) {
+    const auto combine = [](WIDE a, WIDE b) -> WIDE { return COMBINE; };
     for (i64 step = 0; step < steps; ++step) {
         const i64 first = (step * TEAM + threadIdx.x % TEAM) * ITEMS;
         WIDE running[ITEMS];
@@ -40,7 +16,7 @@ __device__ __forceinline__ WIDE walk(const T* source, T* target, i64 count, i64 
         }
         EACH(i, ITEMS - 1) running[i + 1] = combine(running[i], running[i + 1]);
         WIDE total = running[ITEMS - 1];
-        const WIDE before = combine(carry, scan_team(total));
+        const WIDE before = combine(carry, scan_team<TEAM>(total, WIDE(NEUTRAL), combine));
         carry = combine(carry, total);
         if (!target || first >= count) continue;
         Pack<T, ITEMS> pack;

@@ -15,6 +15,8 @@ _WHOLE_BLOCK = 1024, 4, False
 MANY_ROWS = 1 << 14  # enough to fill the device with a thread for each vector of them
 BYTES_IN_FLIGHT = 16  # what each thread must be loading at once, for memory to reach its rate
 MOST_UNROLLED_PARTS = 256  # past this, arithmetic bounds a kernel, and unrolling only slows its compilation
+BLOCK_BYTES = 6 << 10  # blocks start about a nanosecond apart, and one that reads less leaves memory idle
+REGISTER_ROW = 104 * 512  # the most elements that one block can keep
 SECTOR_BYTES = 32  # the least that the GPU moves to or from memory
 
 
@@ -86,22 +88,36 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def _along_rows(length: Dim) -> tuple[int, int, bool]:
+def _along_rows(length: Dim, vector: int, itemsize: int, worth_keeping: bool) -> tuple[int, int, bool]:
     """Team, unroll and whether that caches, for rows of `length` vectors that are contiguous."""
     if length > 4096:
-        return _WHOLE_BLOCK
+        if not (worth_keeping and isinstance(length, int) and length * vector <= REGISTER_ROW):
+            return (1024, 8, False) if isinstance(length, int) and vector == 1 else _WHOLE_BLOCK
+        team = 1024 if length * vector <= 1 << 15 else 512  # half as many threads have twice as many registers each
+        return team, -(-length // team), True
     if isinstance(length, int):
-        team = max(min(32, _power_of_two(length)), _power_of_two(-(-length // 4)))
+        step = vector * itemsize
+        least = 32 if length * step >= 1024 else min(max(64 // step, 1), 16)
+        team = max(min(least, _power_of_two(length)), _power_of_two(-(-length // min(max(32 // step, 4), 16))))
         return team, -(-length // team), True
     return (32, 8, True) if length <= 256 else (256, 4, True) if length <= 1024 else (1024, 4, True)
 
 
-def _across_rows(length: Dim, rows: Dim, innermost: Dim) -> tuple[int, int, bool]:
+def _across_rows(length: Dim, rows: Dim, innermost: Dim, vector: int, worth_keeping: bool) -> tuple[int, int, bool]:
     if isinstance(length, int) and length <= 16:
         return 1, length, True
+    if isinstance(length, int) and worth_keeping and length * vector <= 32 * 64:
+        team = max(8, _power_of_two(-(-length * vector // 64)), min(32, _power_of_two(length // 16)))
+        return team, -(-length // team), True
     if isinstance(length, int) and length <= 256 and bounds(rows)[0] >= MANY_ROWS:
         return 1, innermost if isinstance(innermost, int) and 3 <= innermost <= 8 else 4, False
     return (8, 8, False) if length <= 256 else (32, 4, False)
+
+
+def _is_window(reduced: list[tuple[Dim, int]], itemsize: int) -> bool:
+    """So few points, in pieces so short, that threads would only get in each other's way."""
+    length, piece = product(size for size, _ in reduced), reduced[-1][0]
+    return isinstance(length, int) and length <= 64 and piece * itemsize < 16 and (len(reduced) > 1 or length <= 4)
 
 
 def _lies_across(placed: Sequence[Placed], main: Load, axis: int) -> bool:
@@ -140,31 +156,37 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
     kept = coalesce(shape, layouts, memory_order(out.at.strides, [i for i in range(len(shape)) if i not in axes]))
     reduced = coalesce(shape, layouts, memory_order(main.at.strides, axes))
     along = bool(reduced) and not (kept and _lies_across(placed[1:], main, kept[-1][1]))
+    window = along and bool(kept) and not threads and _is_window(reduced, main.dtype.itemsize)
+    along = along and not window
     size, axis = (reduced if along else kept or [(1, None)])[-1]  # type: ignore[list-item]
     points = product(shape)
-    moving = [
-        part.dtype.itemsize
-        for part in placed
-        if isinstance(part, Load) and axis is not None and not same(part.at.strides[axis], 0)
-    ]
-    length = product(size for size, _ in reduced)
-    steady = along and once and not isinstance(length, int)
-    steady = steady and product(size for size, _ in kept) <= STEADY_ROWS and length <= STEADY_LENGTH
+    loads = [part for part in placed if isinstance(part, Load)]
+    moving = [part.dtype.itemsize for part in loads if axis is not None and not same(part.at.strides[axis], 0)]
+    length, rows = product(size for size, _ in reduced), product(size for size, _ in kept)
+    steady = along and once and not isinstance(length, int) and rows <= STEADY_ROWS and length <= STEADY_LENGTH
     vector = _vector(size, 0 if steady else points, moving or [out.dtype.itemsize])
+    if window:
+        vector = min(vector, 2)  # each lane loads by itself, so neighbouring threads must stay close in memory
+    # A row that is walked several times stays in registers, if little else needs them.
+    walked = [part for part in loads[1:] if any(not same(part.at.strides[i], 0) for i in axes)]
+    worth_keeping = not once and main.dtype.itemsize <= 4 and len(walked) == 1
     if along:
-        team, unroll, cached = _WHOLE_BLOCK if steady else _along_rows(length // vector)
+        team, unroll, cached = (
+            _WHOLE_BLOCK if steady else _along_rows(length // vector, vector, main.dtype.itemsize, worth_keeping)
+        )
     else:
-        team, unroll, cached = _across_rows(length, product(size for size, _ in kept), reduced[-1][0] if reduced else 1)
+        team, unroll, cached = _across_rows(length, rows, reduced[-1][0] if reduced else 1, vector, worth_keeping)
     if threads:
         team, unroll, cached = threads, -(-concrete(length // vector) // threads), True
     # A team that spans warps has its block to itself, as combine_team requires.
-    teams = (128 // team if team <= 32 else 1) if along else 256 if team == 1 else 16
+    block = 128 if 128 * unroll * vector * main.dtype.itemsize >= BLOCK_BYTES else 256
+    teams = (block // team if team <= 32 else 1) if along else 256 if team == 1 else 16
     sector = max(SECTOR_BYTES // (vector * out.dtype.itemsize), 1)
     crossing = None if reduced else _crossing(placed, kept, sector * vector)
     if crossing:
         kept = [*(run for run in kept[:-1] if run is not crossing), crossing, kept[-1]]
         points = product(size for size, _ in kept[:-1]) * (size + sector * vector)
-    split, in_flight = None, vector * max(moving or [out.dtype.itemsize])
+    split, in_flight = None, vector * max(main.dtype.itemsize, out.dtype.itemsize)
     wanted = min(BYTES_IN_FLIGHT // in_flight, 8, MOST_UNROLLED_PARTS // (len(found) * vector))
     # Where the size varies, `_vector` has recorded this guard already.
     most = bounds(points)[1] if isinstance(size, int) else points

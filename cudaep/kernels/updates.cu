@@ -6,21 +6,19 @@ __device__ __forceinline__ i64 thread_number() { return i64(blockIdx.x) * blockD
 #if defined(LOCATE)
 // LOCATE is statements that add to `slot`, from `indices` and the update's number in `rest`. An update with a bad
 // index gets the slot -1 and is dropped, since the data may be the caller's own.
-extern "C" __global__ void locate_updates(const INDEX* indices, SLOT* slots, u64* owners, i64 count PARAMETERS) {
+extern "C" __global__ void locate_updates(const INDEX* indices, SLOT* slots, SLOT_COUNT* owners, i64* fault,
+                                          i64 count PARAMETERS) {
     start_next_kernel();
     const i64 update = thread_number();
     wait_for_inputs();
     if (update >= count) return;
     i64 slot = 0;
     SLOT_COUNT rest = update;
-    bool good = true;
-    const auto checked = [&](i64 index, i64 size, i64* fault, i64 code) {
-        good = good && index >= -size && index < size;
-        return checked_index(index, size, fault, code);
-    };
+    IndexCheck check;
     LOCATE
-    slots[update] = good ? slot : -1;
-    if (CLAIMS) reinterpret_cast<SLOT_COUNT*>(owners)[slot] = 0;
+    check.report(fault);
+    slots[update] = check.bad_code ? -1 : slot;
+    if (CLAIMS) owners[slot] = 0;
 }
 
 #elif defined(CLAIM)
@@ -46,23 +44,25 @@ extern "C" __global__ void write_updates(WORD* data, const WORD* updates, const 
 }
 
 #else
-// `slots` is sorted, and `order` has the update behind each. The first thread of a slot combines them all in turn.
+// Each stretch of `sorted` slots is in order and shares none with another, and `order` has the update behind each,
+// counted within it. The first thread of a slot combines them all in turn.
 extern "C" __global__ void combine_updates(ELEMENT* data, const ELEMENT* updates, const SLOT* slots, const i64* order,
-                                           i64 count, i64 width) {
+                                           i64 count, i64 width, i64 sorted) {
     start_next_kernel();
-    const i64 first = thread_number() / width, column = thread_number() % width;
+    const i64 first = SLOT_COUNT(thread_number()) / SLOT_COUNT(width), column = thread_number() - first * width;
     wait_for_inputs();
-    if (first >= count || slots[first] < 0 || (first > 0 && slots[first - 1] == slots[first])) return;
+    if (thread_number() >= count * width || slots[first] < 0 || (first > 0 && slots[first - 1] == slots[first])) return;
     const SLOT slot = slots[first];
     ELEMENT* target = data + slot * width + column;
     WIDE a = convert<WIDE>(*target);
+    updates += (first - SLOT_COUNT(first) % SLOT_COUNT(sorted)) * width + column;
     i64 next = first;
     for (bool more = true; more;) {
         constexpr int BATCH = 4;  // loads in flight
         WIDE terms[BATCH];
         bool live[BATCH];
         EACH(i, BATCH) live[i] = next + i < count && slots[next + i] == slot;
-        EACH(i, BATCH) terms[i] = convert<WIDE>(updates[order[live[i] ? next + i : first] * width + column]);
+        EACH(i, BATCH) terms[i] = convert<WIDE>(updates[order[live[i] ? next + i : first] * width]);
         EACH(i, BATCH) if (const WIDE b = terms[i]; live[i]) a = COMBINE, ++next;
         more = live[BATCH - 1];
     }

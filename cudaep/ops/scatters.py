@@ -32,9 +32,8 @@ def _location(site: Site, grid: Shape, indexed: Sequence[int], followed: Sequenc
     parameters, strides = Parameters("a"), dense_strides(grid, row_major(len(grid)))
     size, lines = parameters.size, []
     for column, axis in enumerate(indexed):
-        code = site.faults.code(site.call.origins, grid[axis])
-        report = f"{parameters.name(FAULT, 'i64*', FAULT)}, {parameters.name(('code', axis), 'i64', code)}"
-        index = f"checked(indices[update * {len(indexed)} + {column}], {size(grid[axis], 'i64')}, {report})"
+        code = parameters.name(("code", axis), "i64", site.faults.code(site.call.origins, grid[axis]))
+        index = f"check(indices[update * {len(indexed)} + {column}], {size(grid[axis], 'i64')}, {code})"
         lines.append(f"slot += {index} * {size(strides[axis], 'i64')};")
     for axis in reversed(range(min(followed), site.call.inputs[1].rank - 1)) if followed else ():
         extent = size(site.call.inputs[1].shape[axis], "SLOT_COUNT")
@@ -71,7 +70,7 @@ def _steps(site: Site, depth: int, indexed: Sequence[int], followed: Sequence[in
     located = launch(
         "locate_updates",
         count,
-        *(site.inputs[1], slots, owners, count, *parameters.operands),
+        *(site.inputs[1], slots, owners, FAULT, count, *parameters.operands),
         INDEX=c_name(indices.dtype),
         LOCATE=lines,
         PARAMETERS=declared,
@@ -87,17 +86,20 @@ def _steps(site: Site, depth: int, indexed: Sequence[int], followed: Sequence[in
                 "write_updates", count * words, data, site.inputs[2], slots, owners, count, words, WORD=_WORDS[word]
             ),
         ]
+    # Updates that differ along a leading followed axis never meet.
+    apart = next(axis for axis in range(indices.rank) if axis not in followed)
+    rows, length = product(indices.shape[:apart]), product(indices.shape[apart:-1])
     ordered, order = scratch(count), scratch(count, dtypes.INT64)
     combined = launch(
         "combine_updates",
         count * width,
-        *(data, site.inputs[2], ordered, order, count, width),
+        *(data, site.inputs[2], ordered, order, count, width, length),
         ELEMENT=c_name(x.dtype),
         WIDE=c_name(_summed_in(x.dtype, reduction)),
         COMBINE=REDUCTIONS[reduction].code.format("a", "b"),
         AVERAGES=reduction == "mean",
     )
-    return [located, *sort_steps(slot_type, slots, ordered, order, 1, count, count, descending=False), combined]
+    return [located, *sort_steps(slot_type, slots, ordered, order, rows, length, length, descending=False), combined]
 
 
 def scatter(

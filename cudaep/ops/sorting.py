@@ -15,6 +15,8 @@ from cudaep.plan.steps import Address, Kernel, Launch, Scratch
 
 THREADS = 256
 TILE = 2048  # entries that a block sorts in shared memory
+SELECTING_THREADS = 1024
+STRETCH = 1 << 16  # elements of which one block selects the first
 LONGEST_ROW = 2**31
 
 
@@ -31,12 +33,12 @@ def sort_steps(
     """From [rows, length] to the first [rows, k] elements in order, and their int64 positions."""
     if length > LONGEST_ROW:
         raise UnsupportedError(f"{hint(length)} elements must be sorted, where {LONGEST_ROW} are the most")
-    span, key_bytes = _covering(length), max(dtype.itemsize, 4)
-    tile = max(span, 2 * THREADS)
+    selects, key_bytes = length > TILE and k <= TILE // 2, max(dtype.itemsize, 4)
+    span = STRETCH if selects else _covering(length)
 
-    def kernel(name: str, **macros: int) -> Kernel:
+    def kernel(name: str, threads: int = THREADS, **macros: int) -> Kernel:
         types = {"ELEMENT": dtypes.c_name(dtype), "KEY": f"u{8 * key_bytes}"}
-        return Kernel(name, sources.configured("sort.cu", **types, DESCENDING=descending, THREADS=THREADS, **macros))
+        return Kernel(name, sources.configured("sort.cu", **types, DESCENDING=descending, THREADS=threads, **macros))
 
     def entries(span: int) -> Dim:
         return rows * ceil_div(length, span) * minimum(k, span)
@@ -45,15 +47,22 @@ def sort_steps(
         return Address(Scratch(entries(span) * 2 * key_bytes if length > span else 0))
 
     runs = runs_of(span)
-    tiles = kernel("sort_tiles", TILE=tile, SPAN=span, KEPT=min(_covering(k), span))
-    blocks = ceil_div(rows * ceil_div(length, span), tile // span)
-    steps = [Launch(tiles, blocks, THREADS, (source, values, positions, runs, rows, length, k), label="sort")]
+    kept, stretches = min(_covering(k), span), rows * ceil_div(length, span)
+    if selects:
+        threads, tile, blocks = SELECTING_THREADS, min(max(2 * kept, 256), TILE), stretches
+        first = kernel("select_first", threads, STRETCH=span, TILE=tile, SPAN=tile, KEPT=kept)
+    else:
+        threads, tile = THREADS, max(span, 2 * THREADS)
+        first, blocks = kernel("sort_tiles", TILE=tile, SPAN=span, KEPT=kept), ceil_div(stretches, tile // span)
+    steps = [Launch(first, blocks, threads, (source, values, positions, runs, rows, length, k), label="sort")]
     while length > span:
-        ways = 32 if k <= TILE else 8
+        ways, lanes = (32, 32) if selects else (8, 1)
         merged = runs_of(span * ways)
         operands = source, values, positions, merged, rows, length, k, runs, span
-        blocks = ceil_div(entries(span) * ways, THREADS)
-        steps.append(Launch(kernel("merge_runs", WAYS=ways), blocks, THREADS, operands, label="merge sorted runs"))
+        blocks = ceil_div(entries(span) * lanes, THREADS)
+        steps.append(
+            Launch(kernel("merge_runs", WAYS=ways, LANES=lanes), blocks, THREADS, operands, label="merge sorted runs")
+        )
         runs, span = merged, span * ways
     return steps
 

@@ -8,7 +8,7 @@ from cudaep.dtypes import DType
 from cudaep.graph.model import Node
 from cudaep.ir import functions as fn
 from cudaep.ir.codes import unpacked
-from cudaep.ir.fold import uniform
+from cudaep.ir.fold import known, uniform
 from cudaep.ir.quantized import expanded, format_of
 from cudaep.ir.values import Concat, Input, Iota, Known, Map, Nibbles, Quantized, Reduce, Reshape, Take, Value, View
 from cudaep.kernels.expression import (
@@ -218,18 +218,29 @@ class Tensors:
         offset = table.at.offset
         strides: list[Dim] = [0] * value.rank
         lookups, indices = [], []
-        for index, size, stride in zip(
-            map(self.expression, value.inputs[1:]), value.inputs[0].shape, table.at.strides, strict=True
-        ):
+        for given, size, stride in zip(value.inputs[1:], value.inputs[0].shape, table.at.strides, strict=True):
+            vetted = _vetted(given, size)
+            index = self.expression(vetted or given)
             if isinstance(index, Position) and _stays_within(index.at, value.shape, size):
                 offset += index.at.offset * stride
                 strides = [total + step * stride for total, step in zip(strides, index.at.strides, strict=True)]
             else:
-                lookups.append(Lookup(stride, size, self._faults.code(value.origins, size)))
+                lookups.append(Lookup(stride, size, 0 if vetted else self._faults.code(value.origins, size)))
                 indices.append(index)
         return Load(
             value.dtype, tuple(indices), Affine(offset, tuple(strides)), table.buffer, table.extent, tuple(lookups)
         )
+
+
+def _vetted(index: Value, size: Dim) -> Value | None:
+    """The same as int32 that are not negative, if the host holds the indices and finds them all in range."""
+    source = index.inputs[0] if isinstance(index, View) else index
+    if not isinstance(source, Known) or source.array.dtype == object or not isinstance(size, int) or size >= 2**31:
+        return None
+    if source.array.min() < -size or source.array.max() >= size:
+        return None
+    counted = known(source.array.astype(dtypes.INT64) % size, dtypes.INT32)
+    return dataclasses.replace(index, dtype=counted.dtype, inputs=(counted,)) if isinstance(index, View) else counted
 
 
 def _stays_within(at: Affine, shape: Shape, size: Dim) -> bool:

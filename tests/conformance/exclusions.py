@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import onnx
+
 
 @dataclass(frozen=True)
 class Exclusion:
@@ -48,3 +50,10 @@ EXCLUSIONS = [
     ),
     Refused("image_decoder_.*", "Image files are decoded before a model runs.", "no such operator"),
 ]
+if onnx.defs.onnx_opset_version() < 29:
+    EXCLUSIONS.append(
+        Exclusion(
+            "resize_downsample_scales_(linear|cubic)_align_corners",
+            "Before 1.24, onnx aligns with a fractional output length. ONNX Runtime and onnx 1.24 use the whole one.",
+        )
+    )

@@ -36,7 +36,7 @@ def test_the_top_of_any_row_is_in_stable_order(kind, dtype, largest):
     graph = model(f"({kind}[R, N] x, int64[1] k) => (v, i) {{ v, i = TopK<largest={largest}>(x, k) }}")
     cases = (70, 1, 1), (33, 13, 5), (3, 256, 256), (2, 300, 0), (2, 2049, 7), (2, 4100, 2500), (1, 70000, 3), (0, 5, 2)
     with cudaep.Session(graph) as session:
-        for rows, length, k in (*cases, (1, 16500, 16500)):
+        for rows, length, k in (*cases, (1, 16500, 16500), (2, 5000, 1024), (1, 65537, 40)):
             x = RNG.integers(-500, 500, (rows, length)).astype(dtype)
             found = session.run({"x": x, "k": np.int64([k])})
             order = np.argsort(-x if largest else x, kind="stable")[:, :k]
@@ -125,3 +125,10 @@ def test_a_reduction_takes_in_every_repeat_of_an_index():
 def test_ties_go_to_the_lower_index_on_every_run():
     with cudaep.Session(model("(float[4] x) => (y) { v, y = TopK(x, k) }", k=[2])) as session:
         assert [session.run({"x": np.float32([1, 3, 3, 3])})["y"].tolist() for _ in range(4)] == [[1, 2]] * 4
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_the_top_of_a_long_row_of_ties(dtype):
+    x = np.zeros((1, 9000), dtype)
+    x[0, 8999] = 1
+    assert compute("v, y = TopK(x, k)", {"x": x}, k=[4]).tolist() == [[8999, 0, 1, 2]]

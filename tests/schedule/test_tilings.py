@@ -88,3 +88,28 @@ def test_transposes_of_any_shape_share_a_few_plans():
             x, r = whole(*shape, dtype="f2"), whole(*shape[::-1], dtype="f2")
             assert_array_equal(session.run({"x": x, "r": r})["y"], x.T + r)
         assert session.metrics().plans <= 3
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((2, 20001), 1),
+        ((2, 50257), 1),
+        ((3, 21, 40), 1),
+        ((2, 200, 24), 1),
+        ((2000, 5), 0),
+        ((2100, 1000), 0),
+        ((70, 3), 1),
+    ],
+)
+def test_rows_that_stay_in_registers_and_long_columns(shape, axis):
+    x = whole(*shape)
+    assert_array_equal(compute(CENTRE, {"x": x}, axes=[axis]), x - x.sum(axis, keepdims=True))
+
+
+@pytest.mark.parametrize("shape", [(70001,), (300, 515), (37, 701, 3), (5, 130, 130)])
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
+def test_narrow_accesses_are_unrolled_up_to_the_last_point(shape, dtype):
+    x = abs(whole(*shape, dtype="i4")).astype(dtype)
+    found = compute("y = Pad(x, p)", {"x": x}, p=[1] * len(shape) + [3] * len(shape))
+    assert_array_equal(found, np.pad(x, (1, 3)))
