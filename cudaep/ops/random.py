@@ -59,16 +59,17 @@ class _Stream:
         bits = os.urandom(8) if seed is None else np.float64(seed).tobytes()
         start = int(_mix(np.frombuffer(bits, np.int64))[0])
         (state,) = call(_start, [known(0)], [(dtypes.INT64, ())], start, object())
-        self._state = Formula(state)
+        self._state, self._drawn = Formula(state), 0
 
     def uniform(self, shape: Sequence[Dim], dtype: DType) -> Formula:
         """In [0, 1), widened, and exact in `dtype`."""
-        self._state = self._state.apply(_MIX)
+        self._drawn += 1
+        key = (self._state + self._drawn).apply(_MIX)
         index = Formula(views.full(shape, 0, dtypes.INT64))
         for axis, stride in enumerate(dense_strides(shape, row_major(len(shape)))):
             index += Formula.count(shape[axis], axis, len(shape)) * stride
         bits = ml_dtypes.finfo(dtype).nmant + 1
-        drawn = (index * _GOLDEN + self._state).apply(_MIX).apply(_TOP_BITS, bits)
+        drawn = (index * _GOLDEN + key).apply(_MIX).apply(_TOP_BITS, bits)
         return drawn.to(dtypes.widened(dtype)) * 2.0**-bits
 
     def exponential(self, shape: Sequence[Dim], dtype: DType) -> Formula:

@@ -16,7 +16,7 @@ from cudaep.kernels.convolution_epilogue import Ending
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, moved, parts, reshaped
 from cudaep.kernels.generator import Generated
-from cudaep.kernels.product import FULL_RATE_TF32
+from cudaep.kernels.product_tiles import FULL_RATE_TF32
 from cudaep.kernels.tiling import memory_order
 from cudaep.plan.layout import Order, channels_last
 from cudaep.plan.sizes import Dim, Shape, concrete, hints, multiple_of, product, same, same_shape
