@@ -8,13 +8,13 @@ import pytest
 
 
 def lacking(what):
-    (pytest.fail if os.environ.get("CUDAEP_REQUIRE_CLIENTS") else pytest.skip)(f"{what}: see scripts/install-clients")
+    (pytest.fail if os.environ.get("CUDAEP_REQUIRE_CLIENTS") else pytest.skip)(what)
 
 
 def require(*packages):
     for package in packages:
         if importlib.util.find_spec(package) is None:
-            lacking(f"{package} is not installed")
+            lacking(f"{package} is not installed: see scripts/install-clients")
 
 
 def client(module):

@@ -6,26 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import pytest
-from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError
 
 import cudaep
+from tests.hub import fetch
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 QUICKSTART = Path(__file__).parents[1] / "examples" / "quickstart.py"
-
-
-def fetch(name):
-    if isinstance(cached := try_to_load_from_cache(REPOSITORY, name), str):
-        return cached
-    try:
-        get_hf_file_metadata(hf_hub_url(REPOSITORY, name), timeout=60)  # one try, where a download makes several
-    except HfHubHTTPError:
-        raise
-    except Exception as error:  # its type is that of whichever HTTP library the hub's client uses
-        pytest.skip(f"{name} is not cached, and the hub cannot be reached: {error}")
-    return hf_hub_download(REPOSITORY, name)
 
 
 def test_minilm_agrees_with_onnx_runtime_on_padded_batches():

@@ -8,6 +8,7 @@ import argparse
 import importlib
 import importlib.util
 import json
+import os
 import statistics
 import sys
 import time
@@ -38,6 +39,7 @@ class Pair:
     plain: Call
     call: Call
     read: Callable[[Any], np.ndarray]
+    judged: bool = True  # False for what only shows a library's own cost, without cudaep
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,14 @@ def pairs(layer: ort.InferenceSession, session: cudaep.Session) -> Iterator[Pair
             yield Pair(f"{name}: input and out", into_out, lambda: session.run(inputs, out=targets)["y"], read)
         yield Pair(f"{name}: input", into_new, lambda: session.run(inputs)["y"], numpy)
         yield Pair(f"{name}: input, and from_dlpack", into_new, lambda: take(session.run(inputs)["y"]), read)
+        if name != "DeviceArray":
+            yield Pair(
+                f"{name}: its own array, by from_dlpack",
+                lambda: None,
+                lambda: take(source),
+                lambda a: 2 * read(a),
+                False,
+            )
 
     yield from through_dlpack("DeviceArray", lambda array: array, numpy)
     libraries = {
@@ -120,24 +130,26 @@ def measure(pair: Pair, session: cudaep.Session, rounds: int, calls: int) -> Row
 
 
 def main() -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--calls", type=int, default=300, help="in a round")
+    parser.add_argument("--calls", type=int, default=200, help="in a round")
     parser.add_argument("--json", type=Path, help="a file for the rows")
     arguments = parser.parse_args()
     layer = ort.InferenceSession(onnx.parser.parse_model(MODEL).SerializeToString())
     assert layer.cudaep_session is not None
     print(layer.cudaep_session.explain().splitlines()[0])
     print(f"{'':40}{'plain, µs':>10}{'added, µs':>11}{'captures':>10}{'fallbacks':>11}")
-    rows = []
+    rows, missed = [], False
     for pair in pairs(layer, layer.cudaep_session):
         rows.append(row := measure(pair, layer.cudaep_session, arguments.rounds, arguments.calls))
-        verdict = "" if row.added_microseconds < TARGET_MICROSECONDS else f"  misses {TARGET_MICROSECONDS} µs"
+        misses = pair.judged and row.added_microseconds >= TARGET_MICROSECONDS
+        missed, verdict = missed or misses, f"  misses {TARGET_MICROSECONDS} µs" * misses
         figures = f"{row.plain_microseconds:10.1f}{row.added_microseconds:11.1f}{row.captures:10}{row.fallbacks:11}"
         print(f"{row.name:40}{figures}{verdict}", flush=True)
     if arguments.json:
         arguments.json.write_text(json.dumps(list(map(asdict, rows)), indent=1))
-    return any(row.added_microseconds >= TARGET_MICROSECONDS for row in rows)
+    return missed
 
 
 if __name__ == "__main__":

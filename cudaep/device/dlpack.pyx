@@ -6,6 +6,8 @@ from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
 
+from sys import modules
+
 from cudaep.dtypes import STORED
 from cudaep.errors import Error, InputError
 
@@ -24,6 +26,8 @@ cdef enum:
 cdef enum:
     CPU = 1
     PINNED_HOST = 3
+
+cdef object NO_STREAM = -1  # the consumer does its own ordering
 
 cdef const char* LEGACY = "dltensor"
 cdef const char* USED_LEGACY = "used_dltensor"
@@ -74,8 +78,9 @@ cdef class Borrowed:
         return self.tensor.device_type, self.tensor.device_id
 
     cdef int take_from_method(self, array, stream_handle) except -1:
-        # DLPack forbids 0, and calls the legacy default stream 1.
-        stream = None if on_host(array.__dlpack_device__()[0]) else stream_handle or 1
+        stream = stream_handle or 1  # DLPack forbids 0, and calls the legacy default stream 1
+        if stream is not NO_STREAM and on_host(array.__dlpack_device__()[0]):
+            stream = None
         try:
             exported = array.__dlpack__(stream=stream, max_version=(1, 0))
         except TypeError:  # the protocol's way to find a producer from before version 1
@@ -160,6 +165,13 @@ cdef class Borrower:
         try:
             if self.exchange != NULL:
                 self.take_from_exchange(borrowed, array)
+            elif (cupy := modules.get("cupy")) is not None and isinstance(array, cupy.ndarray):
+                # Given our stream, CuPy would make a fence for each array, even if its own stream is idle.
+                borrowed.take_from_method(array, NO_STREAM)
+                if self.producer_stream is None or borrowed.tensor.device_id != self.device_id:
+                    self.device_id = borrowed.tensor.device_id
+                    self.producer_stream = cupy.cuda.get_current_stream(self.device_id).ptr
+                borrowed.producer_stream = self.producer_stream
             else:
                 borrowed.take_from_method(array, self.stream_handle)
         except Error:
