@@ -23,6 +23,9 @@ def _is_constant(node: Node) -> bool:
     return node.op == "Constant" and not node.domain
 
 
+MOST_AXES = 32
+
+
 class Lowering:
     """One pass over the nodes. It goes on past a node that fails or must wait, so that it finds them all."""
 
@@ -113,6 +116,8 @@ class Lowering:
         operator = registry.find(node)
         inputs = [self.values.get(name) for name in node.inputs]
         for value in inputs:
+            if value is not None and value.rank > MOST_AXES:
+                raise UnsupportedError(f"it reads a tensor of {value.rank} axes, where up to {MOST_AXES} are supported")
             if value is not None and value.dtype not in dtypes.STORED:
                 if node.op == "Identity":
                     return [value]

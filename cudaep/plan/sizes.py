@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn, TypeAlias, overload
 
+from cudaep.errors import UnsupportedError
+
+MOST_TERMS, MOST_FACTORS = 4096, 64  # of a product of sizes, which could otherwise double with every node
 LARGEST = 2**48  # no dimension reaches this, so that INT64_MAX as a slice's end costs no guard
 
 Monomial: TypeAlias = tuple[int, ...]  # sorted indices into Trace.atoms
@@ -109,6 +112,9 @@ class Size:
         if not isinstance(other, Size):  # which keeps the terms in order
             factor = int(other)
             return Size(self.trace, tuple([(m, c * factor) for m, c in self.terms])) if factor else 0
+        factors = sum(max(len(monomial) for monomial, _ in size.terms) for size in (self, other))
+        if factors > MOST_FACTORS or len(self.terms) * len(other.terms) > MOST_TERMS:
+            raise UnsupportedError(f"a product of sizes has over {MOST_FACTORS} factors or {MOST_TERMS:,} terms")
         total: dict[Monomial, int] = {}
         for left, a in self.terms:
             for right, b in other.terms:

@@ -10,7 +10,7 @@ import numpy as np
 from cudaep import dtypes, watch
 from cudaep.cancellation import checkpoint
 from cudaep.dtypes import Array
-from cudaep.errors import InputError, ModelError
+from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.fusion import fuse
 from cudaep.graph.model import Model, TensorInfo
 from cudaep.ir import views
@@ -180,8 +180,11 @@ class Planner:
         return Lowering(self._model, self._constants, inputs, self._fallback)
 
     def finish(self, outputs: list[Value], input_names: Sequence[str], trace: Trace, symbols: Sequence[Size]) -> Plan:
-        outputs = fuse(outputs, self._traits)
-        steps, in_place, updated = schedule(outputs, input_names, self._traits, self._tf32, self.faults)
+        try:
+            outputs = fuse(outputs, self._traits)
+            steps, in_place, updated = schedule(outputs, input_names, self._traits, self._tf32, self.faults)
+        except RecursionError:
+            raise UnsupportedError("the model has hundreds of nodes in a row that only rearrange a tensor.") from None
         checkpoint()
         steps = self._pack(steps)
         offsets, scratch_bytes = place(steps, in_place)
