@@ -1,5 +1,6 @@
 """The element types that cudaep computes with, as NumPy dtypes."""
 
+import functools
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -67,6 +68,7 @@ def widened(dtype: DType) -> DType:
     return FLOAT32 if dtype in NARROW_FLOATS else dtype
 
 
+@functools.cache
 def c_name(dtype: DType) -> str:
     """The type's name in kernels/primitives.cuh."""
     if dtype == BOOL:

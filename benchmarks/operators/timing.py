@@ -57,7 +57,7 @@ def _peer(model: bytes, inputs: Tensors, like: torch.Tensor) -> tuple[float, tor
         with contextlib.suppress(*[Exception] * graph):
             output = torch.zeros_like(like)
             torch.cuda.synchronize()
-            provider = {"enable_cuda_graph": graph, "use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"}
+            provider = {"enable_cuda_graph": graph, "use_tf32": 0}
             session = ort_cuda.open_session(model, provider, ON_THE_GPU)
             found.append((_microseconds(ort_cuda.bind(session, inputs, {"y": output})), output))
     right = (time for time, output in found if _error(output, found[0][1]) <= LIMITS.get(like.dtype, 0))

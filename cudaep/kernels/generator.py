@@ -10,6 +10,7 @@ from cudaep import dtypes
 from cudaep.dtypes import c_name
 from cudaep.ir import functions
 from cudaep.kernels.expression import Affine, Apply, Expression, Inside, Load, Number, Position, Total, parts, passes
+from cudaep.kernels.recall import recall
 from cudaep.kernels.spelling import Parameters, applied, literal, type_of
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, Shape, ceil_div, multiple_of, same
@@ -288,10 +289,14 @@ class _Writer:
 
 def row_function(job: Generated, name: str, threads: int, parameters: Parameters) -> str:
     """A function that waits for the inputs and writes the first row to its first parameter."""
-    writer = _Writer(job, parameters, threads)
-    writer.write(job.root, job.out)
-    declarations = ", ".join([f"{c_name(job.out.dtype)}* target", *parameters.declarations])
-    return "\n".join(["", f"__device__ __forceinline__ void {name}({declarations}) {{", *writer.lines, "}"])
+
+    def write() -> str:
+        writer = _Writer(job, parameters, threads)
+        writer.write(job.root, job.out)
+        declarations = ", ".join([f"{c_name(job.out.dtype)}* target", *parameters.declarations])
+        return "\n".join(["", f"__device__ __forceinline__ void {name}({declarations}) {{", *writer.lines, "}"])
+
+    return recall((name, threads), job.root, job.shape, job.out, parameters, write)
 
 
 def _as_bits(job: Generated) -> Generated:
@@ -306,14 +311,18 @@ def _as_bits(job: Generated) -> Generated:
     return Generated(root, job.shape, replace(job.out, dtype=root.dtype))
 
 
-def generate(job: Generated, label: str, parameters: Parameters | None = None) -> Launch:
-    given, job = job, _as_bits(job)
-    parameters = parameters or Parameters("a")
+def _kernel(job: Generated, parameters: Parameters) -> tuple[Kernel, Dim, int]:
+    """With its blocks and threads."""
     writer = _Writer(job, parameters)
     writer.write(job.root, job.out)
     tiling = writer.tiling
     name, threads = "reduce" if tiling.reduced else "elementwise", tiling.team * tiling.teams
     head = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({", ".join(parameters.declarations)}) {{'
     source = "\n".join(['#include "rows.cuh"', head, *writer.lines, "}"])
-    blocks = ceil_div(tiling.rows, tiling.teams)
-    return Launch(Kernel(name, source), blocks, threads, tuple(parameters.operands), label=label, job=given)
+    return Kernel(name, source), ceil_div(tiling.rows, tiling.teams), threads
+
+
+def generate(job: Generated, label: str, parameters: Parameters | None = None) -> Launch:
+    given, job, own = job, _as_bits(job), parameters or Parameters("a")
+    kernel, blocks, threads = recall("kernel", job.root, job.shape, job.out, own, lambda: _kernel(job, own))
+    return Launch(kernel, blocks, threads, tuple(own.operands), label=label, job=given)

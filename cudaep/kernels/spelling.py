@@ -35,7 +35,8 @@ class Parameters:
     """Sizes that vary are parameters, and so are floats, so that layers share their kernels."""
 
     def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+        self.prefix = prefix
+        self.entries: list[tuple[object, str, Operand]] = []  # as `name` got them
         self._names: dict[object, str] = {}
         self.declarations: list[str] = []
         self.operands: list[Operand] = []
@@ -46,9 +47,10 @@ class Parameters:
 
     def name(self, identity: object, kind: str, operand: Operand) -> str:
         if identity not in self._names:
-            self._names[identity] = f"{self._prefix}{len(self._names)}"
+            self._names[identity] = f"{self.prefix}{len(self._names)}"
             self.declarations.append(f"{kind} {self._names[identity]}")
             self.operands.append(operand)
+            self.entries.append((identity, kind, operand))
         return self._names[identity]
 
     def size(self, size: Dim, kind: str = "Index") -> str:

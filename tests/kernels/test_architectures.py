@@ -9,6 +9,7 @@ from cudaep.kernels.nvrtc import compile_kernels
 from cudaep.kernels.scatter import scatter
 from cudaep.kernels.transfer import restride, transfer
 from cudaep.ops.elementwise import UNARY
+from cudaep.ops.registry import NEWEST_OPSET
 from cudaep.plan.steps import Given
 from cudaep.plan.traits import Traits
 from cudaep.runtime.planner import Planner
@@ -35,12 +36,19 @@ FAMILIES = {
     "rows of booleans": ("bool[N, 1000] x", "y = ReduceMax(x)"),
     "windows": ("float16[N, 8, 32, 32] x", "y = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(x)"),
     "short columns": ("int64[100, N] x", "y = ArgMin(x)"),
+    "tiny types": ("double[N, 8] x", "a = Cast<to=17>(x) b = Cast<to=20, saturate=0>(a) c = Cast<to=24>(b)"
+                   " d = Cast<to=22>(c) e = Cast<to=23>(d) f = Cast<to=10>(e) y = BitCast<to=4>(f)"),
+    "scans": ("bfloat16[N, 4000] x", "a = Constant<value_int=0>() s = LogCumSumExp<axis=1>(x) y = CumSum(s, a)"),
+    "selection": ("double[N, 70000] x", "k = Constant<value_ints=[5]>() v, y = TopK(x, k)"),
+    "scatters": ("float16[9, 8] x, int64[5000, 1] i, float16[5000, 8] u",
+                 's = ScatterND(x, i, u) y = ScatterND<reduction="mean">(s, i, u)'),
+    "determinants": ("float[N, 20, 20] x", "y = Det(x)"),
     "long columns": ("float[1000, 64] x", "y = Softmax<axis=0>(x)"),
 }  # fmt: skip
 
 
 def generated(inputs, body, arch):
-    with closing(open_model(model(f"({inputs}) => (y) {{ {body} }}"), None)) as source:
+    with closing(open_model(model(f"({inputs}) => (y) {{ {body} }}", NEWEST_OPSET), None)) as source:
         planner = Planner(source.model, Traits(arch, multiprocessors=64, shared_bytes=64 << 10), tf32=False)
         return planner.plan(planner.nominal()).steps
 
