@@ -2,7 +2,8 @@
 
 Takes constant scales on q, k or their product, a `Where` that replaces scores by a constant, then one additive
 mask, casts around the softmax, a `Where(IsNaN(p), 0, p)` after it, and heads of k and v that are repeated for
-groups of queries. Leaves alone sizes that the kernels lack.
+groups of queries. Heads that were folded into the batch, for three-dimensional products, are unfolded.
+Leaves alone sizes that the kernels lack.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from cudaep.ir.fold import uniform
 from cudaep.ir.values import Attention, AttentionRules, MatMul, Reshape, Softmax, Value, View
 from cudaep.kernels.attention import supports
 from cudaep.plan.layout import reshape_groups
-from cudaep.plan.sizes import same_shape
+from cudaep.plan.sizes import Shape, product, same, same_shape
 from cudaep.plan.traits import Traits
 
 
@@ -27,6 +28,7 @@ class _Match:
     def __init__(self) -> None:
         self.scale = 1.0
         self.taken: list[Value] = []
+        self.regrouped = False
         self.choices: Value | None = None
         self.filler, self.fills_if = 0.0, False
 
@@ -40,6 +42,13 @@ class _Match:
             return self.enter(value, value.inputs[0])
         return value
 
+    def unfold(self, value: Value) -> Value:
+        """Past a reshape that only regroups the batch and the heads."""
+        if isinstance(value, Reshape) and _regroups(value):
+            self.regrouped = True
+            return self.enter(value, value.inputs[0])
+        return value
+
     def unfill(self, value: Value) -> Value:
         if is_map(value, fn.WHERE):
             for fills_if, (filler, scores) in zip((True, False), (value.inputs[1:], value.inputs[:0:-1]), strict=True):
@@ -49,7 +58,7 @@ class _Match:
         return value
 
     def product(self, scores: Value) -> Value:
-        return self.unscale(self.unfill(scores))
+        return self.unscale(self.unfold(self.unscale(self.unfill(scores))))
 
     def unscale(self, value: Value) -> Value:
         if isinstance(value, View):
@@ -59,6 +68,22 @@ class _Match:
             self.scale *= scaled[1]
             value = self.enter(value, scaled[0])
         return value
+
+
+def _regroups(value: Reshape) -> bool:
+    source = value.inputs[0]
+    return {value.rank, source.rank} <= {3, 4} and same_shape(value.shape[-2:], source.shape[-2:])
+
+
+def _batch_and_heads(value: Value, *operands: Value | None) -> Shape:
+    """The leading axes of an operand that has or had both, or else the result's."""
+    for operand in filter(None, operands if value.rank == 3 else ()):
+        unfolded = (
+            operand.inputs[0] if operand.rank == 3 and isinstance(operand, Reshape) and _regroups(operand) else operand
+        )
+        if unfolded.rank == 4 and same(product(unfolded.shape[:2]), value.shape[0]):
+            return unfolded.shape[:2]
+    return (*[1] * (4 - value.rank), *value.shape[:-2])
 
 
 def _constant_factor(value: Value) -> tuple[Value, float] | None:
@@ -90,6 +115,8 @@ def _key_heads(x: Value) -> Value:
 
 
 def _fuse(value: Value, traits: Traits) -> Value | None:
+    if isinstance(value, Reshape) and isinstance(value.inputs[0], Reshape):  # a fused result is unfolded again
+        return views.reshape(value.inputs[0], value.shape)
     if not isinstance(value, MatMul) or value.rank > 4 or value.alpha != 1:
         return None
     match = _Match()
@@ -99,7 +126,7 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
         weights = match.uncast(match.enter(weights, weights.inputs[2]), value.dtype)
     if not isinstance(weights, Softmax) or weights.axis != weights.rank - 1:
         return None
-    scores = match.uncast(match.enter(weights, weights.inputs[0]), value.dtype)
+    scores = match.unfold(match.uncast(match.enter(weights, weights.inputs[0]), value.dtype))
     mask = None
     if is_map(scores, fn.ADD):
         added = scores
@@ -107,6 +134,8 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
         match.enter(added, scores)
     scores = match.product(scores)
     if not isinstance(scores, MatMul) or scores.dtype != value.dtype:
+        return None
+    if match.regrouped and not same_shape(scores.shape, weights.shape):
         return None
     match.taken.append(scores)
     q, k = map(match.unscale, scores.inputs)
@@ -116,21 +145,22 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
         return None
     if not supports(value.dtype, head_size, value_size, traits):
         return None
-    added_axes = range(4 - value.rank)
-    q, k, v = (
-        views.unsqueeze(views.broadcast(x, (*value.shape[:-2], *x.shape[-2:])), added_axes)
-        for x in (q, views.swap_last(k), v)
-    )
+    leading = _batch_and_heads(value, mask, match.choices, v)
+
+    def by_heads(x: Value) -> Value:
+        return views.reshape(x, (*leading, *x.shape[-2:]))
+
+    q, k, v = (by_heads(views.broadcast(x, (*value.shape[:-2], *x.shape[-2:]))) for x in (q, views.swap_last(k), v))
     if same_shape(_key_heads(k).shape[:2], _key_heads(v).shape[:2]):
         k, v = _key_heads(k), _key_heads(v)
     more = {"mask": mask if mask and uniform(mask) != 0 else None, "choices": match.choices}
-    given = {role: views.unsqueeze(operand, added_axes) for role, operand in more.items() if operand}
+    given = {role: by_heads(operand) for role, operand in more.items() if operand}
     rules = AttentionRules(scale, filler=match.filler, fills_if=match.fills_if, zero_nan_rows=zero_nan_rows)
     origins = tuple(node for part in reversed(match.taken) for node in part.origins)
     fused = Attention(
         value.dtype, (*q.shape[:3], value_size), (q, k, v, *given.values()), rules, tuple(given), origins=origins
     )
-    return views.squeeze(fused, added_axes)
+    return views.reshape(fused, value.shape)
 
 
 def fuse_attention(outputs: list[Value], traits: Traits) -> list[Value]:

@@ -114,6 +114,7 @@ class StepPlanner:
         # Attention kernels add to the cache by themselves, but there are none for some sizes of head.
         self._by_kernels = all(isinstance(outputs[past.present], Present) for past in decoder.pasts)
         self.first_extent = Extent(1, 1 if decoder.stepwise else 2, 0, True, 64 * bool(decoder.memories))  # a prompt's
+        self.source_bytes = sum(memory.nbytes(self.first_extent.source) for memory in decoder.memories)
         self.stepwise = decoder.stepwise
         self.ragged = decoder.ragged and self._by_kernels
         self.logits_dtype, self.logits = outputs[decoder.logits].dtype, hint(outputs[decoder.logits].shape[-1])

@@ -37,7 +37,7 @@ class Sources:
             shaped = self._shaped(self._encoder.nominal())
         except InputError:
             return
-        shaped.linked.admit()
+        self._stepper.admit(shaped, shaped.scratch_bytes, sum(size for _, _, size in shaped.arrays))
 
     def keep(self, slots: int) -> None:
         """Lets go of all but the first so many."""

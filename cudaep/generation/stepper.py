@@ -84,8 +84,8 @@ class Stepper:
             undo.callback(arena.close, stream)
             self._workspace = Workspace(arena, stream, holder, self._forget)
             first = self._shaped(planner.first_extent)  # refuses a model that cannot run
-            first_page = round_up(planner.token_bytes, device.granule or 1)
-            first.linked.admit(total + arena.rounded(self._arena_bytes(first, 1)) + first_page)
+            self._rounded, self._granule = arena.rounded, device.granule or 1
+            self.admit(first, self._arena_bytes(first, 1), planner.source_bytes, total)
             state = open_fixed_arena(device, account, Role.ACTIVATIONS, "plain", total)
             undo.callback(state.close, stream)
             self._fault, self._prompt, self._sequences, self._seen, self._summaries = (
@@ -106,6 +106,11 @@ class Stepper:
     @property
     def chunk(self) -> int:
         return 1 if self._planner.stepwise else CHUNK
+
+    def admit(self, shaped: Shaped, arena_bytes: int, source_bytes: int, other_bytes: int = 0) -> None:
+        """Loads a plan's weights, beside room for its run and for the first pages of a sequence."""
+        pages = sum(round_up(size, self._granule) for size in (self._planner.token_bytes, source_bytes))
+        shaped.linked.admit(self._rounded(arena_bytes) + pages + other_bytes)
 
     def clear_fault(self) -> None:
         self._stream.zero(self._fault, 8)

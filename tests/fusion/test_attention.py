@@ -118,3 +118,19 @@ def test_repeated_heads_are_read_where_they_lie(batch):
     assert [step.split(":")[0] for step in steps] == ["flash attention"]
     powers = np.exp(inputs["q"] @ inputs["k"].repeat(3, 1).swapaxes(2, 3) / 2)
     assert_allclose(y.swapaxes(1, 2), powers / powers.sum(-1, keepdims=True) @ inputs["v"].repeat(3, 1), atol=2e-5)
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_heads_that_are_folded_into_the_batch(masked):
+    """As BART and DETR have them, which add the mask in four dimensions and multiply in three."""
+    folds = " ".join(f"{x}3 = Reshape({x}h, flat)" for x in "qkv")
+    masking = "s4 = Reshape(s, square) a4 = Add(s4, mask) sizes = Shape(s) a = Reshape(a4, sizes)"
+    body = f"""{HEADS} rows = Shape<start=2>(qh) flat = Concat<axis=0>(any, rows) {folds}
+        whole = Shape(qh) lead = Shape<end=3>(qh) square = Concat<axis=0>(lead, any)
+        kt = Transpose<perm=[0, 2, 1]>(k3) qk = MatMul(q3, kt) s = Div(qk, four)
+        {masking if masked else "a = Identity(s)"} p = Softmax(a) o3 = MatMul(p, v3) o = Reshape(o3, whole)
+        ot = Transpose<perm=[0, 2, 1, 3]>(o) y = Reshape(ot, merge)"""
+    inputs = feeds(FLOAT32, -8 * masked)
+    y, steps = explained(body, inputs, **constants(FLOAT32))
+    assert [step.split(":")[0] for step in steps] == ["flash attention"]
+    assert_allclose(y, reference(inputs), atol=2e-5)

@@ -1,4 +1,5 @@
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -126,3 +127,19 @@ def test_what_is_missing_is_named(tmp_path, folder, generator):
         cudaep.Generator(export(tmp_path / "b", parts=["decoder_with_past_model"]))
     with pytest.raises(cudaep.UnsupportedError, match=r"needs its encoder_model\.onnx"):
         cudaep.Generator((folder / "decoder_with_past_model.onnx").read_bytes())
+
+
+def test_sleep_keeps_the_cross_attention_cache(generator, reference):
+    completion = generator.generate(text(9), 8)
+    next(completion)
+    generator.sleep()
+    generator.wake()
+    list(completion)
+    reference.assert_greedy(text(9), [START], completion.tokens, 8)
+
+
+def test_the_limit_that_a_refusal_names_is_enough(folder, opened, reference):
+    with pytest.raises(cudaep.OutOfMemoryError) as refusal:
+        cudaep.Generator(folder, memory_limit=1000)
+    limit = int(re.search(r"([\d,]+) bytes\. Raise", str(refusal.value))[1].replace(",", ""))
+    reference.assert_greedy(text(9), [START], list(opened(folder, memory_limit=limit).generate(text(9), 4)), 4)
