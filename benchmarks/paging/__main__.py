@@ -22,14 +22,26 @@ CURVES = (
     "decode/llama-8b-bf16/1x512",
 )
 HEADLINE, HEADLINE_LIMIT = CURVES[-1], 8 << 30
-TARGET_MS, TARGET_RATE = 150, 51e9
+TARGETS_MS, TARGET_RATE = {"off": 150, "auto": 67}, 51e9  # by weight_compression
+UNSTREAMED_LIMIT = 12 << 30  # packed, it must stream nothing
+
+
+def headline(curve: Curve, rate: float) -> list[Record]:
+    """Raw and packed under the limit, and then packed under one that it fits."""
+    points = [
+        curve.point(HEADLINE_LIMIT, compression) | {"compression": compression, "target_ms": ms * TARGET_RATE / rate}
+        for compression, ms in TARGETS_MS.items()
+    ]
+    fitting = curve.point(UNSTREAMED_LIMIT, "auto") | {"compression": "auto"}
+    fitting["failures"] += ["weights were streamed"] * bool(fitting["streamed_bytes"])
+    return [*points, fitting]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.paging", description=__doc__)
     parser.add_argument("--rows", nargs="+", default=CURVES, metavar="PATTERN", help="as for python -m benchmarks")
     parser.add_argument("--models", type=Path, metavar="FOLDER", help="ready models, as FOLDER/NAME/model.onnx")
-    parser.add_argument("--accelerate", action="store_true", help="time Accelerate too, which takes a minute")
+    parser.add_argument("--accelerate", action="store_true", help="time Accelerate too")
     parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
     args = parser.parse_args()
 
@@ -39,18 +51,17 @@ def main() -> int:
     for row in select(args.rows):
         curve = Curve(row, models.provide(row.model, args.models), rate)
         if row.name == HEADLINE:
-            (point,) = curve.points([HEADLINE_LIMIT])
-            results["headline"] = point | {"name": row.name, "target_ms": TARGET_MS * TARGET_RATE / rate}
+            results["headline"] = headline(curve, rate)
         results["curves"].append({"name": row.name, "resident": curve.resident, "points": list(curve.points())})
         args.output.write_text(json.dumps(results, indent=1) + "\n")
     if args.accelerate and "headline" in results:
         from benchmarks.paging import accelerate
 
-        results["headline"]["accelerate_ms"] = accelerate.token_ms(HEADLINE_LIMIT, context=512)
+        results["accelerate_ms"] = accelerate.token_ms(HEADLINE_LIMIT, context=512)
         args.output.write_text(json.dumps(results, indent=1) + "\n")
     print(*filter(None, tables(results).values()), sep="\n")
-    points = [results.get("headline", {}), *(point for curve in results["curves"] for point in curve["points"])]
-    return any(point.get("failures") for point in points)
+    points = [*results.get("headline", ()), *(point for curve in results["curves"] for point in curve["points"])]
+    return any(point["failures"] for point in points)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -51,7 +51,7 @@ def _tensors(row: Row, path: Path) -> tuple[Tensors, Tensors]:
 
 
 class Curve:
-    """The resident run is measured first, and every other is held to its bits."""
+    """The resident run, with raw weights, is measured first, and every other is held to its bits."""
 
     def __init__(self, row: Row, path: Path, rate: float) -> None:
         self._path, self._rate = path, rate
@@ -59,19 +59,16 @@ class Curve:
         self.resident = self._measure(None)
         self._expected = self._bits()
 
-    def points(self, limits: Sequence[int] = ()) -> Iterator[Record]:
-        """At those limits, or else along the whole curve."""
-        if not limits:
-            least = self._least()
-            yield least
-            whole = self.resident["resident_bytes"] - least["mapped_bytes"]
-            shares = ((self._scratch_bytes + int(share * whole)) // GRANULE * GRANULE for share in SHARES)
-            limits = [
-                *(limit for limit in shares if limit > least["limit"]),
-                self.resident["device_bytes"] + SLACK_BYTES,
-            ]
-        for limit in limits:
-            yield self._judged(self._measure(limit))
+    def point(self, limit: int, compression: str = "off") -> Record:
+        return self._judged(self._measure(limit, compression))
+
+    def points(self) -> Iterator[Record]:
+        least = self._least()
+        yield least
+        whole = self.resident["resident_bytes"] - least["mapped_bytes"]
+        shares = ((self._scratch_bytes + int(share * whole)) // GRANULE * GRANULE for share in SHARES)
+        yield from (self.point(limit) for limit in shares if limit > least["limit"])
+        yield self.point(self.resident["device_bytes"] + SLACK_BYTES)
 
     @property
     def _scratch_bytes(self) -> int:
@@ -85,15 +82,15 @@ class Curve:
         limit = 1
         while True:
             try:
-                return self._judged(self._measure(limit))
+                return self.point(limit)
             except cudaep.OutOfMemoryError as error:
                 found = re.search(r"smallest limit that works is ([\d,]+)", str(error))
                 if not found or (named := int(found[1].replace(",", ""))) <= limit:
                     raise
                 limit = named
 
-    def _measure(self, limit: int | None) -> Record:
-        with cudaep.Session(self._path, memory_limit=limit, progress=False) as session:
+    def _measure(self, limit: int | None, compression: str = "off") -> Record:
+        with cudaep.Session(self._path, memory_limit=limit, weight_compression=compression, progress=False) as session:
 
             def run() -> None:
                 session.run(self._inputs, out=self._outputs)
@@ -107,18 +104,18 @@ class Curve:
         return {
             "limit": limit,
             "ms": ms,
-            "waited_ms": (after.weight_wait_microseconds - before.weight_wait_microseconds) / runs / 1e3,
             "one_launch": after.replays - before.replays == runs,
             **{name: value for name, value in after.as_dict().items() if "bytes" in name},
         }
 
     def _judged(self, point: Record) -> Record:
         resident = self.resident
-        unavoidable = resident["resident_bytes"] - point["mapped_bytes"] - (point["limit"] - self._scratch_bytes)
+        unavoidable = point["resident_bytes"] + point["streamed_bytes"] - (point["limit"] - self._scratch_bytes)
         floor_ms = max(resident["ms"], unavoidable / self._rate * 1e3)
         overheads = point["overhead_bytes"], resident["overhead_bytes"]
         checks = {
             "the outputs differ from the resident run's": all(map(torch.equal, self._bits(), self._expected)),
+            "weights were read from disk": not point["disk_bytes"],
             "a run took more than one launch": point["one_launch"],
             "the ledger passed the limit": point["peak_device_bytes"] <= point["limit"],
             "NVML disagrees with the ledger": None not in overheads

@@ -16,23 +16,29 @@ def _line(name: str, point: Record) -> dict[str, str]:
         "limit, MiB": f"{point['limit'] / MIB:,.0f}",
         "peak": f"{point['peak_device_bytes'] / MIB:,.0f}",
         "streamed": f"{point['streamed_bytes'] / MIB:,.1f}",
+        "ring": f"{point['ring_bytes'] / MIB:,.1f}",
         "NVML beside the ledger": f"{(point['overhead_bytes'] or 0) / MIB:,.0f}",
         "ms": f"{point['ms']:.3f}",
-        "waited": f"{point['waited_ms']:.3f}",
         "floor": f"{point['floor_ms']:.3f}",
         "over the floor": f"{point['ms'] / point['floor_ms'] - 1:.0%}"
         + ("" if point["within_target"] else " (missed)"),
     }
 
 
+def _headline(point: Record, accelerate_ms: float | None) -> dict[str, str]:
+    line, target = _line(f'`"{point["compression"]}"`', point), point.get("target_ms")
+    return {
+        "weight_compression": line["workload"],
+        **{name: line[name] for name in ("limit, MiB", "peak", "streamed")},
+        "ms": f"{point['ms']:.1f}",
+        "target, ms": f"{target:.1f}" + " (missed)" * (point["ms"] > target) if target else "nothing streamed",
+        **({"Accelerate, ms": f"{accelerate_ms:,.0f}" if target else ""} if accelerate_ms else {}),
+    }
+
+
 def tables(results: Record) -> dict[str, str]:
     rate, card = results["link_bytes_per_second"], results["machine"]["card"]
-    headline = [
-        _line(point["name"], point)
-        | {"target, ms": f"{point['target_ms']:.0f}"}
-        | ({"Accelerate, ms": f"{point['accelerate_ms']:,.0f}"} if "accelerate_ms" in point else {})
-        for point in filter(None, [results.get("headline")])
-    ]
+    headline = [_headline(point, results.get("accelerate_ms")) for point in results.get("headline", ())]
     return {
         "paging-machine": f"Measured on {results['date']} on an {card}, whose link gave {rate / 1e9:.1f} GB/s.\n",
         "paging-headline": table(headline),

@@ -4,7 +4,7 @@
 enum Moment { START, NEEDED, ARRIVED, LAST_ARRIVED };
 
 struct Run { i64 started, needed, waited; };
-struct Totals { i64 nbytes, streaming, waited; };
+struct Totals { i64 nbytes, streaming, waited, runs; };
 
 extern "C" __global__ void __launch_bounds__(32) read_clock(i64 moment, Run* run, Totals* totals, i64 nbytes) {
     wait_for_inputs();
@@ -16,6 +16,8 @@ extern "C" __global__ void __launch_bounds__(32) read_clock(i64 moment, Run* run
     // The totals lie across the link, so they are touched once a run.
     if (moment == LAST_ARRIVED) {
         const Totals before = *totals;
-        *totals = {before.nbytes + nbytes, before.streaming + now - run->started, before.waited + run->waited};
+        totals->nbytes = before.nbytes + nbytes;
+        totals->streaming = before.streaming + now - run->started;
+        totals->waited = before.waited + run->waited * before.runs;
     }
 }

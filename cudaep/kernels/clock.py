@@ -11,7 +11,8 @@ RUN = Given("the run's clock readings")  # RUN_BYTES of device memory
 TOTALS = Given("the clock's totals")  # a TOTAL in pinned memory
 STREAMED = Given("bytes streamed in a run")
 RUN_BYTES = 256
-TOTAL = np.dtype([("nbytes", np.int64), ("streaming", np.int64), ("waited", np.int64)])  # the times in nanoseconds
+# The times are in nanoseconds. The host sets `runs`: how many runs' waiting the next timed one stands for.
+TOTAL = np.dtype([(name, np.int64) for name in ("nbytes", "streaming", "waited", "runs")])
 
 
 class Moment(IntEnum):

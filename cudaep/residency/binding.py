@@ -15,7 +15,9 @@ from cudaep.plan.steps import Command, Given, Kernel, Launch, Operand, Step
 from cudaep.plan.weights import Weight
 from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
-from cudaep.residency.paging import Segment, Visit, page, visits_of
+from cudaep.residency.paging import Segment, page, visits_of
+from cudaep.residency.ring import Visit
+from cudaep.residency.stopwatch import Stopwatch
 from cudaep.residency.store import STAGES, Refill, Store
 from cudaep.residency.uses import Reading, Use
 
@@ -55,6 +57,28 @@ class _FromDisk:
     def close(self) -> None:
         for program in self._programs:
             program.close()
+
+
+class _Sampled:
+    """A paged program or graph, with and without the steps that read the clock."""
+
+    def __init__(
+        self, timed: Program | Graph, untimed: Program | Graph | None, stopwatch: Stopwatch, nbytes: int
+    ) -> None:
+        self._timed, self._untimed, self._stopwatch, self._nbytes = timed, untimed, stopwatch, nbytes
+
+    def launch(self, stream: Stream, registers: Registers) -> None:
+        timed = self._stopwatch.times_next(always=self._untimed is None)
+        (self._untimed if self._untimed and not timed else self._timed).launch(stream, registers)
+        self._stopwatch.streamed_bytes += self._nbytes
+
+    def capture(self, registers: Registers) -> Graph:
+        timed, untimed = (cast(Program, each).capture(registers) for each in (self._timed, self._untimed))
+        return _Sampled(timed, untimed, self._stopwatch, self._nbytes)
+
+    def close(self) -> None:
+        for each in filter(None, (self._timed, self._untimed)):
+            each.close()
 
 
 class _AfterRefill:
@@ -119,7 +143,7 @@ class Binding:
         uses: tuple[Use, ...],
         register: Callable[[Operand], int],
     ) -> None:
-        self._loader, self._store = holder.loader, holder.store
+        self._loader, self._store, self._stopwatch = holder.loader, holder.store, holder.stopwatch
         self._build = functools.partial(watch.program, device, register=register)
         self.epoch = holder.epoch
         visits = visits_of(uses, holder.placement, holder.clock + clock.RUN_BYTES)
@@ -130,10 +154,11 @@ class Binding:
         }  # of each weight's first byte
         self.givens: dict[Given, int] = {
             clock.RUN: holder.clock,
-            clock.TOTALS: holder.totals_address,
+            clock.TOTALS: holder.stopwatch.address,
             clock.STREAMED: sum(len(use.span) for use in in_ring),
         }
-        self._segments = page(steps, visits, holder.placement, lambda weight: holder.copies.of[weight].address)
+        self._page = functools.partial(page, steps, visits, holder.placement, lambda w: holder.copies.of[w].address)
+        self._segments = self._page(True)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -142,4 +167,7 @@ class Binding:
     def program(self) -> Program:
         programs = [self._build(segment.commands) for segment in self._segments]
         program = programs[0] if len(programs) == 1 else _FromDisk(self._loader, self._segments, programs)
+        if nbytes := self.givens[clock.STREAMED]:
+            untimed = self._build(self._page(False)[0].commands) if len(programs) == 1 else None
+            program = _Sampled(program, untimed, self._stopwatch, nbytes)
         return _AfterRefill(program, self._store, self._follow)

@@ -129,9 +129,12 @@ class Heaps:
         """Backs every heap with memory again."""
         for heap in self.heaps:
             checkpoint()
-            if heap.lacking:
-                self._tenant.account.require_room(Role.WEIGHTS, heap.lacking)
-                heap.arena.grow(heap.nbytes, self._stream, slack=False)
+            self.back(heap)
+
+    def back(self, heap: Heap) -> None:
+        if heap.lacking:
+            self._tenant.account.require_room(Role.WEIGHTS, heap.lacking)
+            heap.arena.grow(heap.nbytes, self._stream, slack=False)
 
     def evict(self, nbytes: int, willing: Set[Tenant], save: Callable[[Heap, int], None]) -> None:
         """The last heaps first. `save` is told how many bytes of one are about to be left."""

@@ -8,15 +8,14 @@ from typing import NamedTuple, TypeAlias
 from cudaep.device.interface import Device, Stream
 from cudaep.errors import OutOfMemoryError
 from cudaep.graph.files import File
-from cudaep.kernels.clock import TOTAL
 from cudaep.memory.governor import Account, Role, Tier, spelled
-from cudaep.memory.pinned import PinnedBlock, pinned_pool
 from cudaep.memory.tenants import Offer, landlord_for
 from cudaep.options import Options
 from cudaep.residency.heaps import Block
 from cudaep.residency.loader import Loader
 from cudaep.residency.placement import PINNED, Demand, Place, Placement, Policy, consult
 from cudaep.residency.policy import by_bytes, keep_all
+from cudaep.residency.stopwatch import Stopwatch
 from cudaep.residency.store import Store, ring_of
 from cudaep.residency.uses import Use
 
@@ -70,8 +69,8 @@ class Holder:
         self._runs: Runs = {}
         self._nominal = 0  # what the first plan was admitted beside
         self._capacity = device.memory_info()[1]
-        self._totals: PinnedBlock | None = None
-        self._last_totals = 0, 0, 0
+        self.stopwatch = Stopwatch(device)
+        self.totals = self.stopwatch.totals
         self._sound = self._warned = False
         self._landlord = landlord_for(device)
         self.tenant = self._landlord.admit(account, evictable=options.paging)
@@ -97,15 +96,6 @@ class Holder:
     def clock(self) -> int:
         """RUN_BYTES of device memory, which the ring follows."""
         return self._addresses.get(ring_of(self.placement), 0)
-
-    @property
-    def totals_address(self) -> int:
-        return self._totals.device_address if self._totals else 0
-
-    def totals(self) -> tuple[int, int, int]:
-        """The clock's `TOTAL`, over the runs that have had all their weights."""
-        nbytes, streaming, waited = self._totals.array.view(TOTAL).item() if self._totals else self._last_totals
-        return nbytes, streaming, waited
 
     def address(self, use: Use) -> int:
         """Of a weight that is read where it lives."""
@@ -147,7 +137,12 @@ class Holder:
     def wake(self) -> None:
         """Before a call, if the tenant is flagged. What is missing is on its way when this returns."""
         with self._turn(Offer.ALL):
-            self._place(self._refitted())
+            choice = self._refitted()
+            # Unmapping and mapping take a tenth as long as the copies, so the first copies go ahead of the rest.
+            lead = self.store.lead() if self._is_in_place(choice) else None
+            if lead and not self._landlord.make_room(self.tenant, lambda: lead.lacking):
+                self.store.send_ahead(lead)
+            self._place(choice)
 
     def sleep(self) -> None:
         self._landlord.put_to_sleep(self.tenant)
@@ -174,10 +169,7 @@ class Holder:
                 self.store.close()
             finally:
                 self._landlord.dismiss(self.tenant)
-        if self._totals:
-            self._last_totals = self.totals()
-            self._totals.release()
-            self._totals = None
+        self.stopwatch.close()
 
     @property
     def _step(self) -> int:
@@ -224,24 +216,25 @@ class Holder:
         )
         return shared if shared.footprint <= max(room, own.footprint) else own
 
-    def _choose(self, runs: Runs, room: int) -> _Choice:
+    def _choose(self, runs: Runs, room: int, reserve: int = 0) -> _Choice:
         """The policy counts plain bytes, so it is asked again where rounding heaps up takes more than `room`."""
         budget = usable = max(room - room % self.store.heaps.unit, 0)
+        scratch, growing = self.account.held(Tier.DEVICE, Role.ACTIVATIONS) + reserve, bool(self.tenant.caches)
         while True:
-            placement = consult(self._policy, Demand(list(runs), budget, self.store.host_limit))
+            placement = consult(self._policy, Demand(list(runs), budget, self.store.host_limit, scratch, growing))
             choice = self._measured(placement, runs, room)
             if choice.footprint <= usable or placement.device_bytes > budget or not budget:
                 return choice
             budget = max(placement.device_bytes - (choice.footprint - usable), 0)
 
     def _within(self, runs: Runs, wished: int, most: int, reserve: int, what: str) -> _Choice:
-        choice = self._choose(runs, wished)
+        choice = self._choose(runs, wished, reserve)
         if choice.footprint > wished or len(choice.placement.weights(Place.KEEP)) < len(choice.placement.places):
             before = self._bounds(0)
             self.account.governor.empty_caches(Tier.DEVICE)
             after = self._bounds(0)
             if after.wished > before.wished:
-                choice = self._choose(runs, wished + after.wished - before.wished)
+                choice = self._choose(runs, wished + after.wished - before.wished, reserve)
             most += after.most - before.most
         if choice.footprint > most:
             raise self._refusal(choice.footprint, reserve, what)
@@ -361,9 +354,8 @@ class Holder:
         if (choice := self._coming) is None:
             return
         old, new = self.placement, choice.placement
-        if new.ring_bytes and not self._totals:
-            self._totals = pinned_pool(self.device).take(TOTAL.itemsize)
-            self._totals.array[:] = 0
+        if new.ring_bytes:
+            self.stopwatch.start()
         self.store.fill(new, (use.weight for run in (*choice.runs, *self._runs) for use in run))
         if choice is not self._chosen:
             self.store.wait()

@@ -61,6 +61,8 @@ class Demand:
     runs: Sequence[Sequence[Use]]
     device_bytes: int
     host_bytes: int
+    scratch_bytes: int = 0  # what runs hold beside the weights, which hints at how long their steps take
+    growing: bool = False  # a cache will keep taking from the budget, so moves should be cheap
 
     @cached_property
     def uses(self) -> dict[Weight, list[Use]]:

@@ -2,22 +2,27 @@
 
 A run reads its weights in a fixed order, so there is nothing to predict: every byte that is not kept crosses the link
 once a run. Weights are given up in one order whatever the budget, so that a change of budget moves only the last few.
+Where a forecast finds that slow, as for small models, the streamed weights are chosen for the budget at hand.
 """
 
 from collections import Counter
 
 from cudaep.kernels.clock import RUN_BYTES
 from cudaep.plan.weights import Weight
-from cudaep.residency.placement import Demand, Place, Placement
+from cudaep.residency.forecast import LINK_RATE, Forecast
+from cudaep.residency.pacing import paced
+from cudaep.residency.placement import Demand, Place, Placement, through_ring
 from cudaep.residency.uses import aligned
 
 SMALL_BYTES = 256 << 10  # starting a smaller copy takes about as long as the copy
 BRIEF_STEPS = 16  # a product's variants lie closer together than this
+GOOD_ENOUGH = 1.1  # times the least that a run could take
+CLEARLY = 0.98  # faster
 _GOLDEN = 0.6180339887498949  # any run of its multiples spreads evenly over [0, 1)
 
 _REASONS = {
     Place.KEEP: "it fits",
-    Place.STREAM: "it does not fit, and smaller weights go first, spread over the run",
+    Place.STREAM: "it does not fit, and the streamed weights are spread over the run",
     Place.MAP: "steps only look up rows of it",
     Place.DISK: "it fits neither memory_limit nor host_memory_limit",
 }
@@ -66,6 +71,34 @@ def keep_all(demand: Demand) -> Placement:
 
 
 def by_bytes(demand: Demand) -> Placement:
+    """In the one order, unless another choice of streamed weights is clearly faster."""
+    placement = _in_order(demand)
+    if demand.growing or not placement.weights(Place.STREAM) or placement.weights(Place.DISK):
+        return placement
+    run = max(reversed(demand.runs), key=lambda run: sum(use.nbytes for use in run))
+    whole = {use.weight for use in run if not use.looked_up and use.nbytes == aligned(use.weight.nbytes)}
+    reads = Counter(use.weight for use in run if not use.looked_up)
+    if not all(weight in reads for weight in placement.weights(Place.STREAM)):
+        return placement
+    forecast = Forecast(run, demand.scratch_bytes)
+    places = {weight: Place.KEEP if place is Place.STREAM else place for weight, place in placement.places.items()}
+    lacking = Placement(places).device_bytes + RUN_BYTES - demand.device_bytes // aligned(1) * aligned(1)
+    time = forecast.paged(through_ring(run, placement.places), placement.ring_bytes)
+    if time <= GOOD_ENOUGH * max(forecast.resident, lacking / LINK_RATE):
+        return placement
+    cheap = whole.intersection(_order(demand)[0])
+    uses = [use for use in run if not use.looked_up and use.weight in cheap and reads[use.weight] == 1]
+    best = min(paced(forecast, uses, lacking), key=lambda each: each.microseconds, default=None)
+    if best is None or best.microseconds > CLEARLY * time:
+        return placement
+    places |= {use.weight: Place.STREAM for use in best.streamed}
+    other = _placement(places, best.ring_bytes)
+    return (
+        other if other.host_bytes <= demand.host_bytes and demand.least_ring(places) <= best.ring_bytes else placement
+    )
+
+
+def _in_order(demand: Demand) -> Placement:
     """Keeps as many bytes as fit beside a ring in which one weight is copied while another is read."""
     resident = keep_all(demand)
     kept = resident.device_bytes

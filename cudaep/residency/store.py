@@ -117,6 +117,16 @@ class Store:
             self.htod_bytes += weight.nbytes
         self._tenant.stays_until = time.monotonic() + STAY_SECONDS_PER_BYTE * sum(weight.nbytes for weight in empty)
 
+    def lead(self) -> Heap | None:
+        """An evicted heap to refill first, where there are enough for the run to start behind it all the same."""
+        evicted = [heap for heap in self.heaps.heaps if heap.lacking]
+        return evicted[0] if len(evicted) > 2 else None
+
+    def send_ahead(self, heap: Heap) -> None:
+        self.heaps.back(heap)
+        own = [w for w in heap.past(0) if w in self._kept and w in self.copies.of and self.heaps.homes[w] is heap]
+        self._upload([weight for weight in own if weight not in heap.filled])
+
     def evict(self, nbytes: int, willing: Set[Tenant]) -> None:
         self.heaps.evict(nbytes, willing, self._save_for_all)
 

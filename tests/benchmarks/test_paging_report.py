@@ -7,7 +7,7 @@ from benchmarks import report
 
 def point(limit, ms, floor_ms, *failures):
     sizes = dict.fromkeys(("limit", "peak_device_bytes", "streamed_bytes", "overhead_bytes"), limit << 20)
-    return sizes | {"ms": ms, "waited_ms": 0, "floor_ms": floor_ms, "within_target": ms < 3, "failures": failures}
+    return sizes | {"ms": ms, "ring_bytes": 0, "floor_ms": floor_ms, "within_target": ms < 3, "failures": failures}
 
 
 def test_paging_results_become_tables_and_a_picture(tmp_path, monkeypatch):

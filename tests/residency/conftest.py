@@ -32,7 +32,7 @@ def saved(tmp_path_factory):
 @pytest.fixture
 def opened(monkeypatch):
     """Opens sessions, with small heaps and handles. Afterwards it closes them and lifts the process's limit."""
-    monkeypatch.setattr(heaps, "HEAP_BYTES", 6 << 20)
+    monkeypatch.setattr(heaps, "HEAP_BYTES", 4 << 20)
     monkeypatch.setattr(arena, "_LARGEST_HANDLE", 2 << 20)
     gc.collect()  # other tests' sessions
     cudaep.clear_sessions()

@@ -12,8 +12,9 @@ from cudaep.device import open_device
 from cudaep.graph.files import File
 from cudaep.memory.governor import Tier, governor_for
 from cudaep.plan.steps import Track, Wait
-from cudaep.residency import binding, paging, policy, workspace
+from cudaep.residency import binding, paging, policy, ring, workspace
 from cudaep.residency.placement import Place, Placement
+from cudaep.residency.stopwatch import Stopwatch
 from cudaep.schedule import products
 from tests.generation.decoders import decoder
 from tests.kernels.test_product import n_bits, quantized
@@ -46,7 +47,10 @@ def overlapping_runs(device, feeds, placement):
 
 
 def survives(seed, emulator, feeds, expected, places=MIXED[:2]):
-    found = overlapping_runs(emulator(seed=seed), feeds, at_random(seed, (*places, Place.STREAM)))
+    try:
+        found = overlapping_runs(emulator(seed=seed), feeds, at_random(seed, (*places, Place.STREAM)))
+    except cudaep.DeviceError:  # a copy outlived its memory
+        return False
     return all(each.tobytes() == wanted.tobytes() for each, wanted in zip(found, expected, strict=True))
 
 
@@ -56,6 +60,31 @@ def test_any_interleaving_of_the_streams_gives_the_same_bits(places, seeds, emul
     feeds = [ids(3, seed) for seed in range(3)]
     expected = resident(LAYERS, *feeds)
     assert [seed for seed in range(seeds) if not survives(seed, emulator, feeds, expected, places)] == []
+
+
+def test_weights_that_arrive_in_parts_survive_any_interleaving(emulator, monkeypatch):
+    monkeypatch.setattr(ring, "LEAST_PART_BYTES", 256)
+    emulator()
+    feeds = [ids(3, seed) for seed in range(3)]
+    expected = resident(LAYERS, *feeds)
+    demands = []
+    cudaep.Session(LAYERS, placement=lambda demand: demands.append(demand) or everywhere(Place.KEEP)(demand)).close()
+    streamed = [use for use in demands[0].runs[0] if not use.looked_up]
+    assert any(len(visit.parts) > 1 for visit in ring.visits_in(streamed, 16_384))
+    for seed in range(30):
+        found = overlapping_runs(emulator(seed=seed), feeds, everywhere(Place.STREAM, 16_384 + 512 * (seed % 8)))
+        assert all(map(np.array_equal, found, expected))
+
+
+def test_few_runs_read_the_clock_and_all_are_counted(emulator, monkeypatch):
+    emulator()
+    timed = []
+    times_next = Stopwatch.times_next
+    monkeypatch.setattr(Stopwatch, "times_next", lambda *a, **k: timed.append(times_next(*a, **k)) or timed[-1])
+    with cudaep.Session(LAYERS, placement=everywhere(Place.STREAM)) as session:
+        waits = [(session.run(ids(1)), session.metrics().weight_wait_microseconds)[1] for _ in range(48)]
+    assert [run for run, is_timed in enumerate(timed, 1) if is_timed] == [1, 2, 4, 8, 16, 32, 48]
+    assert waits == sorted(waits) and len(set(waits)) == 7
 
 
 @pytest.mark.parametrize("fence", ["fork", "freed", "arrived"])

@@ -8,10 +8,12 @@ import pytest
 from cudaep.graph.model import Stored
 from cudaep.plan.steps import Address, Kernel, Launch
 from cudaep.plan.weights import Piece, Weight
+from cudaep.residency import policy
+from cudaep.residency.forecast import Forecast
 from cudaep.residency.paging import page, visits_of
-from cudaep.residency.placement import Demand, Place, Placement, consult
+from cudaep.residency.placement import Demand, Place, Placement, consult, through_ring
 from cudaep.residency.policy import by_bytes
-from cudaep.residency.ring import lay_out, least_ring
+from cudaep.residency.ring import lay_out, least_ring, visits_in
 from cudaep.residency.uses import Use, uses_of
 from tests.residency.paged import MIB
 
@@ -40,7 +42,7 @@ WHOLE = sum(use.nbytes for use in USES if not use.looked_up)
 
 
 def placed(device_bytes, host_bytes=1 << 40):
-    return consult(by_bytes, Demand([USES], device_bytes, host_bytes))
+    return consult(by_bytes, Demand([USES], device_bytes, host_bytes, growing=True))
 
 
 @pytest.mark.parametrize("budget", [300, 600, 1400, 4096, 8192, 12000, 13500])
@@ -91,6 +93,40 @@ def test_weights_that_are_live_together_never_overlap_in_the_ring(seed):
     assert all(start % 256 == 0 and stop <= ring for start, stop, _ in spans)
     for (start, stop, early), (low, high, late) in itertools.combinations(spans, 2):
         assert early.steps[-1] < late.steps[0] or stop <= low or high <= start
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_each_byte_is_copied_once_and_only_after_its_last_reader(seed):
+    rng = np.random.default_rng(seed)
+    sizes = (rng.integers(1, 40, 30) * 50_001).tolist()
+    firsts = np.sort(rng.integers(0, 60, 30)).tolist()
+    uses = [
+        Use(weight(size), range(size), False, (first, first + int(rng.choice([0, 0, 0, 2]))))
+        for first, size in zip(firsts, sizes, strict=True)
+    ]
+    visits = visits_in(uses, least_ring(uses) + 256 * int(rng.choice([0, 2000, 5000])))
+    for index, (use, at, parts) in enumerate(visits):
+        edges = [edge for part in sorted(parts) for edge in part[:2]]
+        assert edges[0] == 0 and edges[-1] == len(use.span) and edges[1:-1:2] == edges[2:-1:2]
+        for (start, stop, free_after), (early, low, _) in itertools.product(parts, visits[:index]):
+            apart = at + stop <= low or low + len(early.span) <= at + start
+            assert apart or early.steps[-1] <= free_after < use.steps[0]
+
+
+def test_in_a_tight_ring_part_of_each_weight_is_copied_while_the_one_before_is_read():
+    uses = [Use(weight(4 * MIB), range(4 * MIB), False, (at,)) for at in range(8)]
+    for early, late in itertools.pairwise(visits_in(uses, 5 * MIB)):
+        assert late.parts[0].free_after < early.use.steps[0] and late.parts[0].stop - late.parts[0].start == MIB
+
+
+@pytest.mark.parametrize("budget", [12, 24, 36, 38])
+def test_weights_that_crowd_the_end_of_a_run_are_paced(budget):
+    sizes = [64] * 10 + [200] * 12 + [512, 1152, 512] * 6 + [2048, 4608, 2048] * 3 + [4000]  # a ResNet's, in KiB
+    run = uses_of([step(Address(weight(size << 10))) for size in sizes])
+    demand, forecast = Demand([run], budget * MIB, 1 << 40), Forecast(run, 0)
+    placements = [consult(each, demand) for each in (by_bytes, policy._in_order)]
+    paced, plain = (forecast.paged(through_ring(run, each.places), each.ring_bytes) for each in placements)
+    assert placements[0].device_bytes <= budget * MIB and paced <= plain * (0.9 if budget > 30 else 1)
 
 
 def test_only_steps_that_read_the_ring_stop_overlapping():
