@@ -8,7 +8,7 @@ from collections import Counter
 from cudaep import dtypes
 from cudaep.fusion.rewrite import rewrite
 from cudaep.ir import views
-from cudaep.ir.affine import DEQUANTIZE, QUANTIZE, QUOTIENT, mapped
+from cudaep.ir.affine import DEQUANTIZE, QUANTIZE, mapped
 from cudaep.ir.values import Map, Reduce, Reshape, Source, Value, View
 
 
@@ -44,7 +44,7 @@ def requantize_in_reductions(outputs: list[Value]) -> list[Value]:
                 continue
             if not steps:
                 reduced[value] = reduced[operand]
-            elif reduced[operand] or value.function is QUOTIENT or value.function.name == QUANTIZE:
+            elif reduced[operand] or value.function.name == QUANTIZE:
                 operands = list(value.inputs)
                 for step in steps:
                     operands = [step.inputs[0] if i == index else _undone(step, x) for i, x in enumerate(operands)]

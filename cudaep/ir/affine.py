@@ -21,11 +21,9 @@ CODES = dtypes.TINY | {dtype for dtype in dtypes.INTEGERS if dtype.itemsize <= 2
 QUANTIZE = "quantize"  # the name of each function that rounds to codes
 
 # Zero points are float32 in both directions, since kernels take floats as parameters and so serve many layers.
-DEQUANTIZE = Function("dequantize", "(f32({0}) - {1}) * {2}", lambda x, zero, scale: (x.astype(FLOAT32) - zero) * scale)
-# The correctly rounded {0} / {1}, from the reciprocal {2} and one correction. An infinite estimate would turn into
-# NaN there, so it is bounded, far beyond all codes.
-_ESTIMATE = "fmin(fmax({0} * {2}, -0x1p24f), 0x1p24f)"
-QUOTIENT = Function("quotient", f"fma(fma(-{_ESTIMATE}, {{1}}, {{0}}), {{2}}, {_ESTIMATE})", lambda x, s, _: x / s)
+DEQUANTIZE = Function(
+    "dequantize", "from_code({0}, {1}) * {2}", lambda x, zero, scale: (x.astype(FLOAT32) - zero) * scale
+)
 
 
 class Affine(NamedTuple):
@@ -45,24 +43,24 @@ def mapped(function: Function, dtype: DType, *operands: Value) -> Value:
 
 
 @functools.cache
-def _rounding(dtype: DType) -> Function:
+def _rounding(dtype: DType, divides: bool) -> Function:
+    """Of a number and a zero point, and if it `divides`, of a scale and its reciprocal."""
     limits = ml_dtypes.iinfo(dtype)
     low, high = int(limits.min), int(limits.max)
 
-    def on_host(x: Array, zero: Array) -> Array:
-        return np.asarray(np.fmin(np.fmax(np.rint(x) + zero, low), high))
+    def on_host(x: Array, zero: Array, scale: Array | int = 1, _: object = None) -> Array:
+        return np.asarray(np.fmin(np.fmax(np.rint(x / scale) + zero, low), high))
 
-    # Adding 1.5 * 2^23 rounds to the nearest even integer and leaves it in the low bits, four times as fast as a cast.
-    bounded = f"fmin(fmax({{0}}, {low} - {{1}}), {high} - {{1}})"
-    return Function(QUANTIZE, f"{{T}}(bit_cast<i32>({bounded} + 0x1.8p23f) + i32({{1}}))", on_host)
+    return Function(QUANTIZE, f"{{T}}(to_code<{low}, {high}>({{0}}, {{1}}{', {2}, {3}' * divides}))", on_host)
 
 
-def rounded(x: Value, zero: Value, saturate: bool = True) -> Value:
-    """The codes, of the zero point's type, for float32 numbers that are already scaled. NaN gives the least."""
+def rounded(x: Value, zero: Value, saturate: bool = True, scale: Array | None = None) -> Value:
+    """The codes, of the zero point's type, for float32 numbers. NaN gives the least integer."""
     if zero.dtype in dtypes.TINY_FLOATS:
         return cast(apply(fn.ADD, x, retype(zero, FLOAT32)), zero.dtype, saturate)
-    codes = mapped(_rounding(zero.dtype), dtypes.decoded(zero.dtype), x, retype(zero, FLOAT32))
-    return cast(folded(codes), zero.dtype)
+    divisor = () if scale is None else (known(scale, FLOAT32), known(1 / scale, FLOAT32))
+    function = _rounding(zero.dtype, bool(divisor))
+    return cast(folded(mapped(function, dtypes.decoded(zero.dtype), x, retype(zero, FLOAT32), *divisor)), zero.dtype)
 
 
 def _ordinary(scale: Value) -> Array | None:
@@ -82,7 +80,7 @@ def quantize(x: Value, zero: Value, scale: Value, saturate: bool = True) -> Valu
         offset = uniform(zero)
         if offset is not None and uniform(old.zero) == offset:
             return old.codes  # quantizers put such a pair around each operator that only moves elements
-    return rounded(apply(QUOTIENT, cast(x, FLOAT32), known(number, FLOAT32), known(1 / number, FLOAT32)), zero)
+    return rounded(cast(x, FLOAT32), zero, scale=number)
 
 
 def dequantize(codes: Value, zero: Value, scale: Value, dtype: DType = FLOAT32) -> Value:
@@ -101,17 +99,23 @@ def _as_given(widened: Value) -> Value:
 
 def as_affine(value: Value) -> Affine | None:
     """What `value` was dequantized from, if it was, with the same rearrangements made. All three have its shape."""
-    if isinstance(value, Map) and value.function is DEQUANTIZE:
-        codes, zero, scale = value.inputs
-        return Affine(codes, views.broadcast(_as_given(zero), value.shape), scale)
-    if not isinstance(value, View | Reshape) or (inner := as_affine(value.inputs[0])) is None:
+    steps: list[View | Reshape] = []
+    while isinstance(value, View | Reshape):
+        steps.append(value)
+        value = value.inputs[0]
+    if not (isinstance(value, Map) and value.function is DEQUANTIZE):
         return None
-    if isinstance(value, View):
-        return Affine(*(views.view(part, value.shape, value.sources, value.starts) for part in inner))
-    if not all(map(is_scalar, inner[1:])):
-        return None
-    scalars = (views.broadcast(views.reshape(views.compact(part), ()), value.shape) for part in inner[1:])
-    return Affine(views.reshape(inner.codes, value.shape), *scalars)
+    codes, zero, scale = value.inputs
+    found = Affine(codes, views.broadcast(_as_given(zero), value.shape), scale)
+    for step in reversed(steps):
+        if isinstance(step, View):
+            found = Affine(*(views.view(part, step.shape, step.sources, step.starts) for part in found))
+        elif all(map(is_scalar, found[1:])):
+            scalars = (views.broadcast(views.reshape(views.compact(part), ()), step.shape) for part in found[1:])
+            found = Affine(views.reshape(found.codes, step.shape), *scalars)
+        else:
+            return None
+    return found
 
 
 def as_bytes(value: Value, *summed: int) -> Affine | None:

@@ -49,6 +49,10 @@ class IntegerProduct(Value):
     def channels(self) -> Dim:
         return self.inputs[1].shape[-1]
 
+    @property
+    def depth(self) -> Dim:
+        return product(self.kernel) * self.channels
+
 
 @dataclass(eq=False, repr=False)
 class Kept(Map):

@@ -42,8 +42,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) find_range(const f32* x, i
 
 #else
 
-__device__ __forceinline__ f32 bounded(f32 code) { return fmin(fmax(code, 0.f), 255.f); }
-
 extern "C" __global__ void __launch_bounds__(THREADS)
 quantize_to_range(const f32* x, i64 count, const f32* partials, i64 partial_count, u8* codes, f32* scale_out, u8* zero_out) {
     start_next_kernel();
@@ -58,13 +56,15 @@ quantize_to_range(const f32* x, i64 count, const f32* partials, i64 partial_coun
     }
     combine_extremes(extremes);
     const f32 range = extremes[0] + extremes[1], scale = range == 0 ? 1 : range / 255;
-    const f32 zero = rint(bounded(extremes[0] / scale));
+    const f32 zero = u8(to_code<0, 255>(extremes[0] / scale, 0)), reciprocal = 1 / scale;
+    const bool ordinary = scale > 0x1p-60f && scale < 0x1p60f;
     if (first == 0) *scale_out = scale, *zero_out = u8(zero);
     while (first < count) {
         EACH(u, UNROLL) {
             const i64 at = first + u * THREADS * VECTOR;
             Pack<u8, VECTOR> found;
-            EACH(l, VECTOR) found.v[l] = u8(bounded(rint(share[u].v[l] / scale) + zero));
+            if (ordinary) EACH(l, VECTOR) found.v[l] = to_code<0, 255>(share[u].v[l], zero, scale, reciprocal);
+            else EACH(l, VECTOR) found.v[l] = to_code<0, 255>(share[u].v[l] / scale, zero);
             if (at + VECTOR <= count) store(codes + at, found);
             else EACH(l, VECTOR) if (at + l < count) codes[at + l] = found.v[l];
         }

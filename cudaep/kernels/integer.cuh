@@ -1,8 +1,8 @@
 // What products of 8-bit integers are written with. Operands lie over the lanes as in mma.cuh, four to a word.
 #pragma once
 
-#include "mma.cuh"
 #include "rows.cuh"
+#include "wgmma.cuh"
 
 #ifndef CUDAEP_EMULATOR
 
@@ -39,7 +39,43 @@ __device__ __forceinline__ u32 add_bytes(u32 sum, u32 word) {
     return sum;
 }
 
+// Hopper's sums[64, 128] += left[64, 32] * right[32, 128], as in wgmma.cuh. Both tiles have the depth along their rows.
+#define CUDAEP_WORDS_4(n) "+r"(sums[n][0]), "+r"(sums[n][1]), "+r"(sums[n][2]), "+r"(sums[n][3])
+#define CUDAEP_WORDS_16(n) CUDAEP_WORDS_4(n), CUDAEP_WORDS_4(n + 1), CUDAEP_WORDS_4(n + 2), CUDAEP_WORDS_4(n + 3)
+#define CUDAEP_INTEGER_WGMMA(LEFT, RIGHT, TYPES)                                                          \
+    if constexpr (detail::same<L, LEFT> && detail::same<R, RIGHT>)                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32." TYPES " {" CUDAEP_NAMES_128 "}, %64, %65, 1;" \
+                 : CUDAEP_WORDS_16(0), CUDAEP_WORDS_16(4), CUDAEP_WORDS_16(8), CUDAEP_WORDS_16(12)        \
+                 : "l"(left), "l"(right))
+
+template <class L, class R>
+__device__ __forceinline__ void start_integer_product(u32 (&sums)[16][4], u64 left, u64 right) {
+    CUDAEP_INTEGER_WGMMA(u8, u8, "u8.u8");
+    CUDAEP_INTEGER_WGMMA(u8, i8, "u8.s8");
+    CUDAEP_INTEGER_WGMMA(i8, u8, "s8.u8");
+    CUDAEP_INTEGER_WGMMA(i8, i8, "s8.s8");
+}
+
+template <int TILES>
+__device__ __forceinline__ void wait_for_integer_products(u32 (&sums)[TILES][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    detail::pin(sums);
+}
+
 #else
+
+template <class L, class R>
+void start_integer_product(u32 (&sums)[16][4], u64 left, u64 right) {
+    const u32 row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+    for (int i = 0; i < 64; ++i)
+        for (int pair = 0; pair < 16; ++pair) {
+            const u32 a = detail::described<u16>(left, true, row + i % 4 / 2 * 8, pair);
+            const u32 b = detail::described<u16>(right, true, column + i / 4 * 8 + i % 2, pair);
+            sums[i / 4][i % 4] += L(a) * R(b) + L(a >> 8) * R(b >> 8);
+        }
+}
+
+template <int TILES> void wait_for_integer_products(u32 (&)[TILES][4]) {}
 
 template <class L, class R>
 void integer_mma(u32* sums, const u32* left, const u32* right) {
@@ -74,19 +110,23 @@ __device__ __forceinline__ void copy_unit(void* target, const void* source) {
     }
 }
 
-// A thread finishes this many neighbouring features at once. Unless they are WHOLE and aligned, `count` are real.
+// A thread finishes LANES features at once, in runs of RUN neighbours. Four threads' runs lie side by side, so that
+// they fill whole sectors. Features from `count` on do not exist. WHOLE runs are aligned, and exist or not as one.
 constexpr int LANES = 8;
+
+__device__ __forceinline__ int lane_feature(int lane) { return lane / RUN * 4 * RUN + lane % RUN; }
 
 template <bool WHOLE, class T>
 __device__ __forceinline__ Pack<T, LANES> read_lanes(const T* first, i64 stride, int count) {
-    if constexpr (WHOLE) return load<LANES>(first);
-    Pack<T, LANES> lanes;
-    EACH(l, LANES) lanes.v[l] = first[l < count ? l * stride : 0];
-    return lanes;
+    constexpr int N = WHOLE ? RUN : 1;
+    Pack<Pack<T, N>, LANES / N> runs;
+    EACH(i, LANES / N) runs.v[i] = load<N>(first + (lane_feature(i * N) < count ? lane_feature(i * N) * stride : 0));
+    return bit_cast<Pack<T, LANES>>(runs);
 }
 
 template <bool WHOLE, class T>
 __device__ __forceinline__ void write_lanes(T* first, i64 stride, int count, const Pack<T, LANES>& lanes) {
-    if constexpr (WHOLE) store(first, lanes);
-    else EACH(l, LANES) if (l < count) first[l * stride] = lanes.v[l];
+    constexpr int N = WHOLE ? RUN : 1;
+    const auto runs = bit_cast<Pack<Pack<T, N>, LANES / N>>(lanes);
+    EACH(i, LANES / N) if (lane_feature(i * N) < count) store(first + lane_feature(i * N) * stride, runs.v[i]);
 }

@@ -4,8 +4,10 @@
 // they are copied, with x_zero for the padding. A matrix product has one tap. The tensor cores multiply the codes
 // as they are, and the zero points come off afterwards, by way of the sums of each row of both operands.
 
-constexpr int THREADS = 32 * TOKEN_WARPS * FEATURE_WARPS;
-constexpr int TILE_TOKENS = 16 * TOKEN_TILES * TOKEN_WARPS, TILE_FEATURES = 32 * FEATURE_WARPS;
+constexpr int THREADS = 32 * TOKEN_WARPS * FEATURE_WARPS * DEPTH_WARPS;
+constexpr int TILE_TOKENS = 16 * TOKEN_TILES * TOKEN_WARPS, TILE_FEATURES = 32 * FEATURE_TILES * FEATURE_WARPS;
+constexpr int FRAGMENTS = 4 * TOKEN_TILES * FEATURE_TILES;  // of 16 tokens by 8 features, that a warp holds
+constexpr bool WARPGROUPS = FEATURE_TILES > 1;
 constexpr int LINE = 128, SLOT_BYTES = (TILE_TOKENS + TILE_FEATURES) * LINE;  // a stage has a line of each row
 constexpr int PASS = THREADS / 8;  // rows that the block copies at once, 16 bytes a thread
 constexpr int X_ROWS = TILE_TOKENS / PASS, W_ROWS = TILE_FEATURES / PASS;
@@ -13,8 +15,10 @@ constexpr int X_ROWS = TILE_TOKENS / PASS, W_ROWS = TILE_FEATURES / PASS;
 // A line's chunks change places by its row, which spreads a warp's reads over the banks.
 __device__ __forceinline__ int place(u32 row, u32 chunk) { return row * LINE + (chunk ^ row % 8) * 16; }
 
-// Rows of w are shuffled within each 32, so that the sums which a lane holds are eight neighbouring features.
-__device__ __forceinline__ int feature_of(u32 row) { return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2; }
+// Rows of w are shuffled within each 32, so that the sums which a thread holds are runs of neighbouring features.
+__device__ __forceinline__ int feature_of(u32 row) {
+    return row / 32 * 32 + row % 8 / 2 * RUN + lane_feature(row % 32 / 8 * 2 + row % 2);
+}
 
 __device__ __forceinline__ void fill_unit(u8* target, u32 word) {
     Pack<u32, UNIT / 4> words;
@@ -34,6 +38,32 @@ __device__ __forceinline__ void add_rows(u32 (&sums)[ROWS], const u8* chunk) {
 __device__ __forceinline__ u32 whole_row(u32 sum) {
     EACH(i, 3) sum += shuffle_xor(sum, 1 << i);
     return sum;
+}
+
+// Starts adding a stage's products. Without warpgroups, they are then done too.
+template <int N>
+__device__ __forceinline__ void multiply(u32 (&sums)[N][4], const u8* slot, int token, int feature, int first_step, int left_over) {
+    const u8* const weights = slot + (TILE_TOKENS + feature) * LINE;
+    if constexpr (N == 16 && WARPGROUPS) {
+        using Rows = const u16 (*)[LINE / 2];
+        const Descriptor<u16, LINE / 2> left(Rows(slot + uniform(token / 64) * 64 * LINE)), right{Rows(weights)};
+        open_products(sums);
+        EACH(step, LINE / 32) start_integer_product<X, W>(sums, left.at(0, 16 * step), right.at(0, 16 * step));
+        commit_products();
+    } else {
+        const int lane = threadIdx.x % 32;
+        EACH(turn, LINE / 32 / DEPTH_WARPS) {
+            const int step = first_step + turn * DEPTH_WARPS;
+            if (step * 32 >= left_over) continue;
+            u32 right[2][4];
+            EACH(n, 2) load_matrices(right[n], weights + 16 * n * LINE + place(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
+            EACH(m, TOKEN_TILES) {
+                u32 left[4];
+                load_matrices(left, slot + (token + 16 * m) * LINE + place(lane % 16, 2 * step + lane / 16));
+                EACH(n, 4) integer_mma<X, W>(sums[4 * m + n], left, right[n / 2] + n % 2 * 2);
+            }
+        }
+    }
 }
 
 // A place along the spatial axes, or a distance.
@@ -64,7 +94,7 @@ integer_product(const X* x, const W* w, const XZero* x_zeros, const WZero* w_zer
 
     const int copied_row = threadIdx.x / 8, copied_byte = threadIdx.x % 8 * 16;
     const auto own_chunk = [&](int stage) {
-        return dynamic_shared() + stage % STAGES * SLOT_BYTES + place(copied_row, threadIdx.x % 8);
+        return swizzled_shared() + stage % STAGES * SLOT_BYTES + place(copied_row, threadIdx.x % 8);
     };
     // Beyond the depth there are zeros. Rows that do not exist repeat the last one, and their sums are dropped.
     const auto fetch_weights = [&](int stage) {
@@ -121,34 +151,51 @@ integer_product(const X* x, const W* w, const XZero* x_zeros, const WZero* w_zer
         commit_copies();
     }
 
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    constexpr int TILE_THREADS = THREADS / DEPTH_WARPS;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x % TILE_THREADS / 32, depth_warp = threadIdx.x / TILE_THREADS;
     const int warp_token = warp / FEATURE_WARPS * 16 * TOKEN_TILES, warp_feature = warp % FEATURE_WARPS * 32;
-    u32 sums[TOKEN_TILES][4][4] = {}, x_sums[X_ROWS] = {}, w_sums[W_ROWS] = {};
+    const int own_feature = warp_feature + lane % 4 * RUN;
+    const bool finishes = own_feature < real_features && depth_warp == 0;
+
+    // The epilogue goes in rounds, each of some tokens by 32 features. Where registers allow, a round's operands are on
+    // their way during the round before, or during the sums.
+    constexpr bool EARLY = TOKEN_TILES == 1;
+    constexpr int TOGETHER = EARLY ? 2 : 4, ROUNDS = FRAGMENTS / 2 / TOGETHER;
+    const u32 common_zero = X_ZEROS == 1 ? i32(*x_zeros) : 0;
+    Problem::Columns columns[ROUNDS];
+    Problem::Operands operands[ROUNDS][TOGETHER];
+    const auto feature_in = [&](int round) { return own_feature + WARPGROUPS * 32 * round; };
+    const auto token_in = [&](int round, int i) { return warp_token + 8 * (!WARPGROUPS * round * TOGETHER + i) + lane / 4; };
+    const auto fetch_operands = [&](int round) {
+        const int feature = first_feature + feature_in(round), count = real_features - feature_in(round);
+        if (count <= 0) return;
+        columns[round] = WARPGROUPS || round == 0 ? problem.columns(feature, count) : columns[0];
+        EACH(i, TOGETHER)
+        operands[round][i] = problem.fetch(first_token + min(token_in(round, i), real_tokens - 1), feature, count);
+    };
+    if (EARLY && !WARPGROUPS && finishes) fetch_operands(0);
+
+    u32 sums[FRAGMENTS][4] = {}, x_sums[X_ROWS] = {}, w_sums[W_ROWS] = {};
 #pragma unroll 1
     for (int stage = 0; stage < stages; ++stage) {
+        const auto add_stage = [&] {
+            multiply(sums, swizzled_shared() + stage % STAGES * SLOT_BYTES, warp_token, warp_feature,
+                     DEPTH_WARPS > 1 ? depth_warp : 0, depth % LINE ? depth - stage * LINE : LINE);
+        };
         wait_for_copies<AHEAD - 1>();
+        if constexpr (WARPGROUPS) publish_tiles();
         __syncthreads();  // this stage has arrived, and no warp still reads the one before
+        if (WARPGROUPS) add_stage();
         if (AHEAD < STAGES && stage + AHEAD < stages) fetch_weights(stage + AHEAD), fetch_tokens(stage + AHEAD);
         commit_copies();
         if (W_ZEROS) add_rows<X>(x_sums, own_chunk(stage));
         if (X_ZEROS) add_rows<W>(w_sums, own_chunk(stage) + TILE_TOKENS * LINE);
-        const u8* const slot = dynamic_shared() + stage % STAGES * SLOT_BYTES;
-        EACH(step, LINE / 32) {
-            if (depth % LINE && stage * LINE + step * 32 >= depth) continue;
-            u32 right[2][4];
-            EACH(n, 2) {
-                const u8* const rows = slot + (TILE_TOKENS + warp_feature + 16 * n) * LINE;
-                load_matrices(right[n], rows + place(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
-            }
-            EACH(m, TOKEN_TILES) {
-                u32 left[4];
-                load_matrices(left, slot + (warp_token + 16 * m) * LINE + place(lane % 16, 2 * step + lane / 16));
-                EACH(n, 4) integer_mma<X, W>(sums[m][n], left, right[n / 2] + n % 2 * 2);
-            }
-        }
+        if constexpr (WARPGROUPS) wait_for_integer_products(sums);
+        else add_stage();
     }
+    if (WARPGROUPS) fetch_operands(0);
 
-    u32 *const x_totals = (u32*)(dynamic_shared() + STAGES * SLOT_BYTES), *const w_totals = x_totals + TILE_TOKENS;
+    u32 *const x_totals = (u32*)(swizzled_shared() + STAGES * SLOT_BYTES), *const w_totals = x_totals + TILE_TOKENS;
     if (W_ZEROS) EACH(i, X_ROWS) {
         const u32 total = whole_row(x_sums[i]);
         if (copied_byte == 0) x_totals[copied_row + i * PASS] = total;
@@ -157,31 +204,35 @@ integer_product(const X* x, const W* w, const XZero* x_zeros, const WZero* w_zer
         const u32 total = whole_row(w_sums[i]);
         if (copied_byte == 0) w_totals[feature_of(copied_row + i * PASS)] = total;
     }
-    if (X_ZEROS || W_ZEROS) __syncthreads();
+    if (X_ZEROS || W_ZEROS || DEPTH_WARPS > 1) __syncthreads();
+    if constexpr (DEPTH_WARPS > 1) {
+        static_assert(DEPTH_WARPS == 1 || THREADS * FRAGMENTS * 16 <= STAGES * SLOT_BYTES, "they take the ring's place");
+        const auto partial = [&](int i, int later) { return (u32*)swizzled_shared() + 4 * (i * THREADS + later + threadIdx.x); };
+        if (depth_warp) EACH(i, FRAGMENTS) store(partial(i, 0), bit_cast<Pack<u32, 4>>(sums[i]));
+        __syncthreads();
+        if (finishes) EACH(other, DEPTH_WARPS - 1) EACH(i, FRAGMENTS) {
+            const auto theirs = load<4>(partial(i, (other + 1) * TILE_THREADS));
+            EACH(j, 4) sums[i][j] += theirs.v[j];
+        }
+    }
+    if (!finishes) return;
 
-    const int own_feature = warp_feature + lane % 4 * LANES, count = real_features - own_feature;
-    if (count <= 0) return;
-    const int feature = first_feature + own_feature;
-    const Problem::Columns columns = problem.columns(feature, count);
-    const auto w_total = X_ZEROS ? load<LANES>(w_totals + own_feature) : Pack<u32, LANES>{};
-    const u32 common_zero = X_ZEROS == 1 ? i32(*x_zeros) : 0;
-    u32 w_zero[LANES] = {};
-    if (W_ZEROS) EACH(l, LANES) w_zero[l] = i32(w_zeros[W_ZEROS > 1 ? first_row + own_feature + min(l, count - 1) : 0]);
-
-    // The operands of several tokens are on their way together.
-    constexpr int TOGETHER = TOKEN_TILES > 1 ? 4 : 2;
-    EACH(round, 2 * TOKEN_TILES / TOGETHER) {
-        const int first = warp_token + round * TOGETHER * 8 + lane / 4;
-        Problem::Operands operands[TOGETHER];
-        EACH(i, TOGETHER) operands[i] = problem.fetch(first_token + min(first + 8 * i, real_tokens - 1), feature, count);
+    EACH(round, ROUNDS) {
+        if (round + EARLY < ROUNDS) fetch_operands(round + EARLY);
+        const int feature = feature_in(round), count = real_features - feature;
+        if (count <= 0) continue;
+        const auto w_total = X_ZEROS ? read_lanes<true>(w_totals + feature, 1, 32) : Pack<u32, LANES>{};
+        Pack<WZero, LANES> w_zero = {};
+        if (W_ZEROS) w_zero = read_lanes<false>(w_zeros + (W_ZEROS > 1) * (first_row + feature), W_ZEROS > 1, count);
         EACH(i, TOGETHER) {
-            const int row = first + 8 * i, half = round * TOGETHER + i;
-            if (row >= real_tokens) continue;
-            const u32 x_zero = X_ZEROS > 1 ? i32(x_zeros[first_token + row]) : common_zero;
-            const u32 x_total = W_ZEROS ? x_totals[row] - depth * x_zero : 0;
+            const int half = round * TOGETHER + i, token = token_in(round, i);
+            if (token >= real_tokens) continue;
+            const u32 x_zero = X_ZEROS > 1 ? i32(x_zeros[first_token + token]) : common_zero;
+            const u32 x_total = W_ZEROS ? x_totals[token] - depth * x_zero : 0;
             i32 exact[LANES];
-            EACH(l, LANES) exact[l] = sums[half / 2][l / 2][half % 2 * 2 + l % 2] - x_zero * w_total.v[l] - w_zero[l] * x_total;
-            problem.finish(columns, operands[i], exact, first_token + row, feature, count);
+            EACH(l, LANES)
+            exact[l] = sums[half / 2 * 4 + l / 2][half % 2 * 2 + l % 2] - x_zero * w_total.v[l] - i32(w_zero.v[l]) * x_total;
+            problem.finish(columns[round], operands[round][i], exact, first_token + token, first_feature + feature, count);
         }
     }
 }

@@ -14,16 +14,17 @@ from cudaep.plan.traits import Traits
 from cudaep.plan.weights import Weight
 
 LINE = 128  # as in the kernel
-LANES = 8
 
 
 @dataclass(frozen=True)
 class Tile:
     token_warps: int
-    feature_warps: int  # each has 32 features
-    token_tiles: int  # and this many times 16 tokens
+    feature_warps: int
+    token_tiles: int  # a warp has this many times 16 tokens
     stages: int
     resident_blocks: int
+    depth_warps: int = 1  # each takes a part of every stage
+    feature_tiles: int = 1  # a warp has this many times 32 features: one, or four with wgmma
 
     @property
     def tokens(self) -> int:
@@ -31,23 +32,30 @@ class Tile:
 
     @property
     def features(self) -> int:
-        return 32 * self.feature_warps
+        return 32 * self.feature_tiles * self.feature_warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.token_warps * self.feature_warps * self.depth_warps
 
     def fitting_stages(self, traits: Traits) -> int:
         return min(self.stages, (traits.shared_bytes // (self.tokens + self.features) - 4) // LINE)
 
 
-SMALL, MEDIUM = Tile(2, 1, 1, 8, 3), Tile(2, 2, 2, 4, 3)
+SMALL, DEEP, MEDIUM = Tile(2, 1, 1, 2, 3), Tile(2, 1, 1, 8, 2, depth_warps=4), Tile(2, 2, 2, 4, 3)
 NARROW, SLIM, LARGE = Tile(4, 1, 2, 3, 4), Tile(2, 2, 4, 3, 3), Tile(2, 4, 4, 3, 2)
+HOPPER = Tile(8, 1, 1, 3, 2, feature_tiles=4)
+HOPPER_DEPTH = 512  # below this the epilogue takes the longer, and there a warp does better with more tokens
 
 
-def _tiles(features: Dim, traits: Traits) -> list[Tile]:
+def _tiles(features: Dim, depth: Dim, traits: Traits) -> list[Tile]:
     """From the largest down. Integer sums do not depend on their order, so all give the same bits."""
-    most = bounds(features)[1]
-    if most <= NARROW.features:
-        return [NARROW, SMALL]
+    least = DEEP if bounds(depth)[1] > SMALL.stages * LINE else SMALL
+    if bounds(features)[1] <= NARROW.features:
+        return [NARROW, least]
     wasteful = isinstance(features, int) and -features % LARGE.features >= max(SLIM.features, features // 4)
-    return [SLIM if wasteful or LARGE.fitting_stages(traits) < 2 else LARGE, MEDIUM, SMALL]
+    large = HOPPER if traits.arch == 90 and bounds(depth)[0] >= HOPPER_DEPTH else LARGE
+    return [SLIM if wasteful or large.fitting_stages(traits) < 2 else large, MEDIUM, least]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,11 +74,11 @@ class IntegerJob:
         """The largest tile that gives most multiprocessors a block runs, and the grids of the others are empty."""
         value, found = self.value, []
         undecided: Dim = 1
-        tiles = _tiles(value.features, traits)
+        tiles = _tiles(value.features, value.depth, traits)
         for tile in tiles:
             strips = value.matrices * ceil_div(value.tokens, tile.tokens)
             blocks = strips * value.groups * ceil_div(value.features, tile.features)
-            fills = 1 if tile is tiles[-1] else at_least(blocks, traits.multiprocessors * 3 // 4)
+            fills = 1 if tile is tiles[-1] else at_least(blocks, traits.multiprocessors * 2 // 3)
             if not same(chosen := undecided * fills, 0):
                 found.append(
                     self._launch(tile, blocks * chosen, traits, f"{tile.tokens} by {tile.features} in {label}")
@@ -82,10 +90,12 @@ class IntegerJob:
         value, parameters = self.value, Parameters("e")
         x_zero, w_zero = value.inputs[2:]
         rows, taps = tile.tokens + tile.features, concrete(product(value.kernel))
-        stages, needed = tile.fitting_stages(traits), -(-bounds(value.channels)[1] * taps // LINE)
+        stages, needed = tile.fitting_stages(traits), -(-bounds(value.depth)[1] // LINE)
+        run = 8 if self.out.dtype.itemsize <= 2 else 4
         constants = {name.upper(): number for name, number in vars(tile).items()} | {
-            "STAGES": min(stages, needed),
+            "STAGES": min(stages, max(needed, tile.depth_warps // 2)),  # with room for the partial sums
             "AHEAD": needed if needed <= stages else stages - 1,
+            "RUN": run,
             "AXES": len(value.kernel),
             "TAPS": taps,
             "GROUPS": value.groups,
@@ -96,20 +106,21 @@ class IntegerJob:
             "W_ZEROS": 0 if self.w_zeros is None else 2 if w_zero.rank else 1,
             "CONSTANT_WEIGHTS": isinstance(self.w.buffer, Weight),
         }
-        members = [*_sizes(value, parameters), *_epilogue(self.result, self.out, value.features, parameters)]
+        members = [*_sizes(value, parameters), *_epilogue(self.result, self.out, value.features, run, parameters)]
         source = "\n".join([
-            '#include "integer.cuh"',
+            '#include "primitives.cuh"',
             *(f"using {name} = {c_name(each.dtype)};" for name, each in zip(_TYPES, value.inputs, strict=True)),
             f"using Count = {'u32' if value.matrices * value.tokens < 1 << 31 else 'u64'};",
             *(f"constexpr int {name} = {number:d};" for name, number in constants.items()),
+            '#include "integer.cuh"',
             "struct Problem {", *(f"{declaration};" for declaration in parameters.declarations), *members, "};",
             f"#define PARAMETERS , {', '.join(parameters.declarations)}",
             f"#define PROBLEM {{{', '.join(parameters.names)}}}",
             sources.read("integer_product.cu"),
         ])  # fmt: skip
         arguments = (self.x, self.w, self.x_zeros or 0, self.w_zeros or 0, *parameters.operands)
-        threads, shared_bytes = 32 * tile.token_warps * tile.feature_warps, rows * (constants["STAGES"] * LINE + 4)
-        kernel, flops = Kernel("integer_product", source), (2, value.size, taps, value.channels)
+        threads, shared_bytes = tile.threads, rows * (constants["STAGES"] * LINE + 4)
+        kernel, flops = Kernel("integer_product", source), (2, value.size, value.depth)
         return Launch(kernel, blocks, threads, arguments, shared_bytes, label=label, flops=flops)
 
 
@@ -136,7 +147,7 @@ def _sizes(value: IntegerProduct, parameters: Parameters) -> list[str]:
     return lines
 
 
-def _epilogue(root: Expression, out: Load, features: Dim, parameters: Parameters) -> list[str]:
+def _epilogue(root: Expression, out: Load, features: Dim, run: int, parameters: Parameters) -> list[str]:
     """`columns` reads what all tokens share, `fetch` what one has, and `finish` computes a vector and writes it."""
 
     def access(load: Load, qualifier: str) -> tuple[str, str]:
@@ -145,7 +156,7 @@ def _epilogue(root: Expression, out: Load, features: Dim, parameters: Parameters
         first = parameters.name(load, f"{qualifier}{c_name(load.dtype)}*", load.address)
         for axis, stride in ("token", down), ("feature", across):
             first += "" if same(stride, 0) else f" + {axis} * {parameters.size(stride, 'i64')}"
-        whole = same(across, 1) and all(multiple_of(size, LANES) for size in (features, load.at.offset, down))
+        whole = same(across, 1) and all(multiple_of(size, run) for size in (features, load.at.offset, down))
         return first, f"lanes<{whole:d}>({first}, {parameters.size(across, 'i64')}, count"
 
     texts: dict[Expression, str] = {}

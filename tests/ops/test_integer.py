@@ -1,15 +1,24 @@
 """Integer products are exact, for every type, zero point and tile."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import cudaep
+from cudaep.device import open_device
+from cudaep.graph.read import open_model
 from cudaep.kernels import integer_product
+from cudaep.kernels.nvrtc import compile_kernels
+from cudaep.plan.traits import Traits
+from cudaep.runtime.planner import Planner
 from tests.models import compute, draw, explained, model, model_for
 
 U8, I8 = np.uint8, np.int8
-TILES = {name: getattr(integer_product, name) for name in ("SMALL", "MEDIUM", "NARROW", "SLIM", "LARGE")}
+TILES = {
+    name: getattr(integer_product, name) for name in ("SMALL", "DEEP", "MEDIUM", "NARROW", "SLIM", "LARGE", "HOPPER")
+}
 
 
 def codes(dtype, *shape, seed=0):
@@ -21,8 +30,10 @@ def centred(x, zero):
 
 
 @pytest.fixture(params=TILES)
-def tile(request, monkeypatch):
+def tile(request, monkeypatch, device):
     """Small tensors would only ever meet the smallest."""
+    if request.param == "HOPPER" and open_device(device).traits.arch != 90:
+        pytest.skip("wgmma is in sm_90 alone")
     monkeypatch.setattr(integer_product, "_tiles", lambda *_: [TILES[request.param]])
 
 
@@ -118,3 +129,30 @@ def test_products_of_one_input_share_a_kernel_with_their_scales_and_biases():
 def test_misfits_are_refused(body, message):
     with pytest.raises(cudaep.Error, match=message):
         compute(body, {"a": codes(U8, 2, 4)}, b=codes(U8, 4, 2), three=codes(U8, 3), signed=I8(1))
+
+
+@pytest.mark.parametrize("arch", [75, 80, 90, 120])
+def test_the_kernels_compile_for_every_gpu(arch):
+    body = """q, s, z = DynamicQuantizeLinear(x) i = ConvInteger<pads=[1, 1, 1, 1]>(q, w, z, zero)
+        f = Cast<to=1>(i) y = QuantizeLinear(f, scale)"""
+    proto = model(
+        f"(float[N, 8, 16, 16] x) => (y) {{ {body} }}", w=codes(I8, 128, 8, 3, 3), zero=I8(1), scale=np.float32(3)
+    )
+    with closing(open_model(proto, None)) as source:
+        planner = Planner(source.model, Traits(arch, multiprocessors=64, shared_bytes=64 << 10), tf32=False)
+        steps = planner.plan(planner.nominal()).steps
+    assert all(step.shared_bytes <= 64 << 10 for step in steps)
+    cubins, _ = compile_kernels([step.kernel for step in steps], arch)
+    assert len(cubins) >= 5 and all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+
+
+@pytest.mark.parametrize(("features", "kind"), [(72, U8), (44, np.float32), (35, np.float16)])
+def test_every_tile_with_an_epilogue(tile, features, kind):
+    x = {"a": codes(U8, 19, 48), "r": codes(U8, 19, features)}
+    constants = {"b": codes(I8, 48, features), "s": 2.0 ** -codes(U8, features).astype(np.float32).clip(10, 12)}
+    last = "QuantizeLinear(t, one)" if kind is U8 else f"Cast<to={1 if kind is np.float32 else 10}>(t)"
+    body = f"p = MatMulInteger(a, b) f = Cast<to=1>(p) m = Mul(f, s) g = Cast<to=1>(r) t = Add(m, g) y = {last}"
+    got, steps = explained(body, x, one=np.float32(1), **constants)
+    want = centred(x["a"], 0) @ constants["b"] * constants["s"] + x["r"]
+    np.testing.assert_array_equal(got, (np.rint(want).clip(0, 255) if kind is U8 else want).astype(kind))
+    assert len(steps) == 1
