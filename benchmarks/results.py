@@ -50,6 +50,8 @@ def _with_errors(outcome: Measurement | str, reference: Measurement | str) -> Re
 
 def _limits(row: Row, way: str, engines: dict[str, Record]) -> list[float]:
     count = len(engines[way]["errors"])
+    if row.error_limit:
+        return [row.error_limit] * count
     if way.startswith("cudaep"):
         if row.full_precision:
             return [FULL_PRECISION_LIMIT] * count

@@ -20,6 +20,7 @@ class Row:
     target: float | None = None  # speed-up over the best peer; for `Generator`, over the bare step
     target_us: float | None = None
     packed_target: float | None = None  # `target` is for raw weights
+    error_limit: float | None = None  # where the usual ones do not apply
 
     @property
     def name(self) -> str:

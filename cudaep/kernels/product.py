@@ -9,7 +9,6 @@ from cudaep.kernels.epilogue import epilogue
 from cudaep.kernels.expression import Expression, Load
 from cudaep.kernels.generator import Generated, row_function
 from cudaep.kernels.packing import TILE_COLUMNS, TILE_ROWS
-from cudaep.kernels.product_tiles import FULL_RATE_TF32 as FULL_RATE_TF32
 from cudaep.kernels.product_tiles import FewTokens, Float32Tiles, Form, Tile, blocks_of, variants
 from cudaep.kernels.spelling import Parameters
 from cudaep.plan.sizes import Dim
