@@ -86,7 +86,9 @@ def loop(
         return Handover("the host runs its body, since the trip count varies", stride=stride)
     if not 0 < trips <= min(UNROLLED_TRIPS, UNROLLED_NODES // nodes):
         return Handover(f"the host runs its body, since {trips} trips are not unrolled", stride=stride)
-    return Expansion(unrolled(node, node.scope, trips, "", node.inputs[2:], node.outputs))
+    # With seams in its body, each mix of what the trips do there would be a plan.
+    otherwise = Handover("the host runs its body, which has seams of its own", stride=1)
+    return Expansion(unrolled(node, node.scope, trips, "", node.inputs[2:], node.outputs), otherwise)
 
 
 def unrolled(

@@ -1,6 +1,7 @@
 """From a model's nodes to core values."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from cudaep import dtypes
 from cudaep.cancellation import checkpoint
@@ -58,19 +59,7 @@ class Lowering:
         return outputs
 
     def run(self, nodes: Sequence[Node]) -> None:
-        pending = list(reversed(nodes))
-        while pending:
-            checkpoint()
-            node = pending.pop()
-            try:
-                pending += reversed(self._lower(node))
-            except (UnsupportedError, ModelError) as error:
-                self._refuse(node, error)
-            except InputError as error:
-                self._misfit = self._misfit or InputError(f"{node}: {error}.")
-            except NeedsHostValues as request:
-                self.host_inputs |= request.names
-                self.waiting.append(node)
+        self._lower_all(nodes)
         unchecked = self.waiting if nodes is self._model.nodes else ()  # a later segment has no new ones
         for node in (node for node in all_nodes(unchecked) if not _is_constant(node)):
             try:
@@ -82,6 +71,31 @@ class Lowering:
             raise (ModelError if self._invalid else UnsupportedError)(self._report())
         if self._misfit:
             raise self._misfit
+
+    def _lower_all(self, nodes: Sequence[Node]) -> None:
+        pending = list(reversed(nodes))
+        while pending:
+            checkpoint()
+            node = pending.pop()
+            try:
+                pending += reversed(self._lower(node))
+            except (UnsupportedError, ModelError) as error:
+                self._refuse(node, error)
+            except InputError as error:
+                self._misfit = self._misfit or InputError(f"{node}: {error}.")
+
+    def _lowers_at_once(self, nodes: Sequence[Node]) -> bool:
+        """If not, it leaves no trace of them, but for the inputs that they ask the host to read."""
+        lists: tuple[list[Any], ...] = self.done, self.waiting, self.reads, self.handovers
+        lengths, known = list(map(len, lists)), len(self.values)
+        self._lower_all(nodes)
+        if len(self.waiting) == lengths[1]:
+            return True
+        for entries, length in zip(lists, lengths, strict=True):
+            del entries[length:]
+        while len(self.values) > known:
+            self.values.popitem()
+        return False
 
     def _lower(self, node: Node) -> Sequence[Node]:
         """Returns the nodes that take its place, if any do."""
@@ -98,7 +112,14 @@ class Lowering:
             self._wait_for(node, need)
             return ()
         if isinstance(results, Expansion):
-            return results.nodes
+            if results.otherwise is None:
+                return results.nodes
+            if self._lowers_at_once(results.nodes):
+                return ()
+            if self.host_inputs:  # with those it may
+                self.waiting.append(node)
+                return ()
+            results = results.otherwise
         if isinstance(results, Handover):
             self.handovers.append((node, results))
             self.waiting.append(node)

@@ -35,6 +35,7 @@ class Expansion:
     """An operator's answer, where these nodes take the place of its own."""
 
     nodes: Sequence[Node]
+    otherwise: "Handover | None" = None  # what to do instead, if any of them would need a seam
 
 
 @dataclass(frozen=True)

@@ -198,3 +198,19 @@ def test_a_long_loop_runs_several_trips_in_a_graph(trips):
     expected = x.sum(0), x[-1], x.cumsum(0), np.arange(trips)
     assert [array.tolist() for array in got.values()] == [array.tolist() for array in expected]
     assert metrics.launches + metrics.replays <= 5
+
+
+def test_a_loop_with_seams_in_its_body_is_not_unrolled():
+    text = """(float[4, 5] x) => (y) {
+        y = Loop(four, "") <body = b (i, c) => (c, float[1] total) {
+            row = Gather(x, i)
+            big = Greater(row, one)
+            kept = Compress(row, big)
+            total = ReduceSum(kept)
+        }>
+    }"""
+    with cudaep.Session(model(text, four=4, **NUMBERS)) as session:
+        for seed in range(12):
+            x = np.round(1.5 * draw(4, 5, seed=seed))
+            assert session.run({"x": x})["y"].tolist() == np.where(x > 1, x, 0).sum(1, keepdims=True).tolist()
+        assert session.metrics().plans <= 6
