@@ -117,6 +117,14 @@ def passes(found: Sequence[Expression]) -> list[list[Total]]:
     return [groups[depth] for depth in sorted(groups)]
 
 
+def substituted(root: Expression, replacements: dict[Expression, Expression]) -> Expression:
+    """`replacements` gains an entry for every other part."""
+    for part in parts(root):
+        if part not in replacements:
+            replacements[part] = dataclasses.replace(part, operands=tuple(replacements[p] for p in part.operands))
+    return replacements[root]
+
+
 def moved(root: Expression, move: Callable[[Affine], Affine], conditions: tuple[Expression, ...] = ()) -> Expression:
     """`root` over other points, with loads made only under `conditions`. A total may only be repeated, so it stays."""
     done: dict[Expression, Expression] = {}

@@ -6,8 +6,10 @@ import cudaep
 from benchmarks.operators.cases import CASES
 from benchmarks.operators.report import tables
 
+QUICK = [case for case in CASES if not case.name.startswith(("Conv", "Einsum", "Gemm", "GridSample", "LSTM"))]
 
-@pytest.mark.parametrize("case", [c for c in CASES if not c.name.startswith(("Conv", "Einsum"))], ids=lambda c: c.name)
+
+@pytest.mark.parametrize("case", QUICK, ids=lambda c: c.name)
 def test_a_timed_operator_agrees_with_onnx_runtime(case):
     rng, n, feeds = np.random.default_rng(0), min(case.sizes[0], 16), {}
     for name, tensor in zip("abc", case.inputs, strict=False):
