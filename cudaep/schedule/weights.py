@@ -11,6 +11,8 @@ from cudaep.plan.layout import Order, coalesce, dense_strides, row_major
 from cudaep.plan.sizes import Shape, hint, hints, same
 from cudaep.plan.weights import Piece, Weight
 
+MOST_PARTS = 4096  # joins of joins could otherwise double them with every node
+
 
 def is_zero(value: Value) -> bool:
     number = uniform(value)
@@ -19,17 +21,21 @@ def is_zero(value: Value) -> bool:
 
 def is_weight(value: Value) -> bool:
     """Constants, perhaps transposed, joined and padded with zeros."""
-    if not all(isinstance(size, int) for size in value.shape):
-        return False
-    if isinstance(value, Concat | View) and value.rank > scatter.RANK:
-        return False
-    if isinstance(value, Concat):
-        return all(is_zero(part) or is_weight(part) for part in value.inputs)
-    if value.rank == 1 and is_zero(value) and hint(value.size) <= FOLDED_ELEMENTS:
-        return True
-    if isinstance(value, View):
-        return value.permutes and is_weight(value.inputs[0])
-    return isinstance(value, Constant) or (isinstance(value, Known) and value.array.dtype != object)
+    parts = [value]
+    for part in parts:
+        if len(parts) > MOST_PARTS or not all(isinstance(size, int) for size in part.shape):
+            return False
+        if isinstance(part, Concat | View) and part.rank > scatter.RANK:
+            return False
+        if isinstance(part, Concat):
+            parts += [each for each in part.inputs if not is_zero(each)]
+        elif part.rank == 1 and is_zero(part) and hint(part.size) <= FOLDED_ELEMENTS:
+            continue
+        elif isinstance(part, View) and part.permutes:
+            parts.append(part.inputs[0])
+        elif not (isinstance(part, Constant) or (isinstance(part, Known) and part.array.dtype != object)):
+            return False
+    return True
 
 
 def _pieces(value: Value, strides: Shape, offset: int) -> list[Piece]:
