@@ -23,6 +23,7 @@ class Case:
     optimizer: str | None = None  # its type in ONNX Runtime's offline optimizer
     convolves: bool = False
     sized_by_data: bool = False  # so no output can be allocated ahead of the call
+    error_limit: float | None = None
 
     def sizes(self, shape: tuple[int, ...]) -> dict[str, int]:
         return {**self.fixed, **dict(zip(self.axes, shape, strict=True))}
@@ -38,7 +39,8 @@ _IMAGE, _RGB = ("batch_size", "height", "width"), {"num_channels": 3}
 _TRACED_IMAGE = "batch", "height", "width"
 _SEQUENCE = "batch_size", "sequence_length"
 CASES = {
-    "minilm-int8": Case("minilm-int8/model.onnx", _SEQUENCE, (1, 128)),
+    # The last bit of one activation can move its code by one, and so all the codes behind it.
+    "minilm-int8": Case("minilm-int8/model.onnx", _SEQUENCE, (1, 128), error_limit=0.2),
     "whisper-tiny-encoder-fp32": Case("whisper-tiny/encoder_model.onnx", ("batch_size",), (1,), {}, "bart", True),
     "whisper-tiny-step-fp32": _step("whisper-tiny", 1500, "bart"),
     "t5-small-encoder-fp32": Case(
@@ -54,7 +56,7 @@ CASES = {
     "unet-fp16": Case("unet-fp16/model.onnx", _TRACED_IMAGE, (2, 64, 64), {"tokens": 77}, "unet", True),
 }
 ROWS = tuple(
-    Row("forward", model, case.shape, tf32, TARGET)
+    Row("forward", model, case.shape, tf32, TARGET, error_limit=case.error_limit)
     for model, case in CASES.items()
     for tf32 in ((False, True) if model.endswith("fp32") else (False,))
 )

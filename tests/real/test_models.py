@@ -26,7 +26,6 @@ SHAPES = {
     "mobilenet-v3-fp32": [(2, 64, 64), (1, 97, 50)],
     "unet-fp16": [(2, 8, 8), (1, 4, 12)],
 }
-LIMITS = {"minilm-int8": 5e-2}  # a last bit of one activation moves its code by one, and so those behind it
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -41,5 +40,5 @@ def test_it_agrees_with_onnx_runtime(real_models, name):
                 mask[1:, -2:] = 0
             outputs = session.run(feed)
             errors = list(map(relative_error, outputs.values(), reference.run(list(outputs), feed)))
-            assert np.max(errors) < LIMITS.get(name, LIMIT), dict(zip(outputs, errors, strict=True))
+            assert np.max(errors) < (case.error_limit or LIMIT), dict(zip(outputs, errors, strict=True))
         assert session.metrics().fallbacks == 0
