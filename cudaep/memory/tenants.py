@@ -137,14 +137,14 @@ class Tenant:
         """What is cheapest to bring back goes first."""
         charged = self.account.governor.charged
         goal, between_calls = charged() - nbytes, self.offer is not Offer.WEIGHTS
-        for each in self.scratch * between_calls:
+        for scratch in self.scratch * between_calls:
             if charged() > goal:
-                each.evict(charged() - goal)
+                scratch.evict(charged() - goal)
         if self.weights and charged() > goal:
             self.weights.evict(charged() - goal, willing)
-        for each in self.caches * between_calls:
+        for cache in self.caches * between_calls:
             if charged() > goal:
-                each.evict(charged() - goal)
+                cache.evict(charged() - goal)
 
 
 class Landlord:
@@ -214,9 +214,9 @@ class Landlord:
         with self.lock():
             if tenant in self.tenants:
                 self.tenants.remove(tenant)
-                for other in self.kin(tenant):
-                    if other.asleep:
-                        self.put_to_sleep(other)  # for what only this one kept on the device
+                sleepers = {other for other in self.kin(tenant) if other.asleep}
+                for weights in filter(None, (other.weights for other in sleepers)):
+                    weights.evict(EVERYTHING, sleepers)  # those that only this one kept on the device
             tenant.weights, tenant.scratch, tenant.caches = None, [], []
             tenant.flagged, tenant.calls = False, tenant.calls or threading.RLock()
 

@@ -81,7 +81,7 @@ def by_bytes(demand: Demand) -> Placement:
     if not all(weight in reads for weight in placement.weights(Place.STREAM)):
         return placement
     forecast = Forecast(run, demand.scratch_bytes)
-    places = {weight: Place.KEEP if place is Place.STREAM else place for weight, place in placement.places.items()}
+    places = {**placement.places, **dict.fromkeys(placement.weights(Place.STREAM), Place.KEEP)}
     lacking = Placement(places).device_bytes + RUN_BYTES - demand.device_bytes // aligned(1) * aligned(1)
     time = forecast.paged(through_ring(run, placement.places), placement.ring_bytes)
     if time <= GOOD_ENOUGH * max(forecast.resident, lacking / LINK_RATE):

@@ -76,8 +76,9 @@ class Store:
 
     def addresses(self, placement: Placement) -> dict[Block, int]:
         """Where runs read each weight from, and the ring."""
-        pinned = {weight: self.copies.of[weight].address for weight in placement.weights(*PINNED)}
-        return {**{block: self.heaps.address(block) for block in _blocks(placement)}, **pinned}
+        found = {block: self.heaps.address(block) for block in _blocks(placement)}
+        found.update((weight, self.copies.of[weight].address) for weight in placement.weights(*PINNED))
+        return found
 
     def wait(self) -> None:
         """For all that reads or writes the weights."""
