@@ -95,6 +95,6 @@ def merge_integer_products(outputs: list[Value]) -> list[Value]:
         if len(family) > 1:
             parts |= _merge(family, reader)
     # The merged products still read the parts of earlier ones, so those are replaced wherever they turn up.
-    for value in in_order([*outputs, *parts.values()]):
-        value.inputs = tuple(parts.get(operand, operand) for operand in value.inputs)
+    for each in in_order([*outputs, *parts.values()]):
+        each.inputs = tuple(parts.get(operand, operand) for operand in each.inputs)
     return [parts.get(value, value) for value in outputs]

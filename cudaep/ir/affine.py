@@ -45,7 +45,7 @@ def mapped(function: Function, dtype: DType, *operands: Value) -> Value:
 @functools.cache
 def _rounding(dtype: DType, divides: bool) -> Function:
     """Of a number and a zero point, and if it `divides`, of a scale and its reciprocal."""
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     low, high = int(limits.min), int(limits.max)
 
     def on_host(x: Array, zero: Array, scale: Array | int = 1, _: object = None) -> Array:

@@ -1,6 +1,5 @@
 """Products of quantized operands, ONNX's and com.microsoft's. The sums are exact, and are scaled afterwards."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from cudaep import dtypes
@@ -13,7 +12,7 @@ from cudaep.ir.compute import apply, cast, matmul, require, retype
 from cudaep.ir.fold import known
 from cudaep.ir.integer import BYTES, integer_matmul
 from cudaep.ir.values import Value
-from cudaep.ops.convolution import check_filters, with_bias
+from cudaep.ops.convolution import check_filters, conv, with_bias
 from cudaep.ops.integer_windows import convolve_codes, per_feature
 from cudaep.ops.quantization import along, quantized_to_range, scalar, zero_point
 from cudaep.ops.registry import operator
@@ -140,25 +139,17 @@ def quantized_gemm(
 
 
 @operator("ConvInteger")
-def conv_integer(
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    *,
-    kernel_shape: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    auto_pad: str = "NOTSET",
-    group: int = 1,
-) -> Value:
+@attributes_of(conv)
+def conv_integer(x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **window: Any) -> Value:
     require(x, BYTES)
     require(w, BYTES)
-    check_filters(cast(x, FLOAT32), cast(w, FLOAT32), None, kernel_shape, group)
+    group = window.get("group", 1)
+    check_filters(cast(x, FLOAT32), cast(w, FLOAT32), None, window.get("kernel_shape"), group)
+    steps = window.get("strides"), window.get("dilations")
+    geometry = windows(x, w.shape[2:], *steps, window.get("pads"), window.get("auto_pad", "NOTSET"))
     x_zero = scalar(zero_point(x_zero, x.dtype), "zero point")
     w_zero = along(zero_point(w_zero, w.dtype), w, 0, "filters' zero point")
-    return convolve_codes(x, x_zero, w, w_zero, windows(x, w.shape[2:], strides, dilations, pads, auto_pad), group)
+    return convolve_codes(x, x_zero, w, w_zero, geometry, group)
 
 
 @operator("QLinearConv")

@@ -28,7 +28,8 @@ def convolve_codes(x: Value, x_zero: Value, w: Value, w_zero: Value, geometry: W
     if group > 1 and (w.shape[1] < NARROW_GROUP or not multiple_of(w.shape[1], 4)):
         sums = _on_windows(x, x_zero, w, w_zero, geometry, group)
     else:
-        image, filters = deepened(*(views.permute(each, channels_last(x.rank)) for each in (x, w)), x_zero, 4)
+        order = channels_last(x.rank)
+        image, filters = deepened(views.permute(x, order), views.permute(w, order), x_zero, 4)
         sums = IntegerProduct(
             INT32, (x.shape[0], *geometry.counts, w.shape[0]), (image, filters, x_zero, w_zero),
             tuple(map(concrete, geometry.kernel)), geometry.strides, geometry.dilations, geometry.before,

@@ -155,7 +155,7 @@ def _buckets(count: int, max_distance: int) -> Array:
         raise ModelError(f"max_distance={max_distance} does not fit {count} buckets, or is over {MOST_DISTANCE}")
     distances = np.arange(max_distance + 1)
     growth = np.log(np.maximum(distances, exact).astype(FLOAT32) / exact) / FLOAT32.type(math.log(max_distance / exact))
-    return np.minimum(np.minimum(distances, exact) + (growth * (count - exact)).astype(int), count - 1)
+    return np.asarray(np.minimum(distances, exact) + (growth * (count - exact)).astype(int)).clip(max=count - 1)
 
 
 @operator("RelativePositionBias", "com.microsoft")

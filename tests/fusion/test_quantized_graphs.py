@@ -7,7 +7,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import cudaep
+from cudaep.residency.placement import Place
 from tests.models import model
+from tests.residency.paged import everywhere
 
 WIDTH = 16
 
@@ -76,3 +78,17 @@ def test_against_the_reference(seed):
     x = {"x": graph.rng.standard_normal((1 + seed % 2, WIDTH, 4, WIDTH), np.float32) * 3}
     for got, want in zip(cudaep.run(proto, x).values(), ReferenceEvaluator(proto).run(None, x), strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+def test_streamed_weights_give_the_same_bits():
+    graph = Graph(0)
+    y = graph.tensors[0]
+    for depth, features in (WIDTH, 320), (320, 48), (48, 96):
+        y = graph.requantized(graph.node("MatMul", y, graph.weight(1, depth, features)))
+    proto = model(f"(float[N, {WIDTH}] x) => ({y}) {{ {' '.join(graph.lines)} }}", **graph.constants)
+    x = {"x": graph.rng.standard_normal((5, WIDTH), np.float32) * 3}
+    (want,) = ReferenceEvaluator(proto).run(None, x)
+    with cudaep.Session(proto, placement=everywhere(Place.STREAM)) as session:
+        for _ in range(3):
+            np.testing.assert_array_equal(session.run(x)[y], want)
+        assert session.metrics().streamed_bytes > 320 * 48
