@@ -14,6 +14,8 @@ from cudaep.ops.registry import operator
 from cudaep.ops.windows import Windows, windows
 from cudaep.plan.sizes import hints, product, round_up, same, same_shape
 
+LEAST_BANK = 32  # taps
+
 
 def check_filters(
     x: Value, w: Value, bias: Value | None, kernel_shape: Sequence[int] | None, group: int, transposed: bool = False
@@ -56,7 +58,7 @@ def conv(
     geometry = windows(x, w.shape[2:], strides, dilations, pads, auto_pad)
     if (exact := convolve_dequantized(x, w, geometry, group)) is not None:
         return with_bias(exact, bias)
-    if group == 1 and _cuts_patches(x, geometry):
+    if group == 1 and (_cuts_patches(x, geometry) or _is_filter_bank(w)):
         return _on_patches(x, w, bias, geometry)
     return with_bias(_convolve(x, w, geometry, group), bias)
 
@@ -67,8 +69,14 @@ def _cuts_patches(x: Value, geometry: Windows) -> bool:
     return plain and same_shape(geometry.kernel, geometry.strides) and max(geometry.strides) > 1 and x.shape[1] < 8
 
 
+def _is_filter_bank(w: Value) -> bool:
+    """Many long filters over one channel, as in a spectrogram. Its windows take little more room than its result."""
+    return w.shape[1] == 1 and LEAST_BANK <= product(w.shape[2:]) <= 4 * w.shape[0]
+
+
 def _on_patches(x: Value, w: Value, bias: Value | None, geometry: Windows) -> Value:
-    slid = geometry.slide(x, known(0, x.dtype))
+    zero = known(0, x.dtype)
+    slid = geometry.slide(geometry.padded(x, zero), zero)
     patches = views.permute(slid, [0, *range(2, x.rank), 1, *range(x.rank, slid.rank)])
     depth = product(w.shape[1:])
     rows = views.reshape(patches, (x.shape[0], *geometry.counts, depth))

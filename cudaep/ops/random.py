@@ -68,7 +68,7 @@ class _Stream:
         index = Formula(views.full(shape, 0, dtypes.INT64))
         for axis, stride in enumerate(dense_strides(shape, row_major(len(shape)))):
             index += Formula.count(shape[axis], axis, len(shape)) * stride
-        bits = ml_dtypes.finfo(dtype).nmant + 1
+        bits = ml_dtypes.finfo(dtype).nmant + 1  # type: ignore[no-untyped-call]
         drawn = (index * _GOLDEN + key).apply(_MIX).apply(_TOP_BITS, bits)
         return drawn.to(dtypes.widened(dtype)) * 2.0**-bits
 

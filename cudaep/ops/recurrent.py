@@ -146,8 +146,8 @@ def _run(
             w_bias, r_bias = (views.narrow(bias, 1, start, gates) for start in (0, gates))
             xs = apply(fn.ADD, xs, views.reshape(w_bias, (directions * gates,)))
         counters = views.full((COUNTER_WORDS * (1 + directions * batch),), 0, dtypes.INT64)
-        starts = lengths and cast(lengths, dtypes.INT32), first_h and widen(first_h), first_c and widen(first_c)
-        operands = counters, xs, r, r_bias, *starts, peepholes
+        optional = lengths and cast(lengths, dtypes.INT32), first_h and widen(first_h), first_c and widen(first_c)
+        operands = counters, xs, r, r_bias, *optional, peepholes
         present, given = tuple(value is not None for value in operands), [value for value in operands if value]
         _, y, *last = call(_launch, given, [(counters.dtype, counters.shape), *results], rules, present, seeded=1)
     return [views.permute(y, [2, 0, 1, 3]) if rules.layout else y, *map(by_time, last)]

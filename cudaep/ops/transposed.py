@@ -76,7 +76,8 @@ def _by_phases(x: Value, w: Value, bias: Value | None, geometry: Windows, image:
     w = views.permute(w, [0, *range(4, w.rank, 2), 2, *range(3, w.rank, 2), 1])
     w = channels_first(views.laid_out(views.reshape(w, (group * product(strides) * filters, *window, channels))))
     if bias is not None:
-        bias = views.reshape(views.concat([views.reshape(bias, (group, filters))] * product(strides), 1), w.shape[:1])  # type: ignore[operator]
+        repeated = views.broadcast(views.reshape(bias, (group, 1, filters)), (group, product(strides), filters))
+        bias = views.reshape(repeated, w.shape[:1])
     pads = [(size - 1) * gap for size, gap in zip(window, geometry.dilations, strict=True)]
     starts = list(geometry.before)
     if all(isinstance(start, int) for start in starts):  # what would be cut off is not computed
