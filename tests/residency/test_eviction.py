@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -12,11 +13,15 @@ import pytest
 import cudaep
 from cudaep.device import open_device
 from cudaep.memory import tenants
+from cudaep.memory.arena import open_arena
+from cudaep.memory.governor import Role
 from cudaep.residency import binding
 from cudaep.residency.placement import Place
+from cudaep.residency.workspace import Workspace
 from tests.generation.decoders import decoder
 from tests.residency.crowd import Saved, in_threads
 from tests.residency.paged import MIB, at_random, named_limit
+from tests.residency.test_holder import holder_on
 
 WEIGHTS = 12 * MIB
 
@@ -337,3 +342,37 @@ def test_a_session_that_is_collected_during_an_eviction_closes_afterwards(emulat
     dropped, unmap = [cudaep.Session(saved[1].path)], device.unmap
     monkeypatch.setattr(device, "unmap", lambda *span: (dropped.clear(), gc.collect(0), unmap(*span)))
     assert saved[0].check(session).device_bytes == device.used_bytes() and not dropped
+
+
+def test_two_calls_that_each_need_the_others_scratch_both_finish(emulator):
+    device, both = emulator(), threading.Barrier(2)
+    cudaep.set_memory_limit(8 * MIB)
+
+    def call(fill):
+        with holder_on(device) as (holder, account), closing(device.stream()) as stream:
+            holder.admit(())
+            arena = open_arena(device, account, Role.ACTIVATIONS, "vmm")
+            workspace = Workspace(arena, stream, holder, lambda: None)
+            data, found = np.full(4 * MIB, fill, np.uint8), np.zeros(4 * MIB, np.uint8)
+            stream.upload(workspace.address(4 * MIB), data.ctypes.data, data.nbytes)
+            both.wait(60)
+            stream.download(found.ctypes.data, workspace.address(8 * MIB), data.nbytes)
+            arena.close(stream)
+            return np.array_equal(found, data)
+
+    assert in_threads(lambda: call(1), lambda: call(2)) == [True, True]
+    assert cudaep.memory_usage().peak_device_bytes == 8 * MIB
+
+
+def test_generators_in_threads_stream_right_tokens_with_room_for_one(opened):
+    prompts = [[first, 9, 4] for first in range(5, 8)]
+    generators = [opened(decoder("grouped", layers=layers), cudaep.Generator) for layers in (1, 2, 1)]
+
+    def replies(generator):
+        generator.forget()
+        return [list(generator.generate(prompt, 4, logprobs=True)) for prompt in prompts]
+
+    expected = list(map(replies, generators))
+    cudaep.set_memory_limit(limit := max(each.metrics().peak_device_bytes for each in generators) + MIB)
+    assert in_threads(*(functools.partial(replies, each) for each in generators)) == expected
+    assert cudaep.memory_usage().peak_device_bytes <= limit
