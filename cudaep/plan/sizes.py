@@ -28,6 +28,7 @@ class Atom:
     high: int
     name: str = ""
     operands: tuple["Dim", ...] = ()
+    recipe: Callable[..., int] | None = None  # of a symbol that the host works out from the operands
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +70,15 @@ class Trace:
             else:
                 pick = min if kind == "min" else max
                 atom = Atom(kind, pick(hint(a), hint(b)), pick(a_low, b_low), pick(a_high, b_high), "", (a, b))
+            self._derived[name] = self._add(atom)
+        return self._derived[name]
+
+    def follow(self, recipe: Callable[..., int], operands: tuple["Dim", ...]) -> "Size":
+        """`recipe(*operands)`, which may be of either sign."""
+        name = recipe, *map(key, operands)
+        if name not in self._derived:
+            spelled = f"f{len(self.atoms)}({', '.join(map(spell, operands))})"
+            atom = Atom("symbol", recipe(*hints(operands)), -LARGEST, LARGEST, spelled, operands, recipe)
             self._derived[name] = self._add(atom)
         return self._derived[name]
 

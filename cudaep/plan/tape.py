@@ -19,6 +19,8 @@ class Tape:
         self._registers: dict[Hashable, int] = {}
         self._initial: list[int] = []
         self._code: list[tuple[int, int, int, int]] = []
+        # The symbols that follow from others, each after those that it needs: target, recipe and operands.
+        self.recipes: list[tuple[int, Callable[..., int], list[int]]] = []
 
     def register(self, operand: Operand) -> int:
         """Which register will hold `operand`. The caller fills those of symbols and of givens."""
@@ -54,6 +56,9 @@ class Tape:
 
     def _atom(self, trace: Trace, index: int) -> int:
         atom = trace.atoms[index]
+        if atom.recipe and atom not in self._registers:
+            operands = list(map(self.register, atom.operands))
+            self.recipes.append((self._cell(atom, 0), atom.recipe, operands))
         return (
             self._cell(atom, 0)
             if atom.kind == "symbol"

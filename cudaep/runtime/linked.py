@@ -15,7 +15,7 @@ from cudaep.kernels import clock, transfer
 from cudaep.memory.governor import spelled
 from cudaep.observe.metrics import Metrics
 from cudaep.plan.plan import SCRATCH, Plan, input_buffer, output_buffer
-from cudaep.plan.sizes import hint, hints
+from cudaep.plan.sizes import LARGEST, hint, hints
 from cudaep.plan.steps import FAULT, Address, Given, Launch, Operand, Scratch, Step, operands_of
 from cudaep.plan.tape import Tape
 from cudaep.residency.binding import Binding
@@ -101,7 +101,7 @@ class Linked:
     def _loosen(self, read: list[set[int]]) -> None:
         """A decoder's mask grows on every call, and only the step that sums it needs to know."""
         sizes = {self._scratch_bytes, *(size for shape in self._outputs for size in shape)}
-        for symbol, (index, axis) in self.plan.lone_axes.items():
+        for symbol, (index, axis) in () if self._tape.recipes else self.plan.lone_axes.items():
             following = self._tape.following(self._symbols[symbol])
             readers = {at: step for at, step in enumerate(self._steps) if not following.isdisjoint(read[at])}
             moved = {at: step for at, step in readers.items() if isinstance(step, Launch)}
@@ -192,6 +192,11 @@ class Linked:
         registers = self.arithmetic.registers()
         registers[self._symbols] = np.array(symbols, np.int64)
         self.arithmetic.run(registers)
+        for target, recipe, operands in self._tape.recipes:
+            if abs(size := recipe(*registers[operands].tolist())) >= LARGEST:
+                return None
+            registers[target] = size
+            self.arithmetic.run(registers)
         if not self._admits(registers):
             return None
         value = registers.item

@@ -1,6 +1,7 @@
 """From a model and example shapes to a plan. It needs no device, only its traits."""
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any
@@ -27,6 +28,7 @@ from cudaep.runtime.feeds import shared_name
 from cudaep.schedule.schedule import schedule
 
 _PAST = "past_sequence_length"  # as Optimum and the onnxruntime-genai builder name it
+_SAMPLES = 16_000
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,9 @@ def nominal_shape(info: TensorInfo, expected: Mapping[str, int] = MappingProxyTy
     declared = (None, None) if info.shape is None else info.shape
     # Latents and volumes of a picture's size would reserve more than any real call needs.
     picture = len(declared) == 4 and (3 in declared or not any(isinstance(n, int) for n in declared))
-    usual = (2, *[224 if picture else 64] * len(declared))
+    usual = [2, *[224 if picture else 64] * len(declared)]
+    if picture and 3 not in declared:
+        usual = [3 if "channel" in str(name) else size for name, size in zip(declared, usual, strict=False)]
     return tuple(n if isinstance(n, int) else expected.get(_symbol(info, i), usual[i]) for i, n in enumerate(declared))
 
 
@@ -84,7 +88,14 @@ class Planner:
         """Refuses a model that cannot run. Gives the nominal shapes and their plan, unless those do not suit it."""
         # A decoder's first call has an empty past, which is a plan of its own.
         decoder = any(_PAST in (info.shape or ()) for info in self._model.inputs)
-        return (self._try_out({_PAST: 0}) if decoder else None) or self._try_out({})
+        guesses = [{_PAST: 0}, {}] if decoder else [{}]
+        # Sound passes through strided windows, which need far more samples than a text has tokens.
+        waves = [info for info in self._model.inputs if info.dtype in dtypes.FLOATS and len(info.shape or ()) in (2, 3)]
+        if waves and any(node.op in ("Conv", "STFT") for node in self._model.nodes):
+            guesses.append({_symbol(info, len(info.shape or ()) - 1): _SAMPLES for info in waves})
+        with suppress(NeedsHostValues):
+            return next(filter(None, map(self._try_out, guesses)), None)
+        return None
 
     def _try_out(self, sizes: dict[str, int]) -> tuple[list[Example], Plan] | None:
         trace = Trace(expected=sizes)
@@ -96,7 +107,7 @@ class Planner:
                 return examples, self.plan(examples, trace)
             except NeedsHostValues as request:
                 if any(info.name in request.names and info.dtype != dtypes.BOOL for info in self._model.inputs):
-                    return None
+                    raise
                 switches |= request.names
             except InputError as error:
                 if len(trace.expected) > len(expected):

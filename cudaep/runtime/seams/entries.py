@@ -18,7 +18,7 @@ from cudaep.ir.structures import OBJECT, Opaque, absent, items
 from cudaep.ir.values import Input, Known, Value
 from cudaep.plan.sizes import LARGEST, Dim, Size, maximum, minimum
 
-# A number, a symbol's name, or an operation's name with its operands.
+# A number, a symbol's name, or an operation or recipe with its operands.
 Form: TypeAlias = "int | str | tuple[Any, ...]"
 Sizes: TypeAlias = dict[str, int]  # the symbols' values in this call
 
@@ -67,9 +67,9 @@ def form_of(size: Dim, symbols: Mapping[int, str]) -> Form:
 
     def atom(index: int) -> Form:
         found = size.trace.atoms[index]
-        return (
-            symbols[index] if found.kind == "symbol" else (found.kind, *(form_of(x, symbols) for x in found.operands))
-        )
+        if not found.operands:
+            return symbols[index]
+        return found.recipe or found.kind, *(form_of(operand, symbols) for operand in found.operands)
 
     terms = [atom(m[0]) if c == len(m) == 1 else ("product", c, *map(atom, m)) for m, c in size.terms]
     return terms[0] if len(terms) == 1 else ("sum", *terms)
@@ -78,7 +78,11 @@ def form_of(size: Dim, symbols: Mapping[int, str]) -> Form:
 def evaluate(form: Form, sizes: Mapping[str, Any]) -> Any:
     """On numbers, or on the symbols of a new trace."""
     if isinstance(form, tuple):
-        return _OPERATIONS[form[0]](*(evaluate(operand, sizes) for operand in form[1:]))
+        operation, operands = form[0], tuple([evaluate(operand, sizes) for operand in form[1:]])
+        if isinstance(operation, str):
+            return _OPERATIONS[operation](*operands)
+        traces = [operand.trace for operand in operands if isinstance(operand, Size)]
+        return traces[0].follow(operation, operands) if traces else operation(*operands)
     return sizes[form] if isinstance(form, str) else form
 
 
