@@ -256,7 +256,12 @@ def hint(size: Dim) -> int:
     """The value for the inputs at hand. It records nothing: use it for messages and for orderings, never answers."""
     if not isinstance(size, Size):
         return size
-    return sum(factor * math.prod(size.trace.atoms[i].hint for i in monomial) for monomial, factor in size.terms)
+    total, atoms = 0, size.trace.atoms
+    for monomial, factor in size.terms:
+        for index in monomial:
+            factor *= atoms[index].hint
+        total += factor
+    return total
 
 
 def hints(shape: Iterable[Dim]) -> list[int]:

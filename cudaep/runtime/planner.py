@@ -17,7 +17,9 @@ from cudaep.graph.model import Model, TensorInfo
 from cudaep.ir import views
 from cudaep.ir.fold import NeedsHostValues, known
 from cudaep.ir.values import Input, Value
+from cudaep.kernels.recall import recalling
 from cudaep.ops.lower import Lowering, NeedsSeams, lower_constants
+from cudaep.plan.collector import rarely_collecting
 from cudaep.plan.faults import Faults
 from cudaep.plan.placement import place
 from cudaep.plan.plan import SCRATCH, Plan
@@ -153,6 +155,7 @@ class Planner:
             inputs.append((tuple(shape), cells))
         return inputs
 
+    @rarely_collecting()
     def plan(self, examples: Sequence[Example], trace: Trace | None = None) -> Plan:
         trace = trace or Trace()
         symbols: list[Size] = []
@@ -190,6 +193,8 @@ class Planner:
     def lowering(self, inputs: Mapping[str, Value]) -> Lowering:
         return Lowering(self._model, self._constants, inputs, self._fallback)
 
+    @rarely_collecting()
+    @recalling()
     def finish(self, outputs: list[Value], input_names: Sequence[str], trace: Trace, symbols: Sequence[Size]) -> Plan:
         try:
             outputs = fuse(outputs, self._traits)
