@@ -12,16 +12,20 @@ from pathlib import Path
 
 from benchmarks.coverage import report as coverage
 from benchmarks.loading import report as loading
+from benchmarks.operators import report as operators
 from benchmarks.paging import report as paging
 from benchmarks.results import COUNTERS, DECODER_PEERS, DEVICE_PEERS, NUMPY_PEERS, Record
 from benchmarks.rows import DECODER_KINDS, KV_SLACK, KV_SLACK_BYTES
+from benchmarks.sharing import report as sharing
 from benchmarks.tables import table
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 OTHER_PAGES = {  # by a key of their results
+    "evicted": ("sharing.md", sharing.tables),
     "curves": ("memory.md", paging.tables),
     "models": ("performance-models.md", coverage.tables),
     "loading": ("loading.md", loading.tables),
+    "operators": ("performance-operators.md", operators.tables),
     "ratios": ("packing.md", loading.ratio_tables),
 }
 MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
