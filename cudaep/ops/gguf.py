@@ -144,7 +144,7 @@ FORMATS: dict[str, tuple[int, int, Callable[[Blocks, Array], Value]]] = {
 
 
 @operator("DequantizePacked")
-def dequantize_packed(x: Value, *, format: str, shape: Sequence[int], output_dtype: int) -> Value:
+def dequantize_packed(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
     require(x, frozenset({UINT8}))
     family, _, name = format.partition(":")
     if family != "gguf" or name not in FORMATS:
