@@ -17,6 +17,7 @@ from cudaep.residency.uses import aligned
 SMALL_BYTES = 256 << 10  # starting a smaller copy takes about as long as the copy
 BRIEF_STEPS = 16  # a product's variants lie closer together than this
 GOOD_ENOUGH = 1.1  # times the least that a run could take
+MOST_PACED_BYTES = 1 << 30  # a change of budget may then load all weights again, which must stay cheap
 CLEARLY = 0.98  # faster
 _GOLDEN = 0.6180339887498949  # any run of its multiples spreads evenly over [0, 1)
 
@@ -76,6 +77,8 @@ def by_bytes(demand: Demand) -> Placement:
     if demand.growing or not placement.weights(Place.STREAM) or placement.weights(Place.DISK):
         return placement
     run = max(reversed(demand.runs), key=lambda run: sum(use.nbytes for use in run))
+    if sum(use.nbytes for use in run) > MOST_PACED_BYTES:
+        return placement
     whole = {use.weight for use in run if not use.looked_up and use.nbytes == aligned(use.weight.nbytes)}
     reads = Counter(use.weight for use in run if not use.looked_up)
     if not all(weight in reads for weight in placement.weights(Place.STREAM)):

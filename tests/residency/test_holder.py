@@ -9,7 +9,7 @@ from cudaep.errors import DeviceError, ModelError, OutOfMemoryError
 from cudaep.memory import arena
 from cudaep.memory.governor import Role, Tier, governor_for
 from cudaep.options import Options
-from cudaep.residency import heaps
+from cudaep.residency import heaps, policy
 from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
 from cudaep.residency.placement import Place
@@ -114,6 +114,7 @@ def test_weights_stay_right_and_within_the_limit_through_any_pressure(allocator,
 
 def test_giving_up_weights_reads_no_more_than_a_handle_again(monkeypatch):
     monkeypatch.setattr(arena, "_LARGEST_HANDLE", 4 * MIB)
+    monkeypatch.setattr(policy, "MOST_PACED_BYTES", 0)
     device, cases = Emulator(), [permuted((MIB,), (0,), "u1", seed) for seed in range(24)]
     with holder_on(device, 24 * MIB) as (holder, account):
         holder.admit(uses_of(weight for weight, _ in cases))
