@@ -41,10 +41,10 @@ def _plain(field: Any) -> Any:
     return (field.dtype, field.tobytes()) if isinstance(field, np.ndarray | np.generic) else field
 
 
-def _structure(positions: dict[Expression, int]) -> tuple[Hashable, ...]:
+def _structure(positions: dict[Expression, int]) -> tuple[object, ...]:
     """Every field of every part. Of buffers, code depends only on their kind and on which are the same."""
     buffers: dict[object, int] = {}
-    found: list[Hashable] = []
+    found: list[object] = []
     for part in positions:
         found.append(type(part))
         for name, field in vars(part).items():

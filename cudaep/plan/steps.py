@@ -195,7 +195,8 @@ def operands_of(part: Step | Matrix | tuple[Any, ...]) -> list[Operand]:
         return [part.blocks, *part.arguments, *part.flops]
     found: list[Operand] = []
     for each in part if isinstance(part, tuple) else vars(part).values():
-        if answer := _is_operand(type(each)):
+        kind: type = type(each)
+        if answer := _is_operand(kind):
             found.append(each)
         elif answer is None:
             found += operands_of(each)

@@ -1,11 +1,15 @@
 """Which of a model's weights are packed. Each is decided once, by the first plan that reads it, and so held once."""
 
 import math
+import os
+from collections.abc import Iterable
 
 import numpy as np
 
 from cudaep import dtypes
+from cudaep.cancellation import checkpoint
 from cudaep.dtypes import Array, DType
+from cudaep.graph.files import File
 from cudaep.graph.model import Model
 from cudaep.kernels.packing import MOST_ESCAPES, TILE_COLUMNS, TILE_ROWS, Packed, Planes
 from cudaep.plan.steps import Step
@@ -20,6 +24,7 @@ MOST_FAST_ESCAPES = 4  # in a tile, on average. A product decodes them one after
 CROWDED = 0.9  # of the room: activations take the rest
 _RUNS, _RUN_ELEMENTS = 16, 256  # of a sample
 _SPARE_ESCAPES = 1  # in the pool, for each tile: with the headers, 0.8% on top of 12 bits
+_TYPES = dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32
 _WINDOW = 8  # of the levels that a tile's base serves
 
 
@@ -31,20 +36,35 @@ def _is_decoder(model: Model) -> bool:
     return pasts >= 2 and presents >= 2
 
 
-def _sample(weight: Weight, dtype: DType) -> Array:
-    """Runs of elements from all over each piece, as rows."""
-    reads, size = list[Read](), dtype.itemsize
+def _runs(weight: Weight, dtype: DType) -> list[Read]:
+    """Of one length, from all over each piece that is not shorter."""
+    reads, size, place = list[Read](), dtype.itemsize, 0
     extents = [(reach(p.shape, p.read_strides) + 1) * p.stored.dtype.itemsize // size for p in weight.pieces]
-    length, place = min(_RUN_ELEMENTS, *extents), 0
+    length = min(_RUN_ELEMENTS, max(extents))
     for piece, extent in zip(weight.pieces, extents, strict=True):
-        runs = min(-(-_RUNS * extent // sum(extents)), extent // length)
-        position = piece.stored.offset + piece.first * piece.stored.dtype.itemsize
-        stride = (extent - length) // max(runs - 1, 1) * size
-        reads.append(Read(piece.stored.source, position, length * size, place, runs, stride))
-        place += runs * length * size
-    sample = np.empty(place, np.uint8)
-    read_into(reads, sample.data)
-    return sample.view(dtype).reshape(-1, length)
+        if runs := min(-(-_RUNS * extent // sum(extents)), extent // length):
+            position = piece.stored.offset + piece.first * piece.stored.dtype.itemsize
+            stride = (extent - length) // max(runs - 1, 1) * size
+            reads.append(Read(piece.stored.source, position, length * size, place, runs, stride))
+            place += runs * length * size
+    return reads
+
+
+def _ask_ahead(reads: Iterable[Read]) -> None:
+    """From a cold disk, thousands of small reads would take seconds one after the other."""
+    for read in reads:
+        if isinstance(read.source, File):
+            descriptor = read.source.descriptor()
+            for run in range(read.runs):
+                os.posix_fadvise(descriptor, read.position + run * read.stride, read.nbytes, os.POSIX_FADV_WILLNEED)
+
+
+def _sample(weight: Weight, dtype: DType) -> Array:
+    """A row for each run."""
+    reads = _runs(weight, dtype)
+    sample = np.empty((sum(read.runs for read in reads), reads[0].nbytes), np.uint8)
+    read_into(reads, sample.reshape(-1).data)
+    return sample.view(dtype)
 
 
 def escapes_per_tile(weight: Weight, dtype: DType) -> float:
@@ -56,7 +76,7 @@ def escapes_per_tile(weight: Weight, dtype: DType) -> float:
     below = np.bincount(levels.ravel(), minlength=128 * len(wide)).reshape(-1, 128).cumsum(1)
     below[:, _WINDOW:] -= below[:, :-_WINDOW].copy()
     escapes = wide.size - int(below.max(1).sum()) + np.count_nonzero(wide & 0xFFFF)
-    return float(max(escapes - 1, 0) * TILE_ROWS * TILE_COLUMNS / wide.size)
+    return float(max(int(escapes) - 1, 0) * TILE_ROWS * TILE_COLUMNS / wide.size)
 
 
 def _parts(weight: Weight, candidate: Candidate, escapes: float) -> dict[range, Packed]:
@@ -76,7 +96,8 @@ class Packer:
     def __init__(self, model: Model, compression: str, room: int) -> None:
         self._compression = compression
         self._decoder = _is_decoder(model)
-        self._crowded = sum(tensor.nbytes for tensor in model.constants.values()) > CROWDED * room
+        crowded = sum(tensor.nbytes for tensor in model.stored) > CROWDED * room
+        self._for_room = compression == "always" or crowded  # and not only for speed
         self._forms: dict[Weight, dict[range, Packed]] = {}
         self._decided: set[Weight] = set()
 
@@ -85,15 +106,18 @@ class Packer:
         """For a model of which nothing was packed."""
         if self._compression == "off":
             return "weight_compression='off'"
-        if self._compression == "always" or self._decoder or self._crowded:
+        if self._for_room or self._decoder:
             return "no matrix holds bf16 values that are worth packing"
         return "the model is no decoder, and fits its memory"
 
     def apply(self, steps: list[Step]) -> list[Step]:
-        if self._compression == "off" or not (self._compression == "always" or self._decoder or self._crowded):
+        if self._compression == "off" or not (self._for_room or self._decoder):
             return steps
-        undecided = (entry for entry in candidates(steps).items() if entry[0] not in self._decided)
-        new = {weight: own for weight, candidate in undecided if (own := self._packed(weight, candidate))}
+        wanted = [
+            (weight, candidate) for weight, candidate in candidates(steps).items() if self._wants(weight, candidate)
+        ]
+        _ask_ahead(read for weight, candidate in wanted for read in _runs(weight, candidate.dtype))
+        new = {weight: own for weight, candidate in wanted if (own := self._packed(weight, candidate))}
         readers = Readers(steps)
         for weight in readers.unserved_lookups(new):
             del new[weight]
@@ -105,14 +129,17 @@ class Packer:
         self._decided |= readers.weights
         return readers.with_packed(self._forms)
 
+    def _wants(self, weight: Weight, candidate: Candidate) -> bool:
+        if weight in self._decided or candidate.dtype not in _TYPES or is_padded(weight):
+            return False
+        return self._compression == "always" or (
+            weight.nbytes >= LEAST_BYTES and (self._for_room or candidate.in_registers)
+        )
+
     def _packed(self, weight: Weight, candidate: Candidate) -> dict[range, Packed] | None:
-        for_room = self._compression == "always" or self._crowded
-        if candidate.dtype not in (dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32) or is_padded(weight):
-            return None
-        if not (for_room or candidate.in_registers) or (self._compression == "auto" and weight.nbytes < LEAST_BYTES):
-            return None
+        checkpoint()
         escapes = escapes_per_tile(weight, candidate.dtype)
-        if escapes > MOST_FAST_ESCAPES and not for_room:
+        if escapes > MOST_FAST_ESCAPES and not self._for_room:
             return None
         parts = _parts(weight, candidate, escapes)
         shrink = all(part.nbytes < part.dense_bytes for part in parts.values())

@@ -43,7 +43,7 @@ def _as_matrix(step: Step) -> tuple[Address, DType, Dim] | None:
         return step.b.address, step.dtype, step.b.leading
     if isinstance(step, Convolution):
         return step.w, step.dtype, TILE_COLUMNS
-    return step.packed and (step.packed.weight, step.packed.dtype, step.packed.columns)
+    return (step.packed.weight, step.packed.dtype, step.packed.columns) if step.packed else None
 
 
 def candidates(steps: Sequence[Step]) -> dict[Weight, Candidate]:
@@ -144,5 +144,5 @@ class Readers:
                 weights = [(weight, at) for weight, at in _weights_of(step) if weight in forms]
             found.append(_Expansion(step, weights, forms) if weights else step)
         sizes = {key(each.nbytes): each.nbytes for each in found if isinstance(each, _Expansion)}
-        area = Scratch(functools.reduce(maximum, sizes.values(), 0))
+        area = Scratch(functools.reduce(maximum, sizes.values()) if sizes else 0)
         return [step for each in found for step in (each.steps(area) if isinstance(each, _Expansion) else [each])]
