@@ -74,7 +74,7 @@ def peek(value: Value) -> Array | None:
     if _small(value) and not isinstance(value, Input | Map | Reduce | Take):
         arrays = [peek(operand) for operand in value.inputs if isinstance(operand, Known | Constant | Iota)]
         if len(arrays) == len(value.inputs) and all(array is not None for array in arrays):
-            return _evaluate(value, arrays)
+            return evaluated(value, arrays)
     return None
 
 
@@ -93,7 +93,7 @@ def folded(value: Value) -> Value:
         arrays.append(array)
     if hint(value.size) > SYMBOLIC_ELEMENTS and any(array.dtype == object for array in arrays):
         return value
-    array = _evaluate(value, arrays)
+    array = evaluated(value, arrays)
     return value if array is None else known(array, value.dtype)
 
 
@@ -114,11 +114,15 @@ def contents(value: Value, role: str) -> Array:
     needed = in_order([value])
     if any(isinstance(part, Input) for part in needed):
         raise NeedsValue(value, role)
+    from cudaep.ir.recipes import as_sizes  # which evaluates through this module
+
+    if (sizes := as_sizes(needed)) is not None:
+        return sizes
     arrays: dict[Value, Array] = {}
     for part in needed:
         array = None
         if math.prod(hints(part.shape)) <= FOLDED_ELEMENTS:
-            array = _evaluate(part, [_plain(arrays[operand], operand.dtype) for operand in part.inputs], exact=True)
+            array = evaluated(part, [_plain(arrays[operand], operand.dtype) for operand in part.inputs], exact=True)
         if array is None:
             raise NeedsValue(value, role)
         arrays[part] = known(array, part.dtype).array
@@ -142,7 +146,7 @@ def _plain(array: Array, dtype: DType) -> Array:
     return known([concrete(size) for size in array.flat], dtype).array.reshape(array.shape)
 
 
-def _evaluate(value: Value, arrays: list[Any], exact: bool = False) -> Array | None:
+def evaluated(value: Value, arrays: list[Any], exact: bool = False) -> Array | None:
     """None where the host cannot. With `exact`, it may fix symbolic sizes to their present values."""
     shape = [concrete(size) for size in value.shape]
     match value:

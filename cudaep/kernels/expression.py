@@ -92,18 +92,17 @@ class Total(Expression):
     axes: tuple[int, ...]
 
 
+def _gather(part: Expression, found: dict[Expression, None]) -> dict[Expression, None]:
+    for operand in part.operands:
+        if operand not in found:
+            _gather(operand, found)
+    found[part] = None
+    return found
+
+
 def parts(root: Expression) -> list[Expression]:
     """Each part once, after its operands."""
-    found: dict[Expression, None] = {}
-
-    def visit(part: Expression) -> None:
-        if part not in found:
-            for operand in part.operands:
-                visit(operand)
-            found[part] = None
-
-    visit(root)
-    return list(found)
+    return list(_gather(root, {}))
 
 
 def passes(found: Sequence[Expression]) -> list[list[Total]]:
@@ -125,22 +124,24 @@ def substituted(root: Expression, replacements: dict[Expression, Expression]) ->
     return replacements[root]
 
 
-def moved(root: Expression, move: Callable[[Affine], Affine], conditions: tuple[Expression, ...] = ()) -> Expression:
+def moved(
+    root: Expression,
+    move: Callable[[Affine], Affine],
+    conditions: tuple[Expression, ...] = (),
+    done: dict[Expression, Expression] | None = None,
+) -> Expression:
     """`root` over other points, with loads made only under `conditions`. A total may only be repeated, so it stays."""
-    done: dict[Expression, Expression] = {}
-
-    def visit(part: Expression) -> Expression:
-        if isinstance(part, Number | Total):
-            return part
-        if part not in done:
-            operands = tuple(map(visit, part.operands)) + (conditions if isinstance(part, Load) else ())
-            if isinstance(part, Placed):
-                done[part] = dataclasses.replace(part, operands=operands, at=move(part.at))
-            else:
-                done[part] = dataclasses.replace(part, operands=operands)
-        return done[part]
-
-    return visit(root)
+    if isinstance(root, Number | Total):
+        return root
+    done = {} if done is None else done
+    if root not in done:
+        operands = tuple([moved(operand, move, conditions, done) for operand in root.operands])
+        operands += conditions if isinstance(root, Load) else ()
+        if isinstance(root, Placed):
+            done[root] = dataclasses.replace(root, operands=operands, at=move(root.at))
+        else:
+            done[root] = dataclasses.replace(root, operands=operands)
+    return done[root]
 
 
 def reshaped(expression: Expression, old: Shape, new: Shape) -> Expression | None:
