@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from itertools import chain
@@ -20,11 +20,12 @@ from cudaep.options import Options
 from cudaep.plan.collector import rarely_collecting
 from cudaep.plan.steps import Step
 from cudaep.plan.weights import Weight
-from cudaep.residency.boxes import Box, boxes_of, is_padded
-from cudaep.residency.landing import Landing, worth_landing
+from cudaep.residency.boxes import boxes_of, is_padded
+from cudaep.residency.landing import Landing, RoomLoad, worth_landing
 from cudaep.residency.ordinary import load_ordinarily
 from cudaep.residency.packer import Packer
 from cudaep.residency.progress import Reporter
+from cudaep.residency.rooms import Room
 from cudaep.residency.staging import Batch, PoolOverflow, Staging
 from cudaep.residency.transfer import RING_BYTES, Transfer
 from cudaep.residency.uses import Use
@@ -41,6 +42,24 @@ def _give_way() -> None:
 def _yield_to_needs(device: Device) -> None:
     """A head start only saves time, so it ends when its own thread finds the device full."""
     governor_for(device).register_cache(Tier.DEVICE, _give_way)
+
+
+def _by_room(
+    rooms: Sequence[Room], raw: list[Batch], padded: list[Batch], packed: Mapping[Packed, int]
+) -> list[RoomLoad]:
+    """The last is for addresses that have their memory."""
+    loads = [*(RoomLoad(room.back) for room in rooms), RoomLoad(lambda: None)]
+
+    def load_at(address: int) -> RoomLoad:
+        return loads[next((index for index, room in enumerate(rooms) if address in room.addresses), -1)]
+
+    for batch in raw:
+        load_at(batch.address).boxes.extend(batch.boxes)
+    for batch in padded:
+        load_at(batch.address).padded.append(batch)
+    for weight, address in packed.items():
+        load_at(address).packed.append(weight)
+    return loads
 
 
 class Loader:
@@ -78,6 +97,10 @@ class Loader:
             self._opening = False
             self._stop()
 
+    @property
+    def has_head_start(self) -> bool:
+        return self._head_start is not None
+
     def packing(self, model: Model) -> Callable[[list[Step]], list[Step]]:
         """The pass for the model's plans that chooses which weights are packed."""
         free = self._device.memory_info()[0] + self._account.held(Tier.DEVICE)
@@ -107,19 +130,23 @@ class Loader:
             self.load(dict.fromkeys(unproven, 0))
 
     def load(
-        self, addresses: Mapping[Weight, int], pinned: Mapping[Weight, int] = MappingProxyType({}), in_run: bool = False
+        self,
+        addresses: Mapping[Weight, int],
+        pinned: Mapping[Weight, int] = MappingProxyType({}),
+        in_run: bool = False,
+        rooms: Sequence[Room] = (),
     ) -> int:
         """Fill the memory at each weight's address, and return how many bytes that took from the model.
 
         `pinned` has the device's addresses of pinned host memory. Whether this returns or raises, the device has
-        finished with all that memory. `in_run` says that no device memory may be leased.
+        finished with all that memory. `in_run` says that no device memory may be leased. Addresses in `rooms`
+        get their memory as late as can be.
         """
         _planning.set(None)
         targets = [(weight, at, own is pinned) for own in (addresses, pinned) for weight, at in own.items()]
         packed = {weight: at for weight, at, _ in targets if isinstance(weight, Packed)}
         raw = {Batch(at, w.nbytes, boxes_of(w, at, own)): w for w, at, own in targets if not isinstance(w, Packed)}
-        boxes = [box for batch in raw for box in batch.boxes]
-        total = sum(box.nbytes for box in boxes) + sum(weight.dense_bytes for weight in packed)
+        total = sum(box.nbytes for batch in raw for box in batch.boxes) + sum(weight.dense_bytes for weight in packed)
         first = self._opening or not self._has_loaded
         started = self._head_start[2] if self._head_start else time.perf_counter()
         reporter = Reporter(first and self._options.progress)
@@ -137,7 +164,7 @@ class Loader:
                 if accelerated:
                     with self._staging(packed, in_run) as staging:
                         padded = [batch for batch, weight in raw.items() if is_padded(weight)]
-                        self._transfer(boxes, padded, staging, total, report)
+                        self._transfer(list(raw), padded, staging, rooms, total, report)
             except Error as error:
                 final = isinstance(error, CancelledError | PoolOverflow)
                 if final or reporter.failed or self._options.weight_load == "required":
@@ -147,6 +174,8 @@ class Loader:
                 watch.log.warning("loading weights ordinarily, since the loader failed: %s", error)
             if not accelerated:
                 self._stop()
+                for room in rooms:
+                    room.back()
                 with self._staging(packed, in_run) as staging:
                     load_ordinarily(self._device, chain(raw, staging.batches(packed) if staging else ()), report)
             report(total)
@@ -209,16 +238,25 @@ class Loader:
             staging.check()
 
     def _transfer(
-        self, boxes: list[Box], padded: list[Batch], staging: Staging | None, total: int, report: Callable[[int], None]
+        self,
+        raw: list[Batch],
+        padded: list[Batch],
+        staging: Staging | None,
+        rooms: Sequence[Room],
+        total: int,
+        report: Callable[[int], None],
     ) -> None:
         try:
             transfer = self._head_start[0] if self._head_start else self._open_transfer(total)
-            for batch in padded:
-                transfer.stream.zero(batch.address, batch.nbytes)
             if self._head_start:
-                self._head_start[1].complete(transfer, boxes, staging, report)
+                loads = _by_room(rooms, raw, padded, staging.targets if staging else {})
+                self._head_start[1].complete(transfer, loads, staging, report)
             else:
-                transfer.submit(boxes)
+                for room in rooms:
+                    room.back()
+                for batch in padded:
+                    transfer.stream.zero(batch.address, batch.nbytes)
+                transfer.submit(box for batch in raw for box in batch.boxes)
                 for batch in staging.batches(staging.targets) if staging else ():
                     transfer.submit(batch.boxes, batch.packs)
             self._while_planning.close()  # the collection that is due runs while the last bytes arrive
