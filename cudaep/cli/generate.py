@@ -33,7 +33,8 @@ def command(arguments: argparse.Namespace) -> int:
             completion = generator.chat(messages, arguments.max_new_tokens, **settings)
         else:
             completion = generator.generate(prompt, arguments.max_new_tokens, **settings)
-        pieces, first = [], (0.0, 0)
+        pieces: list[str] = []
+        first = 0.0, 0  # when the first piece came, and after how many tokens
         for piece in completion:
             if not pieces:
                 first = time.perf_counter(), len(completion.tokens)

@@ -97,7 +97,7 @@ def shapes_of(
         for name in given.keys() - names:
             raise InputError(unknown_name(kind, name, names))
     for name, shape in shapes.items():
-        sizes = {each: size for each, size in zip(declared[name], shape, strict=False) if each in dimensions} | sizes  # type: ignore[misc]
+        sizes = {each: size for each, size in zip(declared[name], shape, strict=False) if each in dimensions} | sizes
     for name, dims in declared.items():
         if dims and not isinstance(dims[0], int):
             sizes.setdefault(shared_name(dims[0]) or f"{name}.shape[0]", 1)

@@ -18,13 +18,12 @@ from cudaep.errors import ModelError, OptionError, UnsupportedError
 from cudaep.graph.model import Model, TensorInfo, all_nodes
 from cudaep.graph.read import open_model
 from cudaep.ir.fold import NeedsHostValues
-from cudaep.memory.arena import round_up
 from cudaep.memory.host import host_memory
 from cudaep.observe.units import size
 from cudaep.ops.lower import NeedsSeams
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
-from cudaep.plan.sizes import hint, hints
+from cudaep.plan.sizes import hint, hints, round_up
 from cudaep.residency.placement import Demand, Place, consult
 from cudaep.residency.policy import by_bytes
 from cudaep.residency.uses import uses_of

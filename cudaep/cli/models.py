@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from cudaep.errors import ModelError
+from cudaep.errors import Error, ModelError
 from cudaep.graph.paths import USUAL_NAMES, absolute
 from cudaep.options import Options
 
@@ -36,11 +36,11 @@ def locate(arguments: argparse.Namespace, for_text: bool = False) -> str:
 
 @contextmanager
 def _hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
     try:
         yield
-    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError, ConnectionError) as error:
+    except Error:
+        raise
+    except Exception as error:  # those of the hub's client and of its HTTP library share no narrower base
         reason = str(error).strip().partition("\n")[0].partition(" (Request ID")[0].rstrip(".")
         raise ModelError(f"{name} is no path, and the Hugging Face hub did not give it: {reason}.") from error
 

@@ -11,6 +11,7 @@ from cudaep import dtypes
 from cudaep.cli.inputs import inputs_of
 from cudaep.cli.models import locate, options_of
 from cudaep.cli.output import OK, as_json, print_table, writable
+from cudaep.dtypes import Array
 from cudaep.errors import OptionError
 from cudaep.session import Session
 
@@ -19,7 +20,7 @@ _SHOWN_VALUES = 6
 
 def flattened(outputs: dict[str, Any]) -> dict[str, Any]:
     """Each element of a sequence is an output of its own, and an empty optional is none."""
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, value in outputs.items():
         if isinstance(value, list):
             arrays |= {f"{name}[{index}]": array for index, array in enumerate(value)}
@@ -48,7 +49,7 @@ def _save(path: Path, outputs: dict[str, Any]) -> None:
                     np.save(member, _for_numpy(array))
 
 
-def _glimpse(array: Any) -> str:
+def _glimpse(array: Array) -> str:
     values = [
         f"{value:.5g}" if isinstance(value, float) else str(value) for value in array.flat[:_SHOWN_VALUES].tolist()
     ]

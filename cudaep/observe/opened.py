@@ -1,6 +1,7 @@
 """The sessions and generators that are open in this process."""
 
 import itertools
+import os
 import weakref
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 
 class Observed(Protocol):
     name: str
-    number: int
+    number: int = 0  # which `enrol` gives it
 
     def metrics(self) -> "Metrics": ...
     def explain(self) -> str: ...
@@ -24,6 +25,7 @@ class Observed(Protocol):
 
 _numbers = itertools.count(1)
 _open: weakref.WeakValueDictionary[int, Observed] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_open.clear)  # they stay the parent's
 
 
 def enrol(observed: Observed) -> None:

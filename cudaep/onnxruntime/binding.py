@@ -116,7 +116,7 @@ class IOBinding:
 
     def get_outputs(self) -> list[OrtValue]:
         """In the order in which they were bound."""
-        arrays = self._outputs | self._results
+        arrays: dict[str, Any] = self._outputs | self._results
         if missing := [name for name, array in arrays.items() if isinstance(array, str)]:
             raise invalid(f"output {missing[0]!r} has no value yet. Call run_with_iobinding first.")
         return [value_of(array) for array in arrays.values()]

@@ -3,10 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import onnx
-
 from cudaep.graph.model import Source, TensorInfo
-from cudaep.graph.wire import without_weights
+from cudaep.graph.read import parse_model
 from cudaep.onnxruntime.values import type_name
 
 
@@ -28,18 +26,22 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+def _type_of(info: TensorInfo) -> str:
+    if info.holds is None:
+        return type_name(info.dtype)
+    return f"{'seq' if info.kind == 'sequence' else info.kind}({_type_of(info.holds)})"
+
+
 def node_args(infos: Iterable[TensorInfo], fixed: Mapping[str, int]) -> list[NodeArg]:
     """`fixed` has sizes for named dimensions."""
     return [
-        NodeArg(
-            info.name, type_name(info.dtype), [fixed.get(n, n) if isinstance(n, str) else n for n in info.shape or ()]
-        )
+        NodeArg(info.name, _type_of(info), [fixed.get(n, n) if isinstance(n, str) else n for n in info.shape or ()])
         for info in infos
     ]
 
 
 def metadata_of(source: Source, size: int) -> ModelMetadata:
-    model = onnx.ModelProto.FromString(without_weights(source, size))
+    model = parse_model(source, size, "the model")
     version = model.model_version if model.HasField("model_version") else 2**63 - 1  # as ONNX Runtime marks none
     custom = {entry.key: entry.value for entry in model.metadata_props}
     return ModelMetadata(

@@ -24,7 +24,7 @@ def original(name: str) -> Any:
 
 
 @functools.cache
-def _error_type(named: type[errors.Error], kind: type[errors.Error], real: type[Exception]) -> type[errors.Error]:
+def _error_type(named: Any, kind: Any, real: Any) -> type[errors.Error]:
     bases = (named, *(base for base in (kind, real) if not issubclass(named, base)))
     # A type that is made here cannot be found by its name, so another process gets the named one.
     return type(named.__name__, bases, {"__module__": named.__module__, "__reduce__": lambda self: (named, self.args)})

@@ -40,6 +40,8 @@ _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 def _on_host(array: Any) -> Any:
+    if isinstance(array, list):
+        return list(map(_on_host, array))
     if isinstance(array, Borrowed | DeviceArray):
         array = value_of(array)
     return array.numpy() if isinstance(array, OrtValue) else array

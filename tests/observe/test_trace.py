@@ -95,3 +95,19 @@ def test_the_log_tells_of_opening_and_loading_and_not_of_calls(caplog):
         caplog.clear()
         session.run(X)
         assert not caplog.records
+
+
+def test_a_profile_has_every_segment_of_a_model_with_seams():
+    graph = model("(float[N] x) => (y) { e = Exp(x)  f = Floor(e)  i = NonZero(f)  c = Cast <to = 1> (i)  y = Sin(c) }")
+    with cudaep.Session(graph) as session:
+        labels = [step.label for step in cudaep.profile(session, {"x": draw(50)}, 2).steps if step.calls == 1]
+    assert all(any(op in label for label in labels) for op in ("Exp", "NonZero", "Sin"))
+
+
+def test_a_trace_lets_a_session_sleep_and_follows_it_when_it_wakes(resident):
+    expected = resident.run(X)["y"]
+    resident.sleep()
+    with cudaep.Trace() as trace:
+        assert resident.metrics().device_bytes == 0
+        assert np.array_equal(resident.run(X)["y"], expected)
+    assert sum("MatMul" in span.name for span in lane(trace, "compute")) == LAYERS

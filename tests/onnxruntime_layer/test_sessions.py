@@ -45,6 +45,18 @@ def test_a_model_is_described_as_onnx_runtime_describes_it(real, path):
         assert description(ort.InferenceSession(source)) == description(real.InferenceSession(source, None, [CPU]))
 
 
+def test_sequences_and_defaults_are_as_in_onnx_runtime(real):
+    text = "(seq(float[N]) s, float[2] w) => (seq(float[N]) t) { t = SequenceInsert(s, w) }"
+    graph = model(text, w=draw(2)).SerializeToString()
+    ours, theirs = ort.InferenceSession(graph), real.InferenceSession(graph, None, [CPU])
+    for describe in "get_inputs", "get_outputs", "get_overridable_initializers":
+        found, expected = ([(a.name, a.type, a.shape) for a in getattr(each, describe)()] for each in (ours, theirs))
+        assert found == expected
+    for feed in {"s": [draw(3)]}, {"s": [draw(3)], "w": draw(2, seed=1)}:
+        np.testing.assert_equal(ours.run(None, feed), theirs.run(None, feed))
+    assert ours.cudaep_session
+
+
 @pytest.mark.parametrize("as_pair", [True, False])
 def test_gpu_mem_limit_is_a_ceiling(as_pair):
     graph, options = (
