@@ -1,7 +1,7 @@
 """ONNX's standard backend interface. The module itself serves as the backend, as ONNX's test runner expects."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,9 @@ class Prepared(base.BackendRep):
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._outputs = base.namedtupledict("Outputs", [info.name for info in session.outputs])
+        self._outputs: Callable[..., tuple[Any, ...]] = base.namedtupledict(
+            "Outputs", [info.name for info in session.outputs]
+        )
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Inputs are a list in the model's order, a dict, or one array. Outputs are indexed by position or name."""

@@ -39,16 +39,20 @@ TINY = TINY_FLOATS | TINY_INTEGERS
 STORED = SUPPORTED | TINY  # what a tensor may hold
 
 
+def limits(tiny: DType) -> Any:
+    """As `numpy.finfo` or `numpy.iinfo`."""
+    describe: Any = ml_dtypes.finfo if tiny in TINY_FLOATS else ml_dtypes.iinfo
+    return describe(tiny)
+
+
 def bits(dtype: DType) -> int:
-    if dtype not in TINY:
-        return 8 * dtype.itemsize
-    return int((ml_dtypes.finfo if dtype in TINY_FLOATS else ml_dtypes.iinfo)(dtype).bits)
+    return int(limits(dtype).bits) if dtype in TINY else 8 * dtype.itemsize
 
 
 def decoded(dtype: DType) -> DType:
     """The type that a tiny one is cast to for arithmetic."""
     if dtype in TINY_INTEGERS:
-        return INT8 if ml_dtypes.iinfo(dtype).min < 0 else UINT8
+        return INT8 if limits(dtype).min < 0 else UINT8
     return FLOAT32 if dtype in TINY_FLOATS else dtype
 
 

@@ -4,6 +4,7 @@ from cudaep import dtypes
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, bit_cast, cast
+from cudaep.ir.fold import known
 from cudaep.ir.values import Nibbles, Value
 
 
@@ -14,7 +15,7 @@ def unpacked(value: Nibbles) -> Value:
     place = apply(fn.SHIFT_RIGHT, first_bit, 3)
     word = cast(views.take(packed, [place]), dtypes.INT32)
     if 8 % bits:
-        following = views.take(packed, [apply(fn.MINIMUM, apply(fn.ADD, place, 1), packed.shape[0] - 1)])
+        following = views.take(packed, [apply(fn.MINIMUM, apply(fn.ADD, place, 1), known(packed.shape[0] - 1))])
         word = apply(fn.BIT_OR, word, apply(fn.SHIFT_LEFT, cast(following, dtypes.INT32), 8))
     code = apply(fn.SHIFT_RIGHT, word, apply(fn.BIT_AND, cast(first_bit, dtypes.INT32), 7))
     return bit_cast(cast(apply(fn.BIT_AND, code, (1 << bits) - 1), dtypes.UINT8), value.dtype)

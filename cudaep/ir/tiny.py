@@ -2,7 +2,6 @@
 
 import functools
 
-import ml_dtypes
 import numpy as np
 
 from cudaep import dtypes
@@ -21,7 +20,7 @@ _CARRIES = {"up": 1, "nearest": 1 << 22, "down": 1 << 23}  # the least mantissa 
 
 def _format(dtype: DType) -> str:
     """Its name in kernels/tiny.cuh."""
-    info = ml_dtypes.finfo(dtype)
+    info = dtypes.limits(dtype)
     return f"TinyFloat<{info.bits}, {info.nmant}, {1 - info.minexp}, Special::{_SPECIALS.get(dtype.name, 'NONE')}>"
 
 
@@ -59,10 +58,10 @@ def encoder(dtype: DType, saturate: bool, round_mode: str) -> Function:
         code = np.where(np.isinf(size), 255, power + 126 + ((2 * fraction - 1) * 2**23 >= carry))
         inside = (size >= 2.0**-127) & (size <= 2.0**127)
         code = np.where(size < 2.0**-127, 0, np.minimum(code, 254)) if saturate else np.where(inside, code, 255)
-        return np.where(np.isnan(size), 255, code).astype(np.uint8).view(dtype)
+        return np.asarray(np.where(np.isnan(size), 255, code), np.uint8).view(dtype)
 
     def real(x: Array) -> Array:
-        x, largest = _rounded_to_odd(x), float(ml_dtypes.finfo(dtype).max)
+        x, largest = _rounded_to_odd(x), float(dtypes.limits(dtype).max)
         x = x if dtype.name in _SPECIALS else np.where(np.isnan(x), 0, x)
         return np.asarray(np.clip(x, -largest, largest) if saturate else x).astype(dtype)
 
