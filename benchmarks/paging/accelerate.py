@@ -16,9 +16,10 @@ LLAMA_8B = hf.LlamaConfig(
 def token_ms(limit: int, context: int) -> float:
     with torch.device("cuda"):
         model = hf.AutoModelForCausalLM.from_config(LLAMA_8B, dtype=torch.bfloat16).eval()
-    model = model.cpu()
+    places = infer_auto_device_map(model, {0: limit, "cpu": "100GiB"}, list(model._no_split_modules))
+    for name in (name for name, place in places.items() if place == "cpu"):
+        model.get_submodule(name).cpu()
     torch.cuda.empty_cache()
-    places = infer_auto_device_map(model, {0: limit, "cpu": "100GiB"}, model._no_split_modules)
     model = dispatch_model(model, places)
     cache = model(torch.randint(1000, 20_000, (1, context - 1), device="cuda")).past_key_values
     token = torch.tensor([[1000]], device="cuda")

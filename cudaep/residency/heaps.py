@@ -106,7 +106,7 @@ class Heaps:
         return sum(round_up(planned.nbytes, self.unit) for planned in plan) - sum(heap.arena.nbytes for heap in reused)
 
     def arrange(self, wanted: Wanted) -> None:
-        """Hold just these. It gives back before it takes, so it never holds more than before or after."""
+        """Hold just these, once `restore` has followed. It only gives back, so the two never hold more than needed."""
         plan, self.homes = self._packed(wanted), {}
         staying = {planned.heap for planned in plan}
         for heap in [heap for heap in self.heaps if heap not in staying]:
@@ -123,10 +123,9 @@ class Heaps:
                 self.heaps.append(heap)
             for block in heap.offsets:
                 self.homes.setdefault(block, heap)
-        self.restore()
 
     def restore(self) -> None:
-        """Backs every heap with memory again."""
+        """Backs every heap with memory."""
         for heap in self.heaps:
             checkpoint()
             self.back(heap)

@@ -10,15 +10,17 @@ from cudaep import watch
 from cudaep.device.interface import Device, Event, Stream
 from cudaep.errors import OutOfMemoryError
 from cudaep.kernels.clock import RUN_BYTES
-from cudaep.memory.governor import Tier, one_per_device
+from cudaep.memory.governor import Role, Tier, one_per_device
 from cudaep.memory.host import host_memory
 from cudaep.memory.tenants import STAY_SECONDS_PER_BYTE, Tenant
 from cudaep.options import Options
 from cudaep.plan.weights import Weight
+from cudaep.residency import heaps
 from cudaep.residency.copies import Copies
 from cudaep.residency.heaps import Block, Heap, Heaps, Ring, Wanted
 from cudaep.residency.loader import Loader
 from cudaep.residency.placement import PINNED, Place, Placement
+from cudaep.residency.rooms import Room, in_file_order
 from cudaep.residency.uses import aligned
 
 STAGES = 8  # of a refill, and of the run that follows it
@@ -72,7 +74,10 @@ class Store:
     def wanted(self, placement: Placement, shares: bool) -> Wanted:
         in_place = self.heaps.unit == self._device.granule
         offered = [heap for kin in self._kin() for heap in kin.heaps.heaps if heap.arena.grows_in_place == in_place]
-        return Wanted(_blocks(placement), set(placement.weights(*PINNED, Place.DISK)), offered if shares else None)
+        blocks = _blocks(placement)
+        if self._is_landing(placement):
+            blocks = [*in_file_order(placement.weights(Place.KEEP), heaps.HEAP_BYTES)]
+        return Wanted(blocks, set(placement.weights(*PINNED, Place.DISK)), offered if shares else None)
 
     def addresses(self, placement: Placement) -> dict[Block, int]:
         """Where runs read each weight from, and the ring."""
@@ -100,6 +105,8 @@ class Store:
         self.evicted_bytes += sum(w.nbytes for w in self._kept if placement.places.get(w) is not Place.KEEP)
         self._kept = dict.fromkeys(placement.weights(Place.KEEP))
         self.heaps.arrange(self.wanted(placement, shares))
+        if not self._is_landing(placement):
+            self.heaps.restore()
 
     def fill(self, placement: Placement, order: Iterable[Weight]) -> None:
         """Gives every weight its contents. Those that have pinned copies are still on their way, in this order."""
@@ -110,8 +117,9 @@ class Store:
         self._loader.prove(placement.weights(Place.DISK))
         unpinned = copies.missing(placement.weights(*PINNED))
         if unread or unpinned or (placement.places and not self._has_loaded):  # the first also reports progress
+            rooms = [self._room(heap) for heap in self.heaps.heaps if heap.lacking]
             with copies.adding(unpinned) as added:
-                self._loader.load(unread, {weight: copy.device_address for weight, copy in added.items()})
+                self._loader.load(unread, {weight: copy.device_address for weight, copy in added.items()}, False, rooms)
             self._has_loaded = True
         for weight in unread:
             homes[weight].filled.add(weight)
@@ -142,6 +150,20 @@ class Store:
         self.copies.close()
         while self._events:
             self._events.pop().close()
+
+    def _is_landing(self, placement: Placement) -> bool:
+        """The loader then backs heaps one by one, as it frees the memory of its head start."""
+        first = self._loader.has_head_start and not self._has_loaded and self.heaps.unit == self._device.granule
+        return first and not self._kin() and all(place is Place.KEEP for place in placement.places.values())
+
+    def _room(self, heap: Heap) -> Room:
+        def back() -> None:
+            press = self._tenant.account.press
+            assert press is not None
+            with press(Role.WEIGHTS, heap.lacking):
+                self.heaps.back(heap)
+
+        return Room(range(heap.arena.address, heap.arena.address + heap.nbytes), back)
 
     def _kin(self) -> list["Store"]:
         return _stores(self._tenant.landlord.kin(self._tenant))
