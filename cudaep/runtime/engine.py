@@ -47,7 +47,7 @@ class Engine:
             )
             launcher = Launcher(device, self._account, self._loader, options, self._planner.faults, metrics)
             self._launcher = launcher
-            self.holder = self._holder = launcher.holder
+            self._holder = launcher.holder
             undo.callback(launcher.close)
             self._reader = reader = FeedReader(model, device)
             self._collector = Collector(
@@ -131,7 +131,7 @@ class Engine:
         def link(inputs: int, plan: Plan) -> Linked:
             return Linked(inputs, device, holder, metrics, plan)
 
-        device, holder, metrics = self._device, self.holder, self._metrics
+        device, holder, metrics = self._device, self._holder, self._metrics
         calls = SeamedCalls(
             self._model, self._options, device, self._account, self._planner, self._launcher, link, metrics
         )

@@ -5,6 +5,9 @@ import onnxruntime
 import pytest
 
 import cudaep
+from cudaep.kernels import sources
+from cudaep.kernels.nvrtc import compile_kernels
+from cudaep.plan.steps import Kernel
 from tests.models import compute, draw, model, model_for
 
 SELECT = """(float[N, 4] x) => (y) {
@@ -133,3 +136,51 @@ def test_a_session_with_seams_can_sleep_be_pickled_and_be_profiled():
         with pickle.loads(pickle.dumps(session)) as copy:
             for each in (session, copy):
                 np.testing.assert_array_equal(each.run({"x": x})["y"], x[x > 0] ** 2)
+
+
+SHRINK = """n = Shape(x) real = Cast<to=1>(n) scaled = Mul(real, share) low = Floor(scaled) m = Cast<to=7>(low)
+    part = Slice(x, start, m)"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("y = Neg(part)", lambda part: -part),
+        (
+            "keep = NonZero(part) k = Squeeze(keep, start) t = Gather(part, k) y = Concat<axis=0>(t, part)",
+            lambda part: np.tile(part, 2),
+        ),
+        (
+            "a = Shape(part) b = Cast<to=1>(a) c = Sqrt(b) d = Cast<to=7>(c) y = Slice(part, start, d)",
+            lambda part: part[: int(part.size**0.5)],
+        ),
+    ],
+)
+def test_sizes_that_are_worked_out_in_floats_cost_no_plan(rest, expected):
+    share = np.float32(0.7)
+    with cudaep.Session(model(f"(float[N] x) => (y) {{ {SHRINK} {rest} }}", share=share, start=[0])) as session:
+        plans = []
+        for n in (10, 17, 30, 90, 10, 1):
+            x = draw(n)
+            np.testing.assert_array_equal(session.run({"x": x})["y"], expected(x[: int(np.float32(n) * share)]))
+            plans.append(session.metrics().plans)
+        assert plans[0] == plans[-2]
+
+
+def test_a_branch_on_a_ratio_of_sizes_costs_a_plan_for_each_side():
+    text = """(float[H, W] x) => (y) {
+        n = Shape(x) real = Cast<to=1>(n) h, w = Split<num_outputs=2>(real)
+        ratio = Div(h, w) tall = Greater(ratio, most)
+        y = If(tall) <then_branch = a () => (r) { r = Neg(x) }, else_branch = b () => (r) { r = Abs(x) }>
+    }"""
+    with cudaep.Session(model(text, most=np.float32(1.5))) as session:
+        for h, w in ((3, 2), (4, 2), (5, 7), (9, 5)):
+            assert session.run({"x": np.ones((h, w), np.float32)})["y"][0, 0] == (-1 if h / w > 1.5 else 1)
+        assert (session.metrics().plans, session.metrics().seams) == (2, 0)
+
+
+@pytest.mark.parametrize("arch", [75, 120])
+def test_the_kernels_compile_for_the_oldest_and_newest_cards(arch):
+    macros = {"THREADS": 256, "CENTRED": True, "THRESHOLDED": True}
+    kernels = [Kernel(name, sources.configured(f"{name}.cu", **macros)) for name in ("places", "suppress")]
+    assert all(cubin.startswith(b"\x7fELF") for cubin in compile_kernels(kernels, arch)[0])

@@ -15,6 +15,7 @@ from cudaep.ir.values import Constant, Input, Value, in_order
 from cudaep.ops import reading
 from cudaep.ops.control import unrolled
 from cudaep.ops.registry import Handover
+from cudaep.plan.collector import rarely_collecting
 from cudaep.plan.plan import Plan
 from cudaep.plan.sizes import Trace
 from cudaep.runtime.linked import Linked, Shaped
@@ -113,6 +114,7 @@ class Cutter:
         key = tuple(map(_node_key, nodes)), tuple(entries.items()), tuple(results)
         return self._sequels.setdefault(key, Sequel(nodes, entries, results))
 
+    @rarely_collecting()
     def piece(self, segment: Segment, sizes: Sizes) -> Piece:
         with watch.span("host", "make a plan"):
             return self._piece(segment, sizes)
