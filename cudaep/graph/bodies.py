@@ -43,7 +43,7 @@ def node_proto(node: Node) -> onnx.NodeProto:
             value = onnx.numpy_helper.from_array(value.read())
         elif isinstance(value, Subgraph):
             value = onnx.GraphProto.FromString(value.serialised)
-        kind = schema.attributes[name].type.value if schema and name in schema.attributes else None
+        kind = int(schema.attributes[name].type) if schema and name in schema.attributes else None  # type: ignore[call-overload]
         try:
             proto.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))  # type: ignore[arg-type, unused-ignore]
         except (TypeError, ValueError):

@@ -188,8 +188,8 @@ class Cutter:
         listed = [name for name in body.captured.values() if isinstance(cut.values[name], Items)]
         again, entries = cut.for_later(set(body.captured.values()) - set(listed), hoist=True)
         nodes = inlined(body, [counter, going, *carried], results, scope)
-        read = {name for inner in nodes for name in inner.reads}
-        parameters = [name if name in read else "" for name in (counter, *carried)]
+        used = {name for inner in nodes for name in inner.reads}
+        parameters = [name if name in used else "" for name in (counter, *carried)]
         entries |= arriving([*parameters, *listed]) | {going: Cells(BOOL, (), b"\1")}
         one, several = self.sequel([*again, *nodes], entries, results), None
         if handover.stride > 1:
