@@ -22,7 +22,7 @@ def _split(value: Value, _: object = None) -> Value | None:
     x, function = value.inputs[0], value.function
     length = product(x.shape[axis] for axis in value.axes)
     piece = PIECE
-    if not same(product(x.shape[value.axes[-1] + 1 :]), 1) and x.size >= MANY_POINTS and length >= LONG_COLUMN:
+    if not same(product(x.shape[value.axes[-1] + 1 :]), 1) and length >= LONG_COLUMN and x.size >= MANY_POINTS:
         if value.size > FEW_COLUMNS:
             return None
         piece = COLUMN_PIECE

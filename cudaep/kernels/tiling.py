@@ -188,8 +188,8 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
         points = product(size for size, _ in kept[:-1]) * (size + sector * vector)
     split, in_flight = None, vector * max(main.dtype.itemsize, out.dtype.itemsize)
     wanted = min(BYTES_IN_FLIGHT // in_flight, 8, MOST_UNROLLED_PARTS // (len(found) * vector))
-    # Where the size varies, `_vector` has recorded this guard already.
-    most = bounds(points)[1] if isinstance(size, int) else points
+    # It adds no guard but the one that `_vector` has recorded.
+    most = bounds(points)[1] if isinstance(size, int) or vector > 1 else points
     if not (reduced or crossing) and wanted > 1 and most >= WORTH_A_GUARD:
         split = _split(kept, vector, wanted)
         unroll = 1 if split is None else wanted
