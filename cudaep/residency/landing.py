@@ -127,7 +127,7 @@ class Landing:
             load.back()
             for batch in load.padded:
                 self._stream.zero(batch.address, batch.nbytes)
-            self._stream.wait()
+                self._stream.wait()
             found = [(laying_out(box), box) for box in load.boxes]
             transfer.submit(box for call, box in found if call is None)
             calls = [call for call, _ in found]
