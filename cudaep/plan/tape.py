@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaep.plan.evaluate import OPERATIONS, evaluate
-from cudaep.plan.sizes import Size, Trace
+from cudaep.plan.sizes import Size, Trace, same
 from cudaep.plan.steps import Address, Given, Operand
 
 
@@ -24,9 +24,14 @@ class Tape:
 
     def register(self, operand: Operand) -> int:
         """Which register will hold `operand`. The caller fills those of symbols and of givens."""
+        if (known := self._registers.get(operand.terms if isinstance(operand, Size) else operand)) is not None:
+            return known
         if isinstance(operand, Address):
             base = operand.buffer if isinstance(operand.buffer, Given) else self._locate(operand)
-            return self._combine("add", self.register(base), self.register(operand.offset))
+            self._registers[operand] = self.register(base)
+            if not same(operand.offset, 0):
+                self._registers[operand] = self._combine("add", self._registers[operand], self.register(operand.offset))
+            return self._registers[operand]
         if not isinstance(operand, Size):
             return self._cell(operand, 0 if isinstance(operand, Given) else operand)
         if operand.terms not in self._registers:
