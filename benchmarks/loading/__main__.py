@@ -42,8 +42,9 @@ def _bytecode() -> tempfile.TemporaryDirectory[str]:
 def child(module: str, *arguments: object) -> Record:
     """The last line that it printed, with its `failure` if it had one."""
     command = [sys.executable, "-m", f"benchmarks.loading.{module}", json.dumps(arguments)]
-    # An installed package has its bytecode, so every engine may cache its own.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": _bytecode().name}
+    environment = dict(os.environ)
+    if module == "sessions":  # their imports are timed, and an installed package has its bytecode
+        environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": _bytecode().name}
     started = time.time()
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], env=environment)
     lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
@@ -79,7 +80,7 @@ def warm(path: Path, head_size: int, peers: list[str], repeats: int) -> Iterator
     disk.read_ms(f"{path}.data", direct=False)
     engines = [*OURS, *{"ort"}.intersection(peers)]
     _bytecode()
-    with ThreadPoolExecutor() as threads:  # fills the kernel cache, and the page cache with the libraries
+    with ThreadPoolExecutor(2) as threads:  # fills the kernel cache, and the page cache with the libraries
         list(threads.map(lambda engine: child("sessions", engine, str(path), head_size, 0, False), engines))
     found = {engine: child("sessions", engine, str(path), head_size, repeats, False) for engine in engines}
     _check(found)
