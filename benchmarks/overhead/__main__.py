@@ -1,7 +1,7 @@
 """What `cudaep.onnxruntime` and DLPack each add to a call: `python -m benchmarks.overhead`.
 
 Each row times two ways to make the same call of one tiny model, in alternating rounds, and gives the difference of
-their medians. It exits with 1 if a row misses the target.
+the medians of all their calls. It exits with 1 if a row misses the target.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import importlib
 import importlib.util
 import json
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -113,18 +112,19 @@ def pairs(layer: ort.InferenceSession, session: cudaep.Session) -> Iterator[Pair
             yield from through_dlpack(name, importlib.import_module(module).from_dlpack, read)
 
 
-def microseconds(call: Call, calls: int) -> float:
-    started = time.perf_counter()
+def microseconds(call: Call, calls: int) -> list[float]:
+    moments = [time.perf_counter_ns()]
     for _ in range(calls):
         call()
-    return (time.perf_counter() - started) / calls * 1e6
+        moments.append(time.perf_counter_ns())
+    return (np.diff(moments) / 1000).tolist()
 
 
 def measure(pair: Pair, session: cudaep.Session, rounds: int, calls: int) -> Row:
     before = session.metrics()
     times = [[microseconds(call, calls) for call in (pair.plain, pair.call)] for _ in range(1 + rounds)]
     np.testing.assert_array_equal(pair.read(pair.call()), 2 * X, pair.name)
-    plain, other = map(statistics.median, zip(*times[1:], strict=True))
+    plain, other = np.median(times[1:], axis=(0, 2)).tolist()
     after = session.metrics()
     return Row(pair.name, plain, other - plain, after.captures - before.captures, after.fallbacks - before.fallbacks)
 
@@ -132,8 +132,8 @@ def measure(pair: Pair, session: cudaep.Session, rounds: int, calls: int) -> Row
 def main() -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--calls", type=int, default=200, help="in a round")
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--calls", type=int, default=50, help="in a round")
     parser.add_argument("--json", type=Path, help="a file for the rows")
     arguments = parser.parse_args()
     layer = ort.InferenceSession(onnx.parser.parse_model(MODEL).SerializeToString())
