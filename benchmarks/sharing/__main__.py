@@ -71,6 +71,7 @@ def evicted(generators: list[cudaep.Generator], firsts: list[Answer]) -> Record:
             before, start = generator.metrics(), time.perf_counter()
             wrong += generated(generator, PROMPT) != expected
             times.append((time.perf_counter() - start, before.resident_bytes))
+            generator.wake()  # the embedding arrives last, and would delay the next model
     timed = times[len(generators) :]
     return {
         "ms": statistics.median(seconds for seconds, _ in timed) * 1e3,

@@ -1,9 +1,7 @@
 """One plan's steps under the holder's present placement: the addresses that they read, and their program."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import cast
 
 from cudaep import watch
@@ -11,14 +9,14 @@ from cudaep.device.interface import Device, Graph, Program, Registers, Stream
 from cudaep.errors import CaptureError
 from cudaep.graph.files import File
 from cudaep.kernels import clock
-from cudaep.plan.steps import Command, Given, Kernel, Launch, Operand, Step
+from cudaep.plan.steps import Given, Kernel, Launch, Operand, Step
 from cudaep.plan.weights import Weight
 from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
 from cudaep.residency.paging import Segment, page, visits_of
+from cudaep.residency.refill import AfterRefill, Follow
 from cudaep.residency.ring import Visit
 from cudaep.residency.stopwatch import Stopwatch
-from cudaep.residency.store import STAGES, Refill, Store
 from cudaep.residency.uses import Reading, Use
 
 
@@ -81,57 +79,6 @@ class _Sampled:
             each.close()
 
 
-class _AfterRefill:
-    """A program or a graph. While evicted weights are on their way back, `follow` launches in its place."""
-
-    def __init__(self, inner: Program | Graph, store: Store, follow: "_Follow") -> None:
-        self._inner, self._store, self._follow = inner, store, follow
-        self.close = inner.close
-
-    def launch(self, stream: Stream, registers: Registers) -> None:
-        if self._store.refill is None or not self._follow(self._store.refill, stream, registers):
-            self._inner.launch(stream, registers)
-
-    def capture(self, registers: Registers) -> Graph:
-        return _AfterRefill(cast(Program, self._inner).capture(registers), self._store, self._follow)
-
-
-class _Follow:
-    """Launches a run in stages, each as soon as its own weights have arrived. Without `steps` it waits for all."""
-
-    def __init__(
-        self, store: Store, steps: Sequence[Step], uses: Sequence[Use], build: Callable[[Sequence[Command]], Program]
-    ) -> None:
-        self._store, self._steps, self._uses, self._build = store, steps, uses, build
-
-    @functools.cached_property
-    def _stages(self) -> list[tuple[list[Weight], Program]]:
-        """Each with the weights that it is the first to read."""
-        total, sent = sum(use.nbytes for use in self._uses), 0
-        firsts: dict[int, list[Weight]] = {0: []}
-        for at, uses in itertools.groupby(self._uses, lambda use: use.steps[0]):
-            if sent * STAGES >= len(firsts) * total:
-                firsts[at] = []
-            for use in uses:
-                firsts[max(firsts)].append(use.weight)
-                sent += use.nbytes
-        stages = []
-        for start, stop in itertools.pairwise([*firsts, len(self._steps)]):
-            # Our kernels read weights before they wait for the step before.
-            steps = [replace(s, overlaps=False) if isinstance(s, Launch) else s for s in self._steps[start:stop]]
-            stages.append((firsts[start], self._build(steps)))
-        return stages
-
-    def __call__(self, refill: Refill, stream: Stream, registers: Registers) -> bool:
-        staged = bool(self._steps and refill.stages)
-        for weights, program in self._stages if staged else ():
-            stream.wait_for(refill.events[max((refill.stages.get(weight, 0) for weight in weights), default=0)])
-            program.launch(stream, registers)
-        stream.wait_for(refill.events[-1])
-        self._store.refill = None
-        return staged
-
-
 class Binding:
     """It holds for one epoch of the holder."""
 
@@ -148,7 +95,7 @@ class Binding:
         self.epoch = holder.epoch
         visits = visits_of(uses, holder.placement, holder.clock + clock.RUN_BYTES)
         in_ring = {use: address - use.span.start for use, address, _ in visits}
-        self._follow = _Follow(holder.store, () if visits else steps, uses, self._build)
+        self._follow = Follow(holder.store, () if visits else steps, uses, register, self._build)
         self.addresses: dict[Reading, int] = {
             use.reading: in_ring[use] if use in in_ring else holder.address(use) for use in uses
         }  # of each weight's first byte
@@ -170,4 +117,4 @@ class Binding:
         if nbytes := self.givens[clock.STREAMED]:
             untimed = self._build(self._page(False)[0].commands) if len(programs) == 1 else None
             program = _Sampled(program, untimed, self._stopwatch, nbytes)
-        return _AfterRefill(program, self._store, self._follow)
+        return AfterRefill(program, self._store, self._follow)

@@ -356,7 +356,7 @@ class Holder:
         old, new = self.placement, choice.placement
         if new.ring_bytes:
             self.stopwatch.start()
-        self.store.fill(new, (use.weight for run in (*choice.runs, *self._runs) for use in run))
+        self.store.fill(new, [use for run in {**choice.runs, **self._runs} for use in run])
         if choice is not self._chosen:
             self.store.wait()
         addresses = self.store.addresses(new)

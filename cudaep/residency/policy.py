@@ -18,7 +18,7 @@ SMALL_BYTES = 256 << 10  # starting a smaller copy takes about as long as the co
 BRIEF_STEPS = 16  # a product's variants lie closer together than this
 GOOD_ENOUGH = 1.1  # times the least that a run could take
 MOST_PACED_BYTES = 1 << 30  # a change of budget may then load all weights again, which must stay cheap
-CLEARLY = 0.98  # faster
+CLEARLY = 0.99  # faster
 _GOLDEN = 0.6180339887498949  # any run of its multiples spreads evenly over [0, 1)
 
 _REASONS = {

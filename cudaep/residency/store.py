@@ -21,7 +21,7 @@ from cudaep.residency.heaps import Block, Heap, Heaps, Ring, Wanted
 from cudaep.residency.loader import Loader
 from cudaep.residency.placement import PINNED, Place, Placement
 from cudaep.residency.rooms import Room, in_file_order
-from cudaep.residency.uses import aligned
+from cudaep.residency.uses import Use, aligned
 
 STAGES = 8  # of a refill, and of the run that follows it
 
@@ -54,9 +54,10 @@ class Store:
         self._device, self._tenant, self._stream, self._loader, self._options = device, tenant, stream, loader, options
         self.heaps = Heaps(device, tenant, options.allocator, stream)
         self.copies = Copies(device)
-        self.refill: Refill | None = None  # until `stream` has been told to wait for all of it
+        self.refill: Refill | None = None  # until all of it has arrived, or `stream` has been told to wait for that
         self.htod_bytes = self.evicted_bytes = 0
         self._kept: dict[Weight, None] = {}
+        self._tables: set[Weight] = set()  # they come last, since lookups can read their copies meanwhile
         self._events: list[Event] = []
         self._has_loaded = False
 
@@ -108,10 +109,12 @@ class Store:
         if not self._is_landing(placement):
             self.heaps.restore()
 
-    def fill(self, placement: Placement, order: Iterable[Weight]) -> None:
-        """Gives every weight its contents. Those that have pinned copies are still on their way, in this order."""
+    def fill(self, placement: Placement, uses: Sequence[Use]) -> None:
+        """Gives every weight its contents. Those that have pinned copies are still on their way, in order of use."""
         homes, copies = self.heaps.homes, self.copies
-        empty = [w for w in dict.fromkeys(order) if w in self._kept and not self.heaps.holds(w)]
+        whole = dict.fromkeys(use.weight for use in uses if not use.looked_up)
+        self._tables = {use.weight for use in uses if use.looked_up and use.weight not in whole}
+        empty = [w for w in (*whole, *self._tables) if w in self._kept and not self.heaps.holds(w)]
         self._upload([weight for weight in empty if weight in copies.of])
         unread = {weight: self.heaps.address(weight) for weight in copies.missing(empty)}
         self._loader.prove(placement.weights(Place.DISK))
@@ -129,12 +132,15 @@ class Store:
     def lead(self) -> Heap | None:
         """An evicted heap to refill first, where there are enough for the run to start behind it all the same."""
         evicted = [heap for heap in self.heaps.heaps if heap.lacking]
-        return evicted[0] if len(evicted) > 2 else None
+        urgent = (
+            heap for heap in evicted if 2 * sum(w.nbytes for w in self._tables if w in heap.offsets) < heap.nbytes
+        )
+        return next(urgent, None) if len(evicted) > 2 else None
 
     def send_ahead(self, heap: Heap) -> None:
         self.heaps.back(heap)
         own = [w for w in heap.past(0) if w in self._kept and w in self.copies.of and self.heaps.homes[w] is heap]
-        self._upload([weight for weight in own if weight not in heap.filled])
+        self._upload([weight for weight in own if weight not in heap.filled and weight not in self._tables])
 
     def evict(self, nbytes: int, willing: Set[Tenant]) -> None:
         self.heaps.evict(nbytes, willing, self._save_for_all)
@@ -205,16 +211,16 @@ class Store:
     def _upload(self, weights: list[Weight]) -> None:
         if not weights and not self.heaps.shared_bytes:
             return
-        while len(self._events) <= STAGES:
+        while len(self._events) < STAGES + 2:
             self._events.append(self._device.event())
         stream, homes = _refill_stream(self._device), self.heaps.homes
-        total = sum(weight.nbytes for weight in weights)
+        total = sum(weight.nbytes for weight in weights if weight not in self._tables)
         stages: dict[Weight, int] = {}
         self.refill = Refill(self._events, stages)
         recorded = sent = 0
         try:
             for weight in weights:
-                stages[weight] = 1 + sent * STAGES // (total + 1)
+                stages[weight] = 1 + (STAGES if weight in self._tables else sent * STAGES // (total + 1))
                 for event in self._events[recorded : stages[weight]]:
                     stream.record(event)
                 recorded = stages[weight]

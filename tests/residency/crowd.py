@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 import cudaep
+from cudaep.options import default_device
 from tests.models import draw, model
 
 WIDTH, DEPTH = 512, 6  # each weight has 2 MiB
@@ -25,11 +26,13 @@ class Saved:
         self.path = folder / f"{seed}.onnx"
         onnx.save(model(f"(double[N, {WIDTH}] x) => (y) {{ {body} }}", **weights), self.path)
         self.feeds = {count: rows(count) for count in (2, 300)}
-        with cudaep.Session(self.path) as session:
-            self._expected = {count: session.run(feed)["y"].tobytes() for count, feed in self.feeds.items()}
+        self._expected = {}
+        for device in {default_device(), "emulator"}:  # some tests ask for the emulator, whose bits are its own
+            with cudaep.Session(self.path, device=device) as session:
+                self._expected[device] = {count: session.run(feed)["y"].tobytes() for count, feed in self.feeds.items()}
 
     def is_right(self, y):
-        return y.tobytes() == self._expected[len(y)]
+        return y.tobytes() == self._expected[default_device()][len(y)]
 
     def check(self, session, count=2):
         assert self.is_right(session.run(self.feeds[count])["y"])

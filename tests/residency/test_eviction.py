@@ -15,13 +15,14 @@ from cudaep.device import open_device
 from cudaep.memory import tenants
 from cudaep.memory.arena import open_arena
 from cudaep.memory.governor import Role
-from cudaep.residency import binding
+from cudaep.residency import refill
 from cudaep.residency.placement import Place
 from cudaep.residency.workspace import Workspace
 from tests.generation.decoders import decoder
 from tests.residency.crowd import Saved, in_threads
-from tests.residency.paged import MIB, at_random, named_limit
+from tests.residency.paged import MIB, at_random, ids, layers, named_limit
 from tests.residency.test_holder import holder_on
+from tests.residency.test_paging import tied
 
 WEIGHTS = 12 * MIB
 
@@ -75,6 +76,21 @@ def test_a_run_starts_before_its_refill_has_ended(emulator, opened, saved):
     assert "event_wait" not in calls and "graph_launch" not in calls
 
 
+@pytest.mark.parametrize("case", [tied, lambda: (layers(), [ids(3), ids(20)])])
+@pytest.mark.parametrize("seed", range(3))
+def test_lookups_do_not_wait_for_their_table(case, seed, emulator, monkeypatch):
+    emulator(seed=seed)
+    (graph, feeds), awaited = case(), []
+    with cudaep.Session(graph) as session:
+        expected = [session.run(feed)["y"].tobytes() for feed in feeds[:2]]
+        session.sleep()
+        stream, wait_for = session._holder._stream, session._holder._stream.wait_for
+        monkeypatch.setattr(stream, "wait_for", lambda event: (awaited.append(event), wait_for(event)))
+        assert session.run(feeds[0])["y"].tobytes() == expected[0]
+        assert awaited and session._holder.store.refill.events[-1] not in awaited
+        assert [session.run(feed)["y"].tobytes() for feed in feeds[:2]] == expected
+
+
 def survives_a_refill(seed, emulator, opened, model, **options):
     emulator(seed=seed)
     (session,) = warmed(opened, [model], **options)
@@ -88,7 +104,7 @@ def test_any_interleaving_of_a_refill_gives_the_same_bits_but_only_with_its_fenc
 ):
     survives = functools.partial(survives_a_refill, emulator=emulator, opened=opened, model=saved[0])
     assert all(survives(seed, placement=at_random(seed) if seed % 2 else None) for seed in range(12))
-    monkeypatch.setattr(binding._Follow, "__call__", lambda *_: False)
+    monkeypatch.setattr(refill.Follow, "__call__", lambda *_: False)
     assert not all(map(survives, range(12)))
 
 
