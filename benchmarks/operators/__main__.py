@@ -7,11 +7,10 @@ import re
 import sys
 from pathlib import Path
 
-import cudaep
 from benchmarks.engines import gpu, ort_cuda
 from benchmarks.operators import timing
 from benchmarks.operators.cases import CASES
-from benchmarks.operators.report import line, tables
+from benchmarks.operators.report import CALLS, line, tables
 from benchmarks.results import Record
 
 
@@ -26,12 +25,10 @@ def main() -> int:
     results: Record = {"date": today, "machine": machine, "copy_bytes_per_second": rate, "operators": []}
     failed = False
     for case in (case for case in CASES if re.search(args.rows, case.name)):
-        with cudaep.Session(case.model()) as session:
-            small, large = (timing.measure(case, n, session) for n in case.sizes)
-        results["operators"].append({"name": case.name, "small": small, "large": large})
+        results["operators"].append(row := timing.measure(case))
         args.output.write_text(json.dumps(results, indent=1) + "\n")
-        failures = [call["failure"][:200] for call in (small, large) if "failure" in call]
-        print(*line(results["operators"][-1], rate).values(), *failures, sep=" | ", flush=True)
+        failures = [row[call]["failure"] for call in CALLS if "failure" in row[call]]
+        print(*line(row, rate).values(), *failures, sep=" | ", flush=True)
         failed |= bool(failures)
     print(tables(results)["summary"])
     return failed

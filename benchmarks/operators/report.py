@@ -6,6 +6,7 @@ from benchmarks.results import Record
 from benchmarks.tables import table
 
 COPY_SHARE_TARGET = 0.7
+CALLS = {"large": "large, on the device", "small": "small, on the device", "numpy": "small, from the host"}
 
 
 def _speed_up(call: Record) -> float | None:
@@ -21,23 +22,25 @@ def _marked(value: float | None, form: str, target: float) -> str:
 
 
 def line(row: Record, rate: float) -> dict[str, str]:
-    cells = {"operator": row["name"]}
-    for size in "small", "large":
-        call = row[size]
-        cells[f"{size}, µs"] = f"{call['us']:.1f}"
-        cells[f"ORT, {size}"] = "**FAILED**" if "failure" in call else f"{call['ort_us']:.1f}"
-        cells[f"speed-up, {size}"] = _marked(_speed_up(call), "{:.2f}x", 1)
-    return cells | {"of the copy rate": _marked(_share(row["large"], rate), "{:.0%}", COPY_SHARE_TARGET)}
+    cells = {
+        "operator": row["name"],
+        "of the copy rate": _marked(_share(row["large"], rate), "{:.0%}", COPY_SHARE_TARGET),
+    }
+    for name, title in CALLS.items():
+        call = row[name]
+        times = f"{call['us']:.0f} / {call['ort_us']:.0f}"
+        cells[title] = "**FAILED**" if "failure" in call else f"{_marked(_speed_up(call), '{:.2f}x', 1)} ({times})"
+    return cells
 
 
 def tables(results: Record) -> dict[str, str]:
     rows, rate = results["operators"], results["copy_bytes_per_second"]
     machine = ", ".join(f"{name} {value}" for name, value in results["machine"].items())
     summary = f"Measured on {results['date']}: {machine}. A copy moves {rate / 1e12:.2f} TB/s.\n\n"
-    for size in "small", "large":
+    for size, title in CALLS.items():
         if ratios := [ratio for row in rows if (ratio := _speed_up(row[size]))]:
             summary += (
-                f"- On {size} tensors, {sum(ratio >= 1 for ratio in ratios)} of {len(rows)} are no slower than ONNX "
+                f"- {title.capitalize()}: {sum(ratio >= 1 for ratio in ratios)} of {len(rows)} are no slower than ONNX "
                 f"Runtime. The geometric mean of the speed-ups is {statistics.geometric_mean(ratios):.2f}x.\n"
             )
     shares = [share for row in rows if (share := _share(row["large"], rate))]

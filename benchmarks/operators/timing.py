@@ -1,4 +1,4 @@
-"""Times one case in both engines, with every tensor on the GPU, and checks one against the other."""
+"""Times one case in both engines, and checks one against the other."""
 
 import contextlib
 import statistics
@@ -15,7 +15,7 @@ from benchmarks.measure import samples
 from benchmarks.operators.cases import Case, Tensor
 from benchmarks.results import COUNTERS, Record
 
-SECONDS = 0.008  # of warming up, and again of timing
+SECONDS = 0.006  # of warming up, and again of timing
 FEWEST_CALLS = 3
 COPIED_BYTES = 256 << 20
 LIMITS = {torch.float16: 3e-3, torch.float32: 1e-4}  # of the relative error. Other types must be equal
@@ -50,34 +50,52 @@ def _error(output: torch.Tensor, expected: torch.Tensor) -> float:
     return float((output.float() - expected.float()).norm() / expected.float().norm())
 
 
-def _peer(model: bytes, inputs: Tensors, like: torch.Tensor) -> tuple[float, torch.Tensor]:
-    """The faster of a bound call and a CUDA graph. Some kernels cannot be captured, or replay wrongly."""
-    found = []
-    for graph in 0, 1:
-        with contextlib.suppress(*[Exception] * graph):
-            output = torch.zeros_like(like)
-            torch.cuda.synchronize()
-            provider = {"enable_cuda_graph": graph, "use_tf32": 0}
-            session = ort_cuda.open_session(model, provider, ON_THE_GPU)
-            found.append((_microseconds(ort_cuda.bind(session, inputs, {"y": output})), output))
-    right = (time for time, output in found if _error(output, found[0][1]) <= LIMITS.get(like.dtype, 0))
-    return min(right), found[0][1]
+def _peer_session(case: Case, graph: bool) -> Any:
+    return ort_cuda.open_session(case.model(), {"enable_cuda_graph": int(graph), "use_tf32": 0}, ON_THE_GPU)
 
 
-def measure(case: Case, n: int, session: cudaep.Session) -> Record:
-    torch.manual_seed(0)
-    inputs = {name: _drawn(tensor, n) for name, tensor in zip("abc", case.inputs, strict=False)}
+def _bound(peer: Any, inputs: Tensors, like: torch.Tensor) -> tuple[float, torch.Tensor]:
+    output = torch.zeros_like(like)
+    torch.cuda.synchronize()
+    return _microseconds(ort_cuda.bind(peer, inputs, {"y": output})), output
+
+
+def _judged(record: Record, output: torch.Tensor, expected: torch.Tensor, session: cudaep.Session) -> Record:
+    metrics, error = session.metrics().as_dict(), _error(output, expected)
+    record |= {"error": error, **{counter: metrics[counter] for counter in COUNTERS}}
+    return (
+        record if error <= LIMITS.get(output.dtype, 0) else record | {"failure": f"the relative error is {error:.1e}"}
+    )
+
+
+def _on_device(case: Case, inputs: Tensors, session: cudaep.Session, peer: Any) -> Record:
     output = torch.from_dlpack(session.run(inputs)["y"]).clone().fill_(7)
     torch.cuda.synchronize()
     out = {"y": output}
-    record: Record = {"n": n, "us": _microseconds(lambda _: session.run(inputs, out=out))}
-    record["bytes"] = case.moved_bytes(list(inputs.values()), output)
-    record |= {counter: session.metrics().as_dict()[counter] for counter in COUNTERS}
-    try:
-        record["ort_us"], expected = _peer(case.model(), inputs, output)
-    except Exception as error:  # ONNX Runtime's errors share no base
-        return record | {"failure": f"ONNX Runtime: {error}"}
-    record["error"] = _error(output, expected)
-    if not record["error"] <= LIMITS.get(output.dtype, 0):
-        record["failure"] = f"the relative error is {record['error']:.1e}"
-    return record
+    us = _microseconds(lambda _: session.run(inputs, out=out))
+    ort_us, expected = _bound(peer, inputs, output)
+    with contextlib.suppress(Exception):  # some of its kernels cannot be captured, or replay wrongly
+        graph_us, replayed = _bound(_peer_session(case, graph=True), inputs, output)
+        if _error(replayed, expected) <= LIMITS.get(output.dtype, 0):
+            ort_us = min(ort_us, graph_us)
+    record = {"us": us, "ort_us": ort_us, "bytes": case.moved_bytes(list(inputs.values()), output)}
+    return _judged(record, output, expected, session)
+
+
+def _on_host(inputs: Tensors, session: cudaep.Session, peer: Any) -> Record:
+    feed = {name: tensor.cpu().numpy() for name, tensor in inputs.items()}
+    record = {"us": _microseconds(lambda _: session.run(feed)), "ort_us": _microseconds(lambda _: peer.run(None, feed))}
+    return _judged(record, torch.tensor(session.run(feed)["y"]), torch.tensor(peer.run(None, feed)[0]), session)
+
+
+def measure(case: Case) -> Record:
+    torch.manual_seed(0)
+    small, large = ({name: _drawn(x, n) for name, x in zip("abc", case.inputs, strict=False)} for n in case.sizes)
+    peer = _peer_session(case, graph=False)
+    with cudaep.Session(case.model()) as session:
+        return {
+            "name": case.name,
+            "large": _on_device(case, large, session, peer),
+            "small": _on_device(case, small, session, peer),
+            "numpy": _on_host(small, session, peer),
+        }

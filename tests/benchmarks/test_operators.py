@@ -25,7 +25,7 @@ def test_a_timed_operator_agrees_with_onnx_runtime(case):
 
 def test_a_missed_target_stands_out():
     small, large = {"us": 10, "ort_us": 20, "bytes": 1}, {"us": 100, "ort_us": 90, "bytes": 100e6}
-    rows = [{"name": "Add", "small": small, "large": large}]
+    rows = [{"name": "Add", "small": small, "large": large, "numpy": {**small, "failure": "wrong"}}]
     made = tables({"date": "", "machine": {}, "copy_bytes_per_second": 2e12, "operators": rows})
-    assert "| Add | 10.0 | 20.0 | 2.00x | 100.0 | 90.0 | **0.90x** | **50%** |" in made["operators"]
-    assert "On large tensors, 0 of 1" in made["summary"]
+    assert "| Add | **50%** | **0.90x** (100 / 90) | 2.00x (10 / 20) | **FAILED** |" in made["operators"]
+    assert "Large, on the device: 0 of 1" in made["summary"]
