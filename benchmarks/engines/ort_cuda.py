@@ -1,6 +1,7 @@
 """ONNX Runtime's CUDA provider: as most users call it, and in its fastest set-ups found so far."""
 
 import itertools
+import math
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
@@ -37,6 +38,9 @@ def optimized(path: Path, model_type: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "model.onnx")
         model = optimize_model(str(path), model_type, optimization_options=fusions, opt_level=0, use_gpu=True)
+        for tensor in model.model.graph.initializer:  # it labels a GroupNorm's fp16 gains as float32
+            if tensor.data_type == tensor.FLOAT and 0 < len(tensor.raw_data) == 2 * math.prod(tensor.dims):
+                tensor.data_type = tensor.FLOAT16
         model.save_model_to_file(str(saved))
         return saved.read_bytes()
 

@@ -1,5 +1,6 @@
 """What the attention kernels are told: the constants that they are compiled with, and `Problem` in attention.cuh."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import final
@@ -164,23 +165,28 @@ class Problem:
         self, name: str, constants: Mapping[str, int], blocks: Dim, threads: int, label: str, *more: Operand
     ) -> Launch:
         """Of the kernel in the file `name`, with its own constants, and with `more` arguments after the problem's."""
-        arguments = self._arguments()
-        lines = [
-            '#include "primitives.cuh"',
-            f"using T = {c_name(self.dtype)};",
-            *(
-                f"constexpr f32 {constant} = {float(np.float32(value))!r}f;"
-                if isinstance(value, float)
-                else f"constexpr int {constant} = {value:d};"
-                for constant, value in (self._constants() | dict(constants)).items()
-            ),
-            "#define PARAMETERS " + ", ".join(f"{kind} a{i}" for i, (kind, _) in enumerate(arguments)),
-            "#define ARGUMENTS " + ", ".join(f"a{i}" for i in range(len(arguments))),
-            sources.read(f"{name}.cu"),
-        ]
-        operands = (*(operand for _, operand in arguments), *more)
-        shared_bytes = constants.get("SHARED_BYTES", 0)
-        return Launch(Kernel(name, "\n".join(lines)), blocks, threads, operands, shared_bytes, label=label)
+        kinds, operands = zip(*self._arguments(), strict=True)
+        settings = self._constants() | dict(constants)
+        kernel = _kernel(name, self.dtype, kinds, tuple(settings), *settings.values())
+        return Launch(kernel, blocks, threads, (*operands, *more), constants.get("SHARED_BYTES", 0), label=label)
+
+
+@functools.lru_cache(256, typed=True)
+def _kernel(name: str, dtype: DType, kinds: tuple[str, ...], constants: tuple[str, ...], *values: float) -> Kernel:
+    lines = [
+        '#include "primitives.cuh"',
+        f"using T = {c_name(dtype)};",
+        *(
+            f"constexpr f32 {constant} = {float(np.float32(value))!r}f;"
+            if isinstance(value, float)
+            else f"constexpr int {constant} = {value:d};"
+            for constant, value in zip(constants, values, strict=True)
+        ),
+        "#define PARAMETERS " + ", ".join(f"{kind} a{i}" for i, kind in enumerate(kinds)),
+        "#define ARGUMENTS " + ", ".join(f"a{i}" for i in range(len(kinds))),
+        sources.read(f"{name}.cu"),
+    ]
+    return Kernel(name, "\n".join(lines))
 
 
 def padded_row_bytes(dtype: DType, size: int) -> int:

@@ -9,7 +9,8 @@ constexpr bool RAGGED = DEPTH != STEPS * WARPS * STEP_DEPTH;
 // The token's operand for words j and j + 1 of a piece of weights.
 __device__ __forceinline__ Right right_of(const Piece& x, int j) {
     if (!PAIRS_APART) return Right(x.v + j);
-    const u32 low = x.v[j / 2], high = x.v[(j + PIECE_WORDS) / 2], words[2] = {halves(low, high, 0), halves(low, high, 1)};
+    const u32 low = x.v[j / 2], high = x.v[(j + PIECE_WORDS) / 2];
+    const u32 words[2] = {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
     return Right(words);
 }
 
@@ -24,7 +25,7 @@ few_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* 
     const u32 first_chunk = warp * STEPS * TURNS * 4 + lane % 4;
 
     const Planes w = {codes, scales, zeros};
-    const auto fetch = [&](int step, int part) { return Step::fetch(w, part, feature, warp * STEPS, step, RAGGED); };
+    const auto fetch = [&](int step, int part) { return Step::fetch({w, part, feature, u32(warp * STEPS), step}, RAGGED); };
     constexpr int RING = AHEAD < STEPS ? AHEAD : STEPS;
     Step ring[RING][PARTS];
 #pragma unroll

@@ -2,58 +2,78 @@
 // weights: quantized and packed ones. Raw ones that could be packed run here too, so that both give the same bits.
 //
 // A block has TOKENS tokens, and each of its warps FEATURE_TILES times 16 features of each of w's PARTS matrices.
-// Weights go straight to registers, and tokens through a ring in shared memory, both AHEAD steps before their use.
+// Both come through rings in shared memory, AHEAD steps before their use: the tokens as arrange_tokens.cu left them.
+// A ring in registers would stall, since the assembler makes the use of one load in a loop wait for them all.
 // With SPLITS, as many blocks share the depth. Their sums are given as those of SPLITS * tokens tokens.
 
 #include "wgmma.cuh"
 
-constexpr bool WARPGROUPS = __CUDA_ARCH__ == 900 && sizeof(T) == 2;
+constexpr bool HOPPER = __CUDA_ARCH__ == 900, WARPGROUPS = HOPPER && sizeof(T) == 2;
 constexpr int THREADS = 32 * WARPS, ROW_TILES = PARTS * FEATURE_TILES, TOKEN_TILES = TOKENS / 8;
 constexpr int SHARE = (ALL_STEPS + SPLITS - 1) / SPLITS;
-constexpr int LANE_WORDS = PIECES * PIECE_WORDS, PRODUCTS = LANE_WORDS / 2;  // of a row in a step
-static_assert(AHEAD % 2 == 0, "the operands of products that still run need registers of their own");
-
-// Besides those on their way, the ring has the tokens of this step and of the last, whose products may still run.
-constexpr int SLOTS = AHEAD + 1 + WARPGROUPS;
-using Slot = T[TOKENS][STEP_DEPTH];
-static_assert(SLOTS * sizeof(Slot) <= SHARED_BYTES, "product_tiles.py counts shared memory differently");
+constexpr int PRODUCTS = LANE_WORDS / 2;  // of a row tile in a step
 
 using Lefts = u32[ROW_TILES * PRODUCTS][4];
 using Sums = f32[ROW_TILES][TOKEN_TILES][4];
+using Slot = T[TOKENS][STEP_DEPTH];
 
-// A lane reads neighbouring words of a row, and tensor cores give it every fourth. So the tokens' words change places
-// on their way to shared memory: a lane's n-th word meets its own word of chunk n.
-__device__ __forceinline__ void fetch_tokens(Slot& slot, const T* x, i64 x_stride, int tokens, int step) {
-    constexpr int RUN = QUANTIZED ? LANE_WORDS : 4, PER = 4 / sizeof(T);
-    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+// A step of a row tile. Each lane copies and reads its own share, and of anything narrower than a word the whole word.
+struct Staged {
+    static constexpr int SCALES = QUANTIZED ? 2 * SCALINGS : 0, WORDS = PACKED ? 2 : ZERO_BITS ? 2 * SCALES : SCALES;
+    static constexpr u32 WORD_SCALES = 4 / sizeof(T), WORD_ZEROS = ZERO_BITS ? 32 / (ZERO_BITS + !ZERO_BITS) : 1;
+    Pack<u32, 4> chunks[LANE_CHUNKS * 32 + WORDS * 8];
+
+    __device__ u32* word(int i) { return (u32*)(chunks + LANE_CHUNKS * 32) + 32 * i + threadIdx.x % 32; }
+
+    __device__ __forceinline__ void fetch(const Source& from) {
+        constexpr bool WHOLE = DEPTH % STEP_DEPTH == 0;
 #pragma unroll
-    for (int line = 0; line < LANE_WORDS / 8; ++line) {
-        const u32 n = 8 * line + lane / 4, depth = step * STEP_DEPTH + ((n / RUN * 4 + lane % 4) * RUN + n % RUN) * PER;
-        const T* source = x + warp * x_stride + depth;
+        for (int i = 0; i < LANE_CHUNKS; ++i) copy_async(chunks + 32 * i + threadIdx.x % 32, from.bytes(i), WHOLE || from.has(i));
 #pragma unroll
-        for (int first = 0; first < TOKENS; first += WARPS, source += WARPS * x_stride)
-            if (first < tokens - int(warp))
-                copy_word_async(place_in(slot + first / 8 * 8, first % 8 + warp, (32 * line + lane) * PER), source,
-                                DEPTH % STEP_DEPTH == 0 || depth < DEPTH);
+        for (int i = 0; i < WORDS; ++i) {
+            const u32 block = from.block(i / 2 % SCALINGS);
+            const u32* source = PACKED       ? from.header() + i
+                                : i < SCALES ? (const u32*)from.scales(i % 2) + block / WORD_SCALES
+                                             : (const u32*)from.zeros(i % 2) + block / WORD_ZEROS;
+            copy_word_async(word(i), source, WHOLE || from.has(0));
+        }
     }
-}
 
-// The left operands of one row tile's products, with each word's elements as they lie in the row.
+    __device__ __forceinline__ Step read(const Source& from) {
+        Step step = {};
+#pragma unroll
+        for (int i = 0; i < LANE_CHUNKS; ++i) step.fetched(i) = load<4>(chunks[32 * i + threadIdx.x % 32].v);
+#pragma unroll
+        for (int i = 0; i < SCALES; ++i) {
+            const u32 block = from.block(i / 2);
+            step.scalings[i % 2][i / 2] = Scaling((u8*)word(i), block % WORD_SCALES, (u8*)word(SCALES + i), block % WORD_ZEROS);
+        }
+        if (PACKED) step.header = bit_cast<TileHeader>(Pack<u32, 2>{{*word(0), *word(1)}});
+        return step.unpacked(from.w);
+    }
+};
+
+// Besides those on their way, there are the tokens of this step, and of the last, whose products may still run.
+constexpr int SLOTS = AHEAD + 1 + WARPGROUPS;
+struct Shared {
+    Slot slots[SLOTS];
+    Staged weights[AHEAD][WARPS][ROW_TILES];
+    Arrival arrivals[SLOTS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "product_tiles.py counts shared memory differently");
+
+// The left operands of one row tile's products.
 __device__ __forceinline__ void expand(u32 (*lefts)[4], const Step& step) {
 #pragma unroll
     for (int i = 0; i < 2 * PIECES; ++i) {
         const Piece piece = step.piece(i % 2, i / 2);
 #pragma unroll
-        for (int j = 0; j < PIECE_WORDS; ++j) {
-            const int n = i / 2 * PIECE_WORDS + j, pair = 2 * j % PIECE_WORDS;
-            lefts[n / 2][n % 2 * 2 + i % 2] =
-                PAIRS_APART ? halves(piece.v[pair], piece.v[pair + 1], 2 * j >= PIECE_WORDS) : piece.v[j];
-        }
+        for (int j = 0; j < PIECE_WORDS; ++j) lefts[(i / 2 * PIECE_WORDS + j) / 2][j % 2 * 2 + i % 2] = piece.v[j];
     }
 }
 
-template <bool GROUPED = WARPGROUPS>
-__device__ __forceinline__ void multiply(Sums& sums, Lefts& lefts, Slot& slot, int tokens) {
+template <bool GROUPED = WARPGROUPS, class Work>
+__device__ __forceinline__ void multiply(Sums& sums, Lefts& lefts, Slot& slot, int tokens, Work meanwhile) {
     if constexpr (GROUPED) {
         const Descriptor x(slot);
         open_products(lefts);
@@ -63,8 +83,10 @@ __device__ __forceinline__ void multiply(Sums& sums, Lefts& lefts, Slot& slot, i
             start_product<T, true>(sums[m], lefts[m * PRODUCTS + product], x.at(0, 16 * product));
         }
         commit_products();
+        meanwhile();
         wait_for_earlier_products();
     } else {
+        meanwhile();
         const int lane = threadIdx.x % 32;
 #pragma unroll
         for (int n = 0; n < TOKEN_TILES; n += 2) {
@@ -110,7 +132,7 @@ __device__ __forceinline__ void finish(const Epilogue& epilogue, const Sums& sum
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-many_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
+many_tokens(i64 all_tokens, const T* x, i64, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();
     // Blocks of the same weights are neighbours, so that all but the first find them in the L2 cache.
     const u32 token_tiles = MOST_TOKENS <= TOKENS ? 1 : u32(all_tokens + TOKENS - 1) / TOKENS, tile = blockIdx.x / token_tiles;
@@ -118,43 +140,57 @@ many_tokens(i64 all_tokens, const T* x, i64 x_stride, const u8* codes, const u8*
     const int split = tile % SPLITS, first = split * SHARE, steps = ALL_STEPS % SPLITS ? min(SHARE, ALL_STEPS - first) : SHARE;
     const int feature = (tile / SPLITS * WARPS + threadIdx.x / 32) * 16 * FEATURE_TILES;
 
-    const Planes w = {codes, scales, zeros};
-    const auto fetch = [&](int step, int m) {
-        const int own = min(feature + m / PARTS * 16, (FEATURES - 1) / 16 * 16);  // spare warps repeat the last rows
-        return Step::fetch(w, m % PARTS, own, first, step, DEPTH % STEP_DEPTH);
-    };
-    Step ring[AHEAD][ROW_TILES];
-#pragma unroll
-    for (int i = 0; i < AHEAD * ROW_TILES; ++i)
-        if (i / ROW_TILES < steps) ring[i / ROW_TILES][i % ROW_TILES] = fetch(i / ROW_TILES, i % ROW_TILES);
+    Shared& shared = *(Shared*)swizzled_shared();
+    if constexpr (HOPPER)
+        if (threadIdx.x == 0) begin_arrivals(shared.arrivals);
 
-    wait_for_inputs();
-    Slot* const slots = (Slot*)swizzled_shared();
-    const auto queue = [&](int step) {
-        if (step < steps) fetch_tokens(slots[u32(step) % SLOTS], x + first_token * x_stride, x_stride, tokens, first + step);
-        commit_copies();
+    const auto source = [&](int step, int m) {
+        const int own = min(feature + m / PARTS * 16, (FEATURES - 1) / 16 * 16);  // spare warps repeat the last rows
+        return Source{{codes, scales, zeros}, m % PARTS, own, u32(first), step};
     };
+    const auto staged = [&](u32 step) { return shared.weights[step % AHEAD][threadIdx.x / 32]; };
+    const auto fetch_weights = [&](int step) {
+#pragma unroll
+        for (int m = 0; m < ROW_TILES; ++m)
+            if (step < steps) staged(step)[m].fetch(source(step, m));
+    };
+    const auto fetch_tokens = [&](int step) {
+        const T* from = x + ((first + step) * ((all_tokens + 7) / 8 * 8) + first_token) * STEP_DEPTH;
+        const u32 slot = u32(step) % SLOTS, bytes = step < steps ? (tokens + 7) / 8 * 8 * sizeof(shared.slots[0][0]) : 0;
+        if (HOPPER && threadIdx.x == 0 && bytes) shared.arrivals[slot].copy(shared.slots + slot, from, bytes);
+        for (u32 at = 16 * threadIdx.x; !HOPPER && at < bytes; at += 16 * THREADS)
+            copy_async((u8*)(shared.slots + slot) + at, (const u8*)from + at, true);
+    };
+    // A thread's copies form a group for each step. Only on Hopper are the tokens not in it.
 #pragma unroll 1
-    for (int step = 0; step < AHEAD; ++step) queue(step);
+    for (int step = 0; step < AHEAD; ++step) {
+        fetch_weights(step);
+        if (HOPPER) commit_copies();
+    }
+    wait_for_inputs();
+#pragma unroll 1
+    for (int step = 0; step < AHEAD; ++step) {
+        fetch_tokens(step);
+        if (!HOPPER) commit_copies();
+    }
 
     Sums sums = {};
 #pragma unroll 1
-    for (int round = 0; round < steps; round += AHEAD) {
+    for (int pair = 0; pair < steps; pair += 2) {
+        Lefts lefts[2];  // one step's are read by its products while the next one's are made
 #pragma unroll
-        for (int i = 0; i < AHEAD; ++i) {
-            const int step = round + i;
-            if ((ALL_STEPS % SPLITS || SHARE % AHEAD) && step >= steps) break;
-            Lefts lefts;
-#pragma unroll
-            for (int m = 0; m < ROW_TILES; ++m) {
-                expand(lefts + m * PRODUCTS, ring[i][m].unpacked(w));
-                if (step + AHEAD < steps) ring[i][m] = fetch(step + AHEAD, m);
-            }
+        for (int i = 0; i < 2; ++i) {
+            const int step = pair + i;
+            if ((ALL_STEPS % SPLITS || SHARE % 2) && step >= steps) break;
             wait_for_copies<AHEAD - 1>();
-            if constexpr (WARPGROUPS) publish_tiles();
+#pragma unroll
+            for (int m = 0; m < ROW_TILES; ++m) expand(lefts[i] + m * PRODUCTS, staged(step)[m].read(source(step, m)));
             __syncthreads();
-            multiply(sums, lefts, slots[u32(step) % SLOTS], tokens);
-            queue(step + AHEAD);
+            if (HOPPER) shared.arrivals[u32(step) % SLOTS].wait(u32(step) / SLOTS);
+            multiply(sums, lefts[i], shared.slots[u32(step) % SLOTS], tokens, [&] {
+                fetch_weights(step + AHEAD), fetch_tokens(step + AHEAD);
+                commit_copies();
+            });
         }
     }
 #pragma unroll

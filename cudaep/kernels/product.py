@@ -1,7 +1,7 @@
 """Launches of our own products with a weight."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cudaep.dtypes import FLOAT32, DType, c_name
 from cudaep.kernels import sources
@@ -11,10 +11,11 @@ from cudaep.kernels.generator import Generated, row_function
 from cudaep.kernels.packing import TILE_COLUMNS, TILE_ROWS
 from cudaep.kernels.product_tiles import FewTokens, Float32Tiles, Form, Tile, blocks_of, variants
 from cudaep.kernels.spelling import Parameters
-from cudaep.plan.sizes import Dim
-from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin
+from cudaep.plan.sizes import Dim, ceil_div, round_up
+from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch
 from cudaep.plan.traits import Traits
 
+ARRANGING_THREADS = 256
 PROLOGUE_BYTES = 32 << 10  # the longest token that a prologue may leave in shared memory
 PROLOGUE_TURNS = 8  # each block repeats it: beyond this many a multiprocessor, a kernel of its own is cheaper
 
@@ -34,25 +35,25 @@ class Weights:
     zero_bits: int = 0
 
     def form(self, parts: int) -> Form:
-        return Form(self.dtype, self.features, self.depth, self.bits, parts)
+        return Form(self.dtype, self.features, self.depth, self.bits, self.block, self.zero_bits, parts)
 
 
 def surely_served(w: Weights, traits: Traits, tf32: bool) -> int:
     """The most tokens that a variant takes of a quantized weight, whatever is fused into it."""
-    return max((tile.most_tokens for tile in variants(w.form(1), traits, tf32)), default=0)
+    return min(max((t.most_tokens for t in variants(w.form(parts), traits, tf32)), default=0) for parts in (1, 2))
 
 
 @functools.lru_cache(1024)
-def _kernel(tile: Tile, w: Form, settings: tuple[tuple[str, int], ...], generated: str) -> Kernel:
-    sizes = {"features": w.features // w.parts, "depth": w.depth, "parts": w.parts, "bits": w.bits}
-    constants = vars(tile) | sizes | dict(settings)
-    return Kernel(tile.source, "\n".join([
+def _kernel(name: str, w: Form, settings: tuple[tuple[str, int], ...], generated: str) -> Kernel:
+    constants = vars(w) | {"features": w.features // w.parts} | dict(settings)
+    del constants["dtype"]
+    return Kernel(name, "\n".join([
         '#include "rows.cuh"',
         f"using T = {c_name(w.dtype)};",
-        *(f"constexpr int {name.upper()} = {value:d};" for name, value in constants.items()),
+        *(f"constexpr int {key.upper()} = {value:d};" for key, value in constants.items()),
         '#include "weights.cuh"',
         generated,
-        sources.read(f"{tile.source}.cu"),
+        sources.read(f"{name}.cu"),
     ]))  # fmt: skip
 
 
@@ -75,6 +76,16 @@ class OwnProduct:
             self.w.depth * self.w.dtype.itemsize <= PROLOGUE_BYTES and blocks <= PROLOGUE_TURNS * traits.multiprocessors
         )
 
+    def arranging(self, traits: Traits, chosen: Dim, label: str) -> tuple[Launch, Address]:
+        """The launch that lays the tokens out for many_tokens.cu, and where it leaves them."""
+        w = self.w.form(1)
+        token_bytes = w.steps * w.step_depth * w.dtype.itemsize
+        out = Address(Scratch(chosen * round_up(self.tokens, 8) * token_bytes))
+        settings = ("split", False), ("packed", False)
+        kernel = _kernel("arrange_tokens", replace(w, features=0), settings, "")
+        blocks = chosen * ceil_div(self.tokens * (token_bytes // 16), ARRANGING_THREADS)
+        return Launch(kernel, blocks, ARRANGING_THREADS, (self.tokens, self.x, self.x_stride, out), label=label), out
+
     @functools.cached_property
     def _ending(self) -> tuple[str, Parameters]:
         parameters = Parameters("e")
@@ -95,18 +106,22 @@ class OwnProduct:
         ])  # fmt: skip
         blocks, shared_bytes = chosen * blocks_of(tile, form, self.tokens, traits), tile.shared_bytes(form, traits)
         settings = (
-            ("block", w.block),
-            ("zero_bits", w.zero_bits),
+            *vars(tile).items(),
             ("split", w.dtype == FLOAT32 and not self.tf32),
             ("prologue", prologue is not None),
             ("shared_bytes", shared_bytes),
         )
 
+        # Blocks that start early crowd onto whichever multiprocessors are free, and these stay there for long.
+        overlaps = not isinstance(tile, Float32Tiles) or tile.resident_blocks == 1
+
         def reading(*planes: Operand, packed: bool = True, twin: PackedTwin | None = None) -> Launch:
-            kernel = _kernel(tile, form, (*settings, ("packed", packed)), generated)
+            kernel = _kernel(tile.source, form, (*settings, ("packed", packed)), generated)
             arguments = (self.tokens, self.x, self.x_stride, *planes, *ending.operands, *beginning.operands)
             flops = (2, self.tokens, w.features, w.depth)
-            return Launch(kernel, blocks, threads, arguments, shared_bytes, label=label, packed=twin, flops=flops)
+            return Launch(
+                kernel, blocks, threads, arguments, shared_bytes, overlaps, label=label, packed=twin, flops=flops
+            )
 
         whole_tiles = w.depth % TILE_COLUMNS == 0 and (self.parts == 1 or w.features // self.parts % TILE_ROWS == 0)
         packs = whole_tiles and not form.quantized and not isinstance(tile, Float32Tiles)

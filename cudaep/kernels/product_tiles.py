@@ -22,6 +22,8 @@ class Form:
     features: int
     depth: int
     bits: int
+    block: int
+    zero_bits: int
     parts: int
 
     @property
@@ -74,7 +76,10 @@ class ManyTokens:
 
     def shared_bytes(self, w: Form, traits: Traits) -> int:
         slots = self.ahead + 1 + (traits.arch == 90 and w.dtype != FLOAT32)
-        return slots * self.tokens * w.step_depth * w.dtype.itemsize
+        scales = 2 * max(128 // w.bits // w.block, 1)
+        lane_bytes = 32 + 4 * scales * (2 if w.zero_bits else 1) if w.quantized else 32 * w.dtype.itemsize
+        rows = self.features * (w.parts if self.splits == 1 else 1)
+        return slots * (self.tokens * w.step_depth * w.dtype.itemsize + 32) + self.ahead * rows * 2 * lane_bytes
 
     def split(self, w: Form, blocks: int) -> "ManyTokens":
         """With as many splits as make no more than so many blocks."""
@@ -139,13 +144,17 @@ def _few_tokens(w: Form, traits: Traits, most_tokens: int) -> FewTokens:
 
 def _many_tokens(w: Form, traits: Traits) -> list[ManyTokens]:
     """Each block reads its tokens again from the L2 cache, so it is as wide as still leaves work for all."""
-    tiles = []
-    for tile in ManyTokens(64, 64, 8, 1, 2, 2), ManyTokens(256, 128, 8, 1, 2, 1):
-        if tile.tokens > 64 and (traits.arch != 90 or w.dtype == FLOAT32):
-            break
+    tiles = [ManyTokens(64, 64, 8, 1, 3, 1 if w.quantized else 2)]
+    if traits.arch == 90 and w.dtype != FLOAT32 and w.features * w.depth >= 4 * SMALL_WEIGHT:
+        tiles.append(ManyTokens(512 if w.quantized else 256, 128, 8, 1, 3, 1))
+    chosen = []
+    for tile in tiles:
         tile = tile.split(w, tile.resident_blocks * traits.multiprocessors)
-        tiles.append(replace(tile, resident_blocks=1) if w.parts > tile.splits or w.dtype == FLOAT32 else tile)
-    return tiles
+        if w.parts > tile.splits and tile.tokens == 64:
+            tile = replace(tile, warps=4, resident_blocks=2)
+        fitting = (replace(tile, ahead=ahead) for ahead in range(tile.ahead, 0, -1))
+        chosen += [each for each in fitting if each.shared_bytes(w, traits) <= traits.shared_bytes][:1]
+    return chosen
 
 
 def _float32_tiles(w: Form, traits: Traits, tf32: bool) -> list[Float32Tiles]:
@@ -153,7 +162,8 @@ def _float32_tiles(w: Form, traits: Traits, tf32: bool) -> list[Float32Tiles]:
     if w.features * w.depth <= SMALL_WEIGHT:
         # A multiprocessor reads about 50 KB a microsecond, so 128 tokens should reach them all, and each once.
         share = min(-(-w.features * 4 // (16 * traits.multiprocessors)), 4)
-        tiles.append(Float32Tiles(256, 1, 1, 8 if share > 1 else 16, -(-share // w.parts), 4, 1, 4))
+        most = max(256, 64 * 64 * traits.multiprocessors // (2 * w.features))  # until larger tiles fill half the card
+        tiles.append(Float32Tiles(most, 1, 1, 8 if share > 1 else 16, -(-share // w.parts), 4, 1, 4))
     if not tf32 and traits.arch in FULL_RATE_TF32:
         tiles.append(Float32Tiles(0, 2, 2, 1, 2 // w.parts, 4, 8, stages=2, resident_blocks=3))
     for index, tile in enumerate(tiles):
@@ -163,17 +173,14 @@ def _float32_tiles(w: Form, traits: Traits, tf32: bool) -> list[Float32Tiles]:
 
 
 def variants(w: Form, traits: Traits, tf32: bool) -> tuple[Tile, ...]:
-    """By the most tokens that each serves. Beyond the last, cuBLASLt is faster.
-
-    For a quantized weight, how far they reach does not depend on its parts.
-    """
+    """By the most tokens that each serves. Beyond the last, cuBLASLt is faster."""
     if not (w.dtype == FLOAT16 or (w.dtype in (BFLOAT16, FLOAT32) and traits.arch >= 80)):
         return ()
     size, few = w.features * w.depth, FewTokens.tokens
     tiles: list[Tile] = []
     if w.quantized and (size < 4 * SMALL_WEIGHT or w.depth <= SHORT_DEPTH):
         few *= 4  # too few tiles, or too short ones, to fill a ring
-    elif w.quantized or (size >= SMALL_WEIGHT + (w.dtype == FLOAT32) and w.depth % TILE_COLUMNS == 0):
+    elif w.quantized or (size > SMALL_WEIGHT and w.depth % TILE_COLUMNS == 0):
         tiles += _many_tokens(w, traits)
     if w.dtype == FLOAT32 and not w.quantized:
         tiles += _float32_tiles(w, traits, tf32)

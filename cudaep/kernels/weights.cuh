@@ -124,11 +124,41 @@ constexpr int SCALINGS = QUANTIZED && CHUNK > BLOCK ? CHUNK / BLOCK : 1;
 
 // Raw weights meet x a chunk at a time, and codes a word at a time.
 constexpr int PIECES = QUANTIZED ? 4 : TURNS, PIECE_WORDS = QUANTIZED ? X_WORDS : 4;
+constexpr int LANE_WORDS = PIECES * PIECE_WORDS;  // of a row in a step
 using Piece = Pack<u32, PIECE_WORDS>;
 
 // With PACKED these are the tiles, their headers and the pool of escapes.
 struct Planes {
     const u8 *codes, *scales, *zeros;
+};
+
+constexpr int LANE_CHUNKS = PACKED ? 3 : 2 * TURNS;
+
+// Where a lane's share of step `first + later` lies, for the rows from `feature` on.
+struct Source {
+    Planes w;
+    int part, feature;
+    u32 first;
+    int later;
+
+    __device__ u32 first_chunk() const { return first * 4 * TURNS + threadIdx.x % 4; }
+    __device__ u32 chunk() const { return first_chunk() + 4 * TURNS * later; }
+    __device__ bool has(int i) const { return chunk() + (PACKED ? 0 : i % TURNS * 4) < CHUNKS; }
+    __device__ i64 tile() const { return i64((part * FEATURES + feature) / TILE_ROWS) * ALL_STEPS + first + later; }
+    __device__ const u32* header() const { return (const u32*)w.scales + 2 * tile(); }
+    __device__ const u8* scales(int r) const { return w.scales + row(r) * SCALE_ROW; }
+    __device__ const u8* zeros(int r) const { return w.zeros + row(r) * ZERO_ROW; }
+    __device__ u32 block(int i) const { return CHUNK >= BLOCK ? chunk() * SCALINGS + i : chunk() / (BLOCK / CHUNK + (BLOCK < CHUNK)); }
+
+    __device__ i64 row(int r) const {
+        const int own = feature + r * 8 + threadIdx.x % 32 / 4;
+        return part * FEATURES + (FEATURES % 16 ? min(own, FEATURES - 1) : own);
+    }
+
+    __device__ const u8* bytes(int i) const {
+        if (PACKED) return w.codes + tile() * TILE_BYTES + 512 * i + threadIdx.x % 32 * 16;
+        return w.codes + row(i / TURNS) * CODE_ROW + first_chunk() * 16 + (later * TURNS + i % TURNS) * 64;
+    }
 };
 
 // A kernel uses the members for its kind of weight, and the others take no registers.
@@ -138,32 +168,20 @@ struct Step {
     LaneCodes codes;
     TileHeader header;
 
-    // Step `first + later` of the rows from `feature` on. If it `may_overrun` the depth, it is zeros there.
-    __device__ __forceinline__ static Step fetch(Planes w, int part, int feature, u32 first, int later, bool may_overrun) {
+    __device__ Pack<u32, 4>& fetched(int i) { return PACKED ? codes.runs[i] : chunks[i / TURNS][i % TURNS]; }
+
+    // If it `may_overrun` the depth, it is zeros there.
+    __device__ __forceinline__ static Step fetch(const Source& from, bool may_overrun) {
         Step step = {};
-        const u32 lane = threadIdx.x % 32, first_chunk = first * 4 * TURNS + lane % 4, chunk = first_chunk + 4 * TURNS * later;
-        if (may_overrun && chunk >= CHUNKS) return step;
-        if constexpr (PACKED) {
-            const i64 tile = i64((part * FEATURES + feature) / TILE_ROWS) * ALL_STEPS + first + later;
+        if (may_overrun && !from.has(0)) return step;
 #pragma unroll
-            for (int i = 0; i < 3; ++i) step.codes.runs[i] = load_once(w.codes + tile * TILE_BYTES + 512 * i + 16 * lane);
-            step.header = bit_cast<TileHeader>(load_early<2>((const u32*)w.scales + 2 * tile));
-            return step;
+        for (int i = 0; i < LANE_CHUNKS; ++i) {
+            if (CHUNKS % (4 * TURNS) == 0 || from.has(i)) step.fetched(i) = load_once(from.bytes(i));
+#pragma unroll
+            for (int j = 0; j < (QUANTIZED ? SCALINGS : 0); ++j)
+                step.scalings[i][j] = Scaling(from.scales(i), from.block(j), from.zeros(i), from.block(j));
         }
-#pragma unroll
-        for (int r = 0; r < 2; ++r) {
-            const int own = feature + r * 8 + lane / 4;
-            const i64 row = part * FEATURES + (FEATURES % 16 ? min(own, FEATURES - 1) : own);
-#pragma unroll
-            for (int turn = 0; turn < TURNS; ++turn)
-                if (CHUNKS % (4 * TURNS) == 0 || chunk + 4 * turn < CHUNKS)
-                    step.chunks[r][turn] = load_once(w.codes + row * CODE_ROW + first_chunk * 16 + (later * TURNS + turn) * 64);
-#pragma unroll
-            for (int i = 0; i < (QUANTIZED ? SCALINGS : 0); ++i) {
-                const u32 block = CHUNK >= BLOCK ? chunk * SCALINGS + i : chunk / (BLOCK / CHUNK + (BLOCK < CHUNK));
-                step.scalings[r][i] = Scaling(w.scales + row * SCALE_ROW, block, w.zeros + row * ZERO_ROW, block);
-            }
-        }
+        if (PACKED) step.header = bit_cast<TileHeader>(load_early<2>(from.header()));
         return step;
     }
 
@@ -182,6 +200,3 @@ struct Step {
 };
 
 constexpr bool PAIRS_APART = QUANTIZED && sizeof(T) == 2;
-
-// The low halves of two words, or the high ones.
-__device__ __forceinline__ u32 halves(u32 a, u32 b, bool high) { return __byte_perm(a, b, high ? 0x7632 : 0x5410); }

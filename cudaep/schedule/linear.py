@@ -17,7 +17,7 @@ from cudaep.kernels.epilogue import Accumulator, fits_epilogue
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped
 from cudaep.kernels.generator import Generated, generate
 from cudaep.kernels.product import OwnProduct
-from cudaep.kernels.product_tiles import Tile, variants
+from cudaep.kernels.product_tiles import ManyTokens, Tile, variants
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
 from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step, buffers_of
@@ -164,14 +164,20 @@ class _Variants:
                 self.replaced[before] = _only_if(before, beyond)
             else:
                 beyond = 1
-        by_splits: dict[int, list[tuple[Tile, Dim]]] = defaultdict(list)
+        by_splits: dict[tuple[int, bool], list[tuple[Tile, Dim]]] = defaultdict(list)
         for choice in choices:
             rest = at_least(own.tokens, choice.most_tokens + 1) if choice.most_tokens else 0
             if not same(beyond - rest, 0):  # it serves what `beyond` has and `rest` lacks
-                by_splits[choice.splits].append((choice, beyond - rest))
+                by_splits[choice.splits, isinstance(choice, ManyTokens)].append((choice, beyond - rest))
             beyond = rest
-        for alike in by_splits.values():
-            launches += _steps(own, alike, traits, label)
+        many = [
+            (tile, chosen) for alike in by_splits.values() for tile, chosen in alike if isinstance(tile, ManyTokens)
+        ]
+        if many:
+            step, arranged = own.arranging(traits, sum(chosen for _, chosen in many), f"arranging the tokens: {label}")
+            launches.append(step)
+        for (_, is_many), alike in by_splits.items():
+            launches += _steps(dataclasses.replace(own, x=arranged) if is_many else own, alike, traits, label)
         # They go where the last of the steps that they stand for was, since only there are all operands ready.
         for step in library:
             self.replaced[step] = _only_if(step, beyond)

@@ -100,7 +100,9 @@ def test_every_variant_compiles_and_fits(arch, shared_kib, either_size):
 def test_cards_without_warpgroups(bits, either_size, monkeypatch):
     """Hopper runs that path too, if its source says so."""
     read = sources.read
-    monkeypatch.setattr(sources, "read", lambda name: read(name).replace("__CUDA_ARCH__ == 900", "false"))
+    monkeypatch.setattr(
+        sources, "read", lambda name: read(name).replace("HOPPER = __CUDA_ARCH__ == 900", "HOPPER = false")
+    )
     monkeypatch.setattr(product, "_kernel", product._kernel.__wrapped__)
     test_a_gated_block_is_two_kernels_for_one_token(np.float16, bits)
 
