@@ -79,7 +79,10 @@ cdef class Borrowed:
 
     cdef int take_from_method(self, array, stream_handle) except -1:
         stream = stream_handle or 1  # DLPack forbids 0, and calls the legacy default stream 1
-        if stream is not NO_STREAM and on_host(array.__dlpack_device__()[0]):
+        is_jax = type(array).__module__.startswith(("jax.", "jaxlib."))
+        if stream is NO_STREAM or (is_jax and array.platform() == "gpu" and array.sharding.memory_kind == "device"):
+            pass  # JAX takes several microseconds to answer __dlpack_device__
+        elif on_host(array.__dlpack_device__()[0]):
             stream = None
         try:
             exported = array.__dlpack__(stream=stream, max_version=(1, 0))
@@ -91,8 +94,7 @@ cdef class Borrowed:
             return self.read_versioned()
         self.legacy = <Legacy*>PyCapsule_GetPointer(exported, LEGACY)
         PyCapsule_SetName(exported, USED_LEGACY)
-        # This older structure cannot say so.
-        self.read_only = type(array).__module__.partition(".")[0] in ("jax", "jaxlib")
+        self.read_only = is_jax  # which this older structure cannot say
         return self.read(&self.legacy.tensor)
 
     cdef int read_versioned(self) except -1:

@@ -42,7 +42,7 @@ def translated(error: errors.Error, named: type[errors.Error] | None = None) -> 
     if isinstance(error, named):
         return error
     real = getattr(sys.modules.get(STATE), named.__name__, named)
-    return _error_type(named, type(error), real)(*error.args)
+    return _error_type(named, type(error), real)(*error.args)  # type: ignore[arg-type]
 
 
 def invalid(message: str) -> errors.Error:
