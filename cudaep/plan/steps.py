@@ -61,15 +61,19 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class PackedTwin:
-    """How a launch would read its weight, a dense matrix, if that were packed. It would give the same bits."""
+    """How a launch would read its weight, a dense matrix, if that were packed. It would give the same bits.
+
+    Without `launch`, it cannot decode, and needs the matrix expanded.
+    """
 
     weight: Address
     dtype: DType
     rows: int
     columns: int
-    launch: Callable[[Address, Address, Address], "Launch"]
+    launch: Callable[[Address, Address, Address], "Launch"] | None
 
     def of(self, step: "Launch", tiles: Address, headers: Address, pool: Address) -> "Launch":
+        assert self.launch is not None
         return replace(self.launch(tiles, headers, pool), blocks=step.blocks, label=step.label)
 
 

@@ -52,7 +52,7 @@ def candidates(steps: Sequence[Step]) -> dict[Weight, Candidate]:
         if (matrix := _as_matrix(step)) and isinstance(weight := matrix[0].buffer, Weight):
             address, dtype, columns = matrix
             candidate = found.setdefault(weight, Candidate(dtype, {}))
-            if isinstance(step, Launch) and hint(columns) % TILE_COLUMNS == 0:
+            if isinstance(step, Launch) and step.packed and step.packed.launch:
                 candidate.columns[_span(address)], candidate.in_registers = hint(columns), True
             else:  # what is only ever expanded may be cut into rows anywhere
                 whole = isinstance(columns, int) and columns % TILE_COLUMNS == 0
@@ -82,7 +82,7 @@ def _replaced(part: Any, move: Callable[[Address], Address]) -> Any:
 
 def _in_registers(step: Launch, weights: Reads, forms: Forms) -> Launch:
     """The step, with those of its weights packed that it can decode."""
-    if (twin := step.packed) and isinstance(twin.weight.buffer, Weight):
+    if (twin := step.packed) and twin.launch and isinstance(twin.weight.buffer, Weight):
         part = forms.get(twin.weight.buffer, {}).get(_span(twin.weight))
         if part and (part.dtype, part.planes.rows, part.planes.columns) == (twin.dtype, twin.rows, twin.columns):
             return twin.of(step, *part.addresses())
