@@ -135,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 many_tokens(i64 all_tokens, const T* x, i64, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();
     // Blocks of the same weights are neighbours, so that all but the first find them in the L2 cache.
-    const u32 token_tiles = MOST_TOKENS <= TOKENS ? 1 : u32(all_tokens + TOKENS - 1) / TOKENS, tile = blockIdx.x / token_tiles;
+    const u32 token_tiles = 0 < MOST_TOKENS && MOST_TOKENS <= TOKENS ? 1 : u32(all_tokens + TOKENS - 1) / TOKENS, tile = blockIdx.x / token_tiles;
     const int first_token = blockIdx.x % token_tiles * TOKENS, tokens = min(int(all_tokens) - first_token, TOKENS);
     const int split = tile % SPLITS, first = split * SHARE, steps = ALL_STEPS % SPLITS ? min(SHARE, ALL_STEPS - first) : SHARE;
     const int feature = (tile / SPLITS * WARPS + threadIdx.x / 32) * 16 * FEATURE_TILES;
