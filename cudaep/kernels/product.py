@@ -124,6 +124,6 @@ class OwnProduct:
             )
 
         whole_tiles = w.depth % TILE_COLUMNS == 0 and (self.parts == 1 or w.features // self.parts % TILE_ROWS == 0)
-        packs = whole_tiles and not form.quantized and not isinstance(tile, Float32Tiles)
-        twin = PackedTwin(w.codes, w.dtype, w.features, w.depth, reading) if packs else None
+        decoding = reading if whole_tiles and not isinstance(tile, Float32Tiles) else None
+        twin = None if form.quantized else PackedTwin(w.codes, w.dtype, w.features, w.depth, decoding)
         return reading(w.codes, w.scales or 0, w.zeros or 0, packed=False, twin=twin)
