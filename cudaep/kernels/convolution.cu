@@ -1,15 +1,16 @@
 // Convolution as a product that is never laid out: sums[tokens, filters] = windows[tokens, depth] * w[filters, depth]^T.
 // A token is one position of one image, and the depth runs over a window's taps, then over a group's channels.
 //
-// A block has a tile of ROWS tokens by COLUMNS filters, and each warp 16 of its rows. The depth streams through a ring
-// in shared memory, a line of 128 bytes for each row at a time. All sizes are parameters, so layers share kernels.
+// A task is a tile of ROWS tokens by COLUMNS filters, and a block takes every gridDim-th. Its last four warps stream the
+// depth through a ring in shared memory, 128 bytes of each row a stage, with no pause between tasks. Each other warp
+// multiplies 16 rows. All meet at one barrier a stage. Sizes are parameters, so that layers share their kernels.
 
-constexpr int THREADS = 2 * ROWS, TILES = COLUMNS / 8, LINE = 128 / sizeof(T), CHUNK = 16 / sizeof(T);
-constexpr int PASS = THREADS / 8;  // the rows that the block copies at once
-constexpr int SLOT = ROWS + COLUMNS, PITCH = COLUMNS + 8;
+constexpr int COPIERS = 128, THREADS = 2 * ROWS + COPIERS, PASS = COPIERS / 8;  // a pass copies that many rows
+constexpr int TILES = COLUMNS / 8, LINE = 128 / sizeof(T), CHUNK = 16 / sizeof(T), SLOT = ROWS + COLUMNS;
+constexpr int STRIP = 32, PITCH = STRIP + 8;  // the columns that a warp finishes at once
+constexpr int LOWS_AT = STAGES * SLOT, STRIPS_AT = LOWS_AT + 2 * SPLIT * COLUMNS;
 constexpr bool TENSOR_CORES = __CUDA_ARCH__ >= 800 || detail::same<T, f16>;
-static_assert((STAGES * SLOT + 2 * SPLIT * COLUMNS) * 128 <= SHARED_BYTES && ROWS * PITCH * 4 <= SHARED_BYTES,
-              "convolution.py counts shared memory differently");
+static_assert(STRIPS_AT * 128 + ROWS * PITCH * 4 <= SHARED_BYTES, "convolution.py counts shared memory differently");
 
 using Line = T[LINE];
 
@@ -35,26 +36,62 @@ __device__ __forceinline__ void multiply(f32 (&sums)[COUNT][4], const u32 (&left
     PRODUCTS(f32, "k8.f32.tf32.tf32", "");
 }
 
+// Two sets of sums need more than an equal share of the registers, and copiers need less.
+template <bool MULTIPLIES> __device__ __forceinline__ void move_registers() {
+    constexpr int MORE = ROWS == 128 ? 200 : COLUMNS == 128 ? 184 : 160, FEWER = ROWS == 128 ? 104 : 256 - MORE;
+    constexpr bool SHORT = SPLIT && RESIDENT_BLOCKS * ROWS == 128 && COLUMNS >= ROWS;
+    if constexpr (SHORT && MULTIPLIES) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MORE));
+    else if constexpr (SHORT) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEWER));
+}
+
 #else
 
 #define open_products(...)
 #define commit_products()
 #define wait_for_products(sums)
 #define publish_tiles()
+template <bool> __device__ __forceinline__ void move_registers() {}
 
 template <int COUNT, class Element>
 __device__ __forceinline__ void multiply(f32 (&sums)[COUNT][4], const u32 (&left)[4], Element (*right)[LINE], int step,
                                          bool adds) {
     const int lane = threadIdx.x % 32;
     if (!adds) EACH(i, 4 * COUNT) sums[i / 4][i % 4] = 0;
+#if __CUDA_ARCH__ == 900  // the emulator's twin, with far fewer switches between threads than the lines below
+    const auto read = [](Element x) { return bit_cast<f32>(bit_cast<u32>(convert<f32>(x)) & ~0x1fffu); };
+    const Pack<Element, CHUNK>* lanes = warp_exchange(bit_cast<Pack<Element, CHUNK>>(left)) + lane / 4 * 4;
+    f64 rows[2][2 * CHUNK];
+    for (int i = 0, each = CHUNK / 4; i < 4 * CHUNK; ++i)
+        rows[i % 2][i / 2] = read(lanes[i / 2 % CHUNK / each].v[(i / 2 / CHUNK * 2 + i % 2) * each + i / 2 % each]);
+    for (int n = 0; n < 2 * COUNT; ++n) {
+        f32* const pair = &sums[n / 2][n % 2];
+        f64 upper = pair[0], lower = pair[2];
+        for (int half = 0; half < 2; ++half) {
+            const Element* filter = place_in(right, n / 2 * 8 + lane % 4 * 2 + n % 2, (2 * step + half) * CHUNK);
+            for (int i = 0; i < CHUNK; ++i)
+                upper += rows[0][half * CHUNK + i] * read(filter[i]), lower += rows[1][half * CHUNK + i] * read(filter[i]);
+        }
+        pair[0] = detail::truncated(upper), pair[2] = detail::truncated(lower);
+    }
+#else
     EACH(n, COUNT / 2) {
         u32 words[4];
         load_matrices(words, place_in(right, 16 * n + lane / 16 * 8 + lane % 8, (2 * step + lane / 8 % 2) * CHUNK));
         EACH(half, 2) mma<Element>(sums[2 * n + half], left, words + 2 * half);
     }
+#endif
 }
 
 #endif
+
+// The value of one of the eight lanes that this one is among.
+template <class Value> __device__ __forceinline__ Value from_neighbour(Value value, int which) {
+#ifdef CUDAEP_EMULATOR
+    return warp_exchange(value)[threadIdx.x % 32 / 8 * 8 + which];
+#else
+    return __shfl_sync(~0u, value, which, 8);
+#endif
+}
 
 // For cards whose tensor cores do not take T.
 __device__ __forceinline__ void multiply_plainly(f32 (&sums)[TILES][4], Line* x, Line* w) {
@@ -75,151 +112,219 @@ __device__ __forceinline__ u32 low_part(u32 word, u32 high) {
     return bit_cast<u32>(bit_cast<f32>(word) - bit_cast<f32>(high));
 }
 
-// `splits` blocks may share a tile's depth. They then leave their sums in `partials`, for add_partials.
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-convolve(const T* x, const T* w, f32* partials, i64 splits, i64 w_is_resident, i64 all_tokens, i64 groups,
-         i64 group_channels, i64 group_filters AXES_PARAMETERS PARAMETERS) {
-    start_next_kernel();
-    const Epilogue epilogue = EPILOGUE;
-    const Axis axes[SPATIAL] = AXES;
-    const int channels = group_channels, filters = group_filters, pixel = groups * channels;
-    int depth = channels;
-    EACH(a, SPATIAL) depth *= axes[a].taps;
+// The sizes of one group. `splits` tasks may share a tile's depth, and then leave their sums to add_partials.
+struct Problem {
+    Count tokens;
+    u32 splits, groups, channels, filters, depth;
 
-    // Neighbouring blocks have the same tokens, and share them in the L2 cache.
-    const u32 column_tiles = (filters + COLUMNS - 1) / COLUMNS;
-    u32 rest = blockIdx.x;
-    const int first_filter = rest % column_tiles * COLUMNS, group = (rest /= column_tiles) % u32(groups);
-    const int split = (rest /= u32(groups)) % u32(splits);
-    const Count tokens = all_tokens, first_token = Count(rest / u32(splits)) * ROWS;
-    const u32 all_stages = (depth + LINE - 1) / LINE;
-    const int first_stage = all_stages * split / u32(splits), stages = all_stages * (split + 1) / u32(splits) - first_stage;
+    __device__ u32 column_tiles() const { return (filters + COLUMNS - 1) / COLUMNS; }
+    __device__ u32 tasks() const { return column_tiles() * groups * splits * u32((tokens + ROWS - 1) / ROWS); }
+};
 
-    Line* const ring = (Line*)swizzled_shared();
-    Line* const lows = ring + STAGES * SLOT;
-    const int own_row = threadIdx.x / 8, own_column = threadIdx.x % 8 * CHUNK;
-    const int own_depth = first_stage * LINE + own_column;
-    const T* const own_w = w + i64(group * filters + first_filter + own_row) * depth + own_depth;
-    const auto fetch_weights = [&](int stage) {
-        EACH(i, COLUMNS / PASS) {
-            const bool real = first_filter + own_row + i * PASS < filters && own_depth + stage * LINE < depth;
-            copy_async(place_in(ring + stage % STAGES * SLOT + ROWS, own_row + i * PASS, own_column),
-                       real ? own_w + i64(i * PASS) * depth + stage * LINE : w, real);
+// Neighbouring tasks have the same tokens, and share them in the L2 cache.
+struct Task {
+    Count token;
+    u32 filter, group, split, stage, end;
+
+    __device__ __forceinline__ Task(const Problem& p, u32 index) {
+        const u32 stages = (p.depth + LINE - 1) / LINE;
+        filter = index % p.column_tiles() * COLUMNS, index /= p.column_tiles();
+        group = split = stage = 0, end = stages;
+        if (p.groups > 1) group = index % p.groups, index /= p.groups;
+        if (p.splits > 1) {
+            split = index % p.splits, index /= p.splits;
+            stage = stages * split / p.splits, end = stages * (split + 1) / p.splits;
         }
-    };
-    if (!w_is_resident) wait_for_inputs();
-    EACH(stage, STAGES - 1) if (stage < stages) fetch_weights(stage);
+        token = Count(index) * ROWS;
+    }
+};
+
+__device__ __forceinline__ void supply(const Problem& p, const Axis (&axes)[SPATIAL], const T* x, const T* w, bool w_is_resident) {
+    Line* const ring = (Line*)swizzled_shared();
+    const u32 row = threadIdx.x % COPIERS / 8, column = threadIdx.x % 8 * CHUNK, pixel = p.groups * p.channels;
+    const auto own = [&](int first_row, int pass) { return place_in(ring, row, column) + (first_row + pass * PASS) * LINE; };
 
     // Where the windows of this thread's rows begin, and the tap and channel that it copies next.
-    int corners[ROWS / PASS][SPATIAL], tap[SPATIAL], channel = u32(own_depth) % channels;
-    const T* windows[ROWS / PASS];
-    EACH(i, ROWS / PASS) {
-        const Count token = min(first_token + own_row + i * PASS, tokens - 1);
-        windows[i] = x + locate(axes, token, corners[i]) * pixel + group * channels;
-    }
-    rest = u32(own_depth) / channels;
-    EACH(i, SPATIAL - 1) tap[SPATIAL - 1 - i] = rest % axes[SPATIAL - 1 - i].taps, rest /= axes[SPATIAL - 1 - i].taps;
-    tap[0] = rest;
-    const auto fetch_windows = [&](int stage) {
-        i64 offset = 0;
-        EACH(a, SPATIAL) offset = offset * axes[a].size + tap[a] * axes[a].dilation;
-        offset = offset * pixel + channel;
+    int corners[ROWS / PASS][SPATIAL], tap[SPATIAL];
+    const T *windows[ROWS / PASS], *filters;
+    u32 index = blockIdx.x, stage, end, channel, real_passes;
+    const auto begin_task = [&] {
+        const Task task(p, index);
+        stage = task.stage, end = task.end;
+        filters = w + i64(task.group * p.filters + task.filter + row) * p.depth + column;
+        real_passes = (p.filters - task.filter + PASS - 1 - row) / PASS;
+        // The eight threads that have the same rows each divide for one of them.
+        int corner[SPATIAL];
+        const Count token = min(task.token + row + threadIdx.x % 8 * PASS, p.tokens - 1);
+        const i64 start = locate(axes, token, corner) * pixel + task.group * p.channels;
         EACH(i, ROWS / PASS) {
-            bool real = tap[0] < axes[0].taps;
-            EACH(a, SPATIAL) real &= u32(corners[i][a] + tap[a] * axes[a].dilation) < u32(axes[a].size);
-            copy_async(place_in(ring + stage % STAGES * SLOT, own_row + i * PASS, own_column),
-                       real ? windows[i] + offset : x, real);
+            windows[i] = x + from_neighbour(start, i);
+            EACH(a, SPATIAL) corners[i][a] = from_neighbour(corner[a], i);
         }
-#pragma unroll 1
-        for (channel += LINE; channel >= channels; channel -= channels) {
-            ++tap[SPATIAL - 1];
+        u32 rest = (stage * LINE + column) / p.channels;
+        channel = stage * LINE + column - rest * p.channels;
 #pragma unroll
-            for (int a = SPATIAL - 1; a > 0; --a)
-                if (tap[a] == axes[a].taps) tap[a] = 0, ++tap[a - 1];
-        }
+        for (int a = SPATIAL - 1; a > 0; --a) tap[a] = rest % axes[a].taps, rest /= axes[a].taps;
+        tap[0] = rest;
     };
-    // Each thread rounds the weights that it copied itself, which needs no barrier.
-    const auto receive = [&](int stage) {
-        wait_for_copies<STAGES - 2>();
-        if constexpr (sizeof(T) == 4 && TENSOR_CORES) EACH(i, COLUMNS / PASS) {
-            u32* const at = (u32*)place_in(ring + stage % STAGES * SLOT + ROWS, own_row + i * PASS, own_column);
-            Pack<u32, 4> words = load<4>(at), high;
-            EACH(j, 4) high.v[j] = round_to_tf32(words.v[j]), words.v[j] = low_part(words.v[j], high.v[j]);
-            store<4>(at, high);
-            if (SPLIT) store<4>((u32*)place_in(lows + stage % 2 * COLUMNS, own_row + i * PASS, own_column), words);
+    const auto fetch_weights = [&](u32 at, u32 slot) {
+        const u32 passes = at * LINE + column < p.depth ? real_passes : 0;
+        EACH(i, COLUMNS / PASS) copy_async(own(slot * SLOT + ROWS, i), filters + at * LINE + u64(i * PASS) * p.depth, i < passes);
+    };
+    u32 fetched = 0;
+    const auto fetch = [&](bool with_weights) {
+        if (stage < end) {
+            const u32 slot = fetched++ % STAGES;
+            if (with_weights) fetch_weights(stage, slot);
+            i64 offset = 0;
+            EACH(a, SPATIAL) offset = offset * axes[a].size + tap[a] * axes[a].dilation;
+            offset = offset * pixel + channel;
+            EACH(i, ROWS / PASS) {
+                bool real = tap[0] < axes[0].taps;
+                EACH(a, SPATIAL) real &= u32(corners[i][a] + tap[a] * axes[a].dilation) < u32(axes[a].size);
+                copy_async(own(slot * SLOT, i), windows[i] + offset, real);
+            }
+#pragma unroll 1
+            for (channel += LINE; channel >= p.channels; channel -= p.channels) {
+                ++tap[SPATIAL - 1];
+#pragma unroll
+                for (int a = SPATIAL - 1; a > 0; --a)
+                    if (tap[a] == axes[a].taps) tap[a] = 0, ++tap[a - 1];
+            }
+            if (++stage == end && (index += gridDim.x) < p.tasks()) begin_task();
         }
-        publish_tiles();
+        commit_copies();
     };
 
+    begin_task();
+    const u32 early = w_is_resident ? min(end - stage, u32(STAGES - 2)) : 0;
+#pragma unroll 1
+    for (u32 i = 0; i < early; ++i) fetch_weights(stage + i, i);
     wait_for_inputs();
-    EACH(stage, STAGES - 1) {
-        if (stage < stages) fetch_windows(stage);
-        commit_copies();
+#pragma unroll 1
+    for (int next = 2 - STAGES; next < int(fetched); ++next) {
+        if (next >= 0) {
+            wait_for_copies<STAGES - 3>();
+            // Each thread treats the weights that it copied itself, which needs no barrier. Tensor cores truncate a
+            // float32 to TF32: with SPLIT they get the rest too, and otherwise it is rounded first.
+            if constexpr (sizeof(T) == 4 && TENSOR_CORES) {
+                Pack<u32, 4> words[COLUMNS / PASS];
+                const u32 held = u32(next) % STAGES * SLOT + ROWS, lows = LOWS_AT + next % 2 * COLUMNS;
+                f32 all_lows = 0;
+                EACH(i, COLUMNS / PASS) words[i] = load<4>((u32*)own(held, i));
+                EACH(i, COLUMNS / PASS) {
+                    for (u32& word : words[i].v) {
+                        word = round_to_tf32(SPLIT ? low_part(word, word & ~0x1fffu) : word);
+                        all_lows += bit_cast<f32>(word);
+                    }
+                    store<4>((u32*)own(SPLIT ? lows : held, i), words[i]);
+                }
+                // An infinite weight becomes its own low part, the only one that meets no other low part.
+#pragma unroll 1
+                for (int i = 0; SPLIT && all_lows != all_lows && i < 4 * COLUMNS / PASS; ++i) {
+                    f32 &high = ((f32*)own(held, i / 4))[i % 4], &low = ((f32*)own(lows, i / 4))[i % 4];
+                    if (low != low) low = high != high ? low : high, high = 0;
+                }
+            }
+            publish_tiles();
+        }
+        fetch(fetched >= early);
+        if (next >= 0) __syncthreads();
     }
-    receive(0);
+}
 
-    // Tensor cores truncate as they add, which would bias a long sum. With SPLIT, each stage's is added outside them.
+// Adds one stage to `totals`. Tensor cores truncate as they add, which would bias a long sum, so with SPLIT each
+// stage's is added outside them, and its small products come first.
+template <int COUNT>
+__device__ __forceinline__ void add_stage(f32 (&totals)[COUNT][4], Line* rows, Line* lows) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    f32 sums[TILES][4] = {}, totals[TILES][4] = {};
-#pragma unroll 1
-    for (int stage = 0; stage < stages; ++stage) {
-        __syncthreads();  // this stage has arrived, and no warp still reads the one before
-        Line *const rows = ring + stage % STAGES * SLOT, *const columns = rows + ROWS;
-        if constexpr (TENSOR_CORES) {
-            u32 high[4][4], finite[4][4], low[4][4];
-            EACH(step, 4) {
-                load_matrices(high[step], place_in(rows, 16 * warp + lane % 16, (2 * step + lane / 16) * CHUNK));
-                if constexpr (sizeof(T) == 4) EACH(i, 4) {
-                    // An infinity stays out of the small products, where it would meet both signs and give NaN.
-                    const u32 word = high[step][i], rounded = high[step][i] = round_to_tf32(word);
-                    const bool counts = fabs(bit_cast<f32>(rounded)) < 3.4e38f;
-                    finite[step][i] = counts ? rounded : 0, low[step][i] = counts ? low_part(word, rounded) : 0;
-                }
+    Line* const columns = rows + ROWS;
+    u32 high[4][4];
+    EACH(step, 4) load_matrices(high[step], place_in(rows, 16 * warp + lane % 16, (2 * step + lane / 16) * CHUNK));
+    if constexpr (SPLIT) {
+        f32 sums[COUNT][4];
+        u32 small[4][2][4];
+        EACH(step, 4) {
+            EACH(i, 4) {
+                // An infinity stays out of the small products, where it would meet both signs and give NaN.
+                const u32 word = high[step][i], rounded = high[step][i] = round_to_tf32(word);
+                const bool finite = fabs(bit_cast<f32>(rounded)) < 3.4e38f;
+                small[step][0][i] = finite ? low_part(word, rounded) : 0, small[step][1][i] = finite ? rounded : 0;
             }
-            if constexpr (SPLIT) {
-                open_products(sums, high, finite, low);
-                EACH(step, 4) {
-                    multiply(sums, low[step], columns, step, step > 0);
-                    multiply(sums, finite[step], lows + stage % 2 * COLUMNS, step, true);
-                }
-            } else {
-                open_products(sums, high);
-            }
-            EACH(step, 4) multiply(sums, high[step], columns, step, true);
+            open_products(small[step], (u32(&)[1][4])high[step]);
+            multiply(sums, small[step][0], columns, step, step > 0);
+            multiply(sums, small[step][1], lows, step, true);
+            if (step == 3) EACH(each, 4) multiply(sums, high[each], columns, each, true);
             commit_products();
-        } else {
-            multiply_plainly(sums, rows, columns);
         }
-        if (stage + STAGES - 1 < stages) fetch_weights(stage + STAGES - 1), fetch_windows(stage + STAGES - 1);
-        commit_copies();
-        if (stage + 1 < stages) receive(stage + 1);
         wait_for_products(sums);
-        if constexpr (SPLIT) EACH(i, 4 * TILES) totals[i / 4][i % 4] += sums[i / 4][i % 4];
+        EACH(i, 4 * TILES) totals[i / 4][i % 4] += sums[i / 4][i % 4];
+    } else {
+        if constexpr (sizeof(T) == 4) EACH(i, 16) high[i / 4][i % 4] = round_to_tf32(high[i / 4][i % 4]);
+        open_products(totals, high);
+        EACH(step, 4) multiply(totals, high[step], columns, step, true);
+        commit_products();
+        wait_for_products(totals);
     }
+}
 
-    // Through shared memory, so that a thread finishes a whole vector of one token.
-    __syncthreads();
-    f32* const tile = (f32*)ring;
-    EACH(i, 2 * TILES) {
-        const f32* pair = &(SPLIT ? totals : sums)[i / 2][i % 2 * 2];
-        store<2>(tile + (16 * warp + i % 2 * 8 + lane / 4) * PITCH + i / 2 * 8 + lane % 4 * 2, {pair[0], pair[1]});
-    }
-    __syncthreads();
-    constexpr int ACROSS = COLUMNS / VECTOR, DOWN = THREADS / ACROSS, TURNS = ROWS / DOWN, AT_ONCE = TURNS < 4 ? TURNS : 4;
-    const int column = threadIdx.x % ACROSS * VECTOR, feature = group * filters + first_filter + column;
-    const int real_rows = min(tokens - first_token, Count(ROWS));
-    if (first_filter + column >= filters) return;
+__device__ __forceinline__ void consume(const Problem& p, const Epilogue& epilogue, f32* partials) {
+    constexpr int ACROSS = STRIP / VECTOR, DOWN = 32 / ACROSS, AT_ONCE = 16 / DOWN < 4 ? 16 / DOWN : 4;
+    Line* const ring = (Line*)swizzled_shared();
+    const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), column = lane % ACROSS * VECTOR;
+    f32* const strip = (f32*)(ring + STRIPS_AT) + 16 * warp * PITCH;
+    wait_for_inputs();
+    u32 used = 0;
 #pragma unroll 1
-    for (int first = threadIdx.x / ACROSS; first < real_rows; first += AT_ONCE * DOWN) {
-        Epilogue::Operands operands[AT_ONCE];
-        EACH(i, AT_ONCE)
-            if (splits == 1 && first + i * DOWN < real_rows) operands[i] = epilogue.fetch(first_token + first + i * DOWN, feature);
-        EACH(i, AT_ONCE) {
-            const int row = first + i * DOWN;
-            if (row >= real_rows) break;
-            const auto values = load<VECTOR>(tile + row * PITCH + column);
-            if (splits == 1) epilogue.finish(operands[i], values.v, first_token + row, feature);
-            else store<VECTOR>(partials + ((i64(split) * tokens + first_token + row) * groups * filters + feature), values);
+    for (u32 index = blockIdx.x; index < p.tasks(); index += gridDim.x) {
+        const Task task(p, index);
+        f32 totals[TILES][4] = {};
+#pragma unroll 1
+        for (u32 stage = task.stage; stage < task.end; ++stage, ++used) {
+            __syncthreads();  // this stage has arrived, and no warp still reads the one before
+            Line* const rows = ring + used % STAGES * SLOT;
+            if constexpr (TENSOR_CORES) add_stage(totals, rows, ring + LOWS_AT + used % 2 * COLUMNS);
+            else multiply_plainly(totals, rows, rows + ROWS);
         }
+
+        // Through shared memory, so that a lane finishes a whole vector of one token.
+        const Count token = task.token + 16 * warp;
+        const int real_rows = token < p.tokens ? min(p.tokens - token, Count(16)) : 0;
+#pragma unroll 1
+        for (u32 first = 0; first < min(u32(COLUMNS), p.filters - task.filter); first += STRIP) {
+            __syncwarp();
+            EACH(which, COLUMNS / STRIP) if (which * STRIP == first) EACH(i, STRIP / 4) {
+                const f32* pair = &totals[which * STRIP / 8 + i / 2][i % 2 * 2];
+                store<2>(strip + (i % 2 * 8 + lane / 4) * PITCH + i / 2 * 8 + lane % 4 * 2, {pair[0], pair[1]});
+            }
+            __syncwarp();
+            const u32 filter = task.filter + first + column, feature = task.group * p.filters + filter;
+#pragma unroll 1
+            for (int top = lane / ACROSS; top < real_rows && filter < p.filters; top += AT_ONCE * DOWN) {
+                Epilogue::Operands operands[AT_ONCE];
+                if (p.splits == 1) EACH(i, AT_ONCE) operands[i] = epilogue.fetch(token + min(top + i * DOWN, real_rows - 1), feature);
+                EACH(i, AT_ONCE) {
+                    const int row = top + i * DOWN;
+                    if (row >= real_rows) break;
+                    const auto sums = load<VECTOR>(strip + row * PITCH + column);
+                    if (p.splits == 1) epilogue.finish(operands[i], sums.v, token + row, feature);
+                    else store<VECTOR>(partials + ((task.split * p.tokens + token + row) * p.groups * p.filters + feature), sums);
+                }
+            }
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+convolve(const T* x, const T* w, f32* partials, i64 splits, i64 w_is_resident, i64 tokens, i64 groups, i64 channels,
+         i64 filters, i64 depth AXES_PARAMETERS PARAMETERS) {
+    start_next_kernel();
+    const Problem p = {Count(tokens), u32(splits), u32(groups), u32(channels), u32(filters), u32(depth)};
+    if (uniform(threadIdx.x / COPIERS) == 2 * ROWS / COPIERS) {
+        move_registers<false>();
+        supply(p, AXES, x, w, w_is_resident);
+    } else {
+        move_registers<true>();
+        consume(p, EPILOGUE, partials);
     }
 }

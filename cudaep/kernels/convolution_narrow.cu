@@ -5,12 +5,24 @@
 constexpr int INPUTS = (VECTOR > FILTERS ? VECTOR / FILTERS : 1) * CHANNELS;  // that a vector of features reads
 constexpr int SPAN = STRIP > 1 ? (STRIP - 1) * STRIDE + (TAPS - 1) * DILATION + 1 : 1;
 
+// Zeros unless `wanted`. The empty statement keeps the compiler from choosing each narrow float on its own.
+template <int N> __device__ __forceinline__ Pack<T, N> load_if(bool wanted, const T* source) {
+    if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+        auto words = wanted ? load<N / 2>((const u32*)source) : Pack<u32, N / 2>{};
+        EACH(i, N / 2) asm("" : "+r"(words.v[i]));
+        return bit_cast<Pack<T, N>>(words);
+    } else {
+        return wanted ? load<N>(source) : Pack<T, N>{};
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
-convolve_narrow(const T* x, const T* w, i64 lines, i64 groups AXES_PARAMETERS PARAMETERS) {
+convolve_narrow(const T* x, const T* w, i64 lines AXES_PARAMETERS PARAMETERS) {
     start_next_kernel();
     const Epilogue epilogue = EPILOGUE;
     const Axis axes[SPATIAL] = AXES, last = axes[SPATIAL - 1];
-    const u32 features = groups * FILTERS, pixel = groups * CHANNELS, strips = (last.count + STRIP - 1) / STRIP;
+    constexpr u32 features = GROUPS * FILTERS, pixel = GROUPS * CHANNELS;
+    const u32 strips = (last.count + STRIP - 1) / STRIP;
     const Count thread = Count(blockIdx.x) * THREADS + threadIdx.x, strip = thread / (features / VECTOR);
     const int feature = thread % (features / VECTOR) * VECTOR, first = strip % strips * STRIP;
     const Count token = strip / strips * last.count + first;
@@ -39,7 +51,7 @@ convolve_narrow(const T* x, const T* w, i64 lines, i64 groups AXES_PARAMETERS PA
                 if (STRIP > 1 && loaded[slot]) continue;
                 loaded[slot] = true;
                 const bool inside = real && u32(corner[SPATIAL - 1] + at) < u32(last.size);
-                const auto pack = inside ? load<INPUTS>(start + Count(at) * pixel) : Pack<T, INPUTS>{};
+                const auto pack = load_if<INPUTS>(inside, start + i64(at) * pixel);
                 EACH(i, INPUTS) values[slot][i] = convert<Sum>(pack.v[i]);
             }
             EACH(c, CHANNELS) {

@@ -1,12 +1,12 @@
 // All time steps of an LSTM, a GRU or a plain RNN, whose inputs have been multiplied by W already.
 //
-// A task is one phase of one step, for WARPS hidden units and BATCH sequences of one direction. Blocks draw tasks in
+// A task is one phase of one step, for WARPS hidden units and `parts` times BATCH sequences of one direction. Blocks draw tasks in
 // order, fetch their weights, and then wait until the phase before is done. So a block waits only for blocks that are
 // running, however few of them the GPU holds.
 
 enum Cell { RNN, LSTM, GRU, GRU_RESET_FIRST };  // the last resets h before its product, which takes a second phase
 constexpr int GATES = CELL == RNN ? 1 : CELL == LSTM ? 4 : 3, PHASES = CELL == GRU_RESET_FIRST ? 2 : 1;
-constexpr int SLICES = (HIDDEN + WARPS - 1) / WARPS, TURNS = (HIDDEN + 31) / 32;
+constexpr int SLICES = (HIDDEN + WARPS - 1) / WARPS, TURNS = (HIDDEN + 31) / 32, SPREAD = 32 / BATCH;
 constexpr int HELD = GATES * TURNS * sizeof(Sum) <= 256 ? TURNS : 0;  // the turns whose weights wait in registers
 
 #ifdef CUDAEP_EMULATOR
@@ -33,14 +33,30 @@ __device__ __forceinline__ Sum activation(int which, Sum x) {
     return x;
 }
 
-// `counters` are zeros: one for the tasks, then one for each direction of each BATCH sequences, all a line apart.
+// Sums over the lanes. Each exchange halves the sequences that a lane has, until lane / SPREAD is left with its own.
+template <int COUNT> __device__ __forceinline__ void add_lanes(Sum (&sums)[BATCH][GATES]) {
+    if constexpr (COUNT > 1) {
+        constexpr int HALF = COUNT / 2;
+        const bool upper = threadIdx.x & HALF * SPREAD;
+        EACH(b, HALF) EACH(gate, GATES) {
+            const Sum low = sums[b][gate], high = sums[HALF + b][gate];
+            sums[b][gate] = (upper ? high : low) + shuffle_xor(upper ? low : high, HALF * SPREAD);
+        }
+        add_lanes<HALF>(sums);
+    } else {
+        combine_team<SPREAD, 1>(sums[0], [](Sum a, Sum b) { return a + b; });
+    }
+}
+
+// `counters` are zeros: one for the tasks, then one for each direction of each task's sequences, all a line apart.
 // `states` has four planes of [DIRECTIONS, batch, HIDDEN]: h for even and odd steps, c or z, and the reset h.
-extern "C" __global__ void __launch_bounds__(32 * WARPS)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* lengths, const Sum* first_h, const Sum* first_c,
-      const T* peepholes, T* y, T* last_h, T* last_c, Sum* states, i64 steps, i64 batch, i64* fault, i64 code) {
+      const T* peepholes, T* y, T* last_h, T* last_c, Sum* states, i64 steps, i64 batch, i64 parts,
+      i64* fault, i64 code) {
     __shared__ u64 drawn;
     const int lane = threadIdx.x % 32;
-    const u32 chains = DIRECTIONS * ((batch + BATCH - 1) / BATCH);
+    const u32 share = BATCH * parts, chains = DIRECTIONS * ((u32(batch) + share - 1) / share);
     const i64 plane = DIRECTIONS * batch * HIDDEN;
     wait_for_inputs();
     while (true) {
@@ -49,9 +65,10 @@ recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* length
         const u64 task = drawn, round = task / SLICES / chains;
         const i64 step = round / PHASES;
         if (step >= steps) return;
-        const u32 chain = task / SLICES % chains, direction = chain % DIRECTIONS, first = chain / DIRECTIONS * BATCH;
+        const u32 chain = task / SLICES % chains, direction = chain % DIRECTIONS, first = chain / DIRECTIONS * share;
         const int wanted = task % SLICES * WARPS + threadIdx.x / 32, unit = min(wanted, HIDDEN - 1);
-        const bool second = round % PHASES, real = wanted < HIDDEN && lane < BATCH && first + lane < batch;
+        const u32 member = lane % SPREAD * BATCH + lane / SPREAD;  // the sequence that this lane finishes
+        const bool second = round % PHASES, real = wanted < HIDDEN && member < share && first + member < batch;
         const auto needed = [&](int gate) { return PHASES == 1 || (gate == 2) == second; };
 
         const T* const rows = r + (i64(direction) * GATES * HIDDEN + unit) * HIDDEN;
@@ -61,8 +78,7 @@ recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* length
         Sum held[HELD + 1][GATES], inputs[GATES] = {}, biases[GATES] = {}, peep[3] = {};
         EACH(turn, HELD) EACH(gate, GATES) held[turn][gate] = weight(gate, 32 * turn + lane);
 
-        // Lane b finishes sequence b.
-        const i64 sequence = real ? first + lane : first, own = (direction * batch + sequence) * HIDDEN + unit;
+        const i64 sequence = real ? first + member : first, own = (direction * batch + sequence) * HIDDEN + unit;
         const i64 length = lengths ? checked_index(lengths[sequence], lengths[sequence] < 0 ? 0 : steps + 1, fault, code) : steps;
         const bool live = step < length;
         const i64 time = live && (direction || REVERSE) ? length - 1 - step : step;
@@ -81,22 +97,26 @@ recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* length
         const Sum* const factors = second ? states + 3 * plane : old_h;
         const Sum h = old_h ? old_h[own] : 0;
         Sum c = step || second ? (CELL == LSTM || second ? states[2 * plane + own] : 0) : first_c ? first_c[own] : 0;
-        Sum sums[BATCH * GATES] = {};
-        if (factors) {
+        Sum recurrent[GATES];
+        EACH(gate, GATES) recurrent[gate] = biases[gate];
+#pragma unroll 1
+        for (u32 part = 0; factors && part < parts && first + part * BATCH < batch; ++part) {
+            const Sum* const vectors = factors + (direction * batch + first + part * BATCH) * HIDDEN + lane;
+            const int count = batch - first - part * BATCH;
+            Sum sums[BATCH][GATES] = {};
 #pragma unroll (HELD ? HELD : 4)
             for (int turn = 0; turn < TURNS; ++turn) {
-                const int k = 32 * turn + lane;
                 Sum weights[GATES];
-                EACH(gate, GATES) weights[gate] = HELD ? held[HELD ? turn : 0][gate] : weight(gate, k);
+                EACH(gate, GATES) weights[gate] = HELD ? held[HELD ? turn : 0][gate] : weight(gate, 32 * turn + lane);
                 EACH(b, BATCH) {
-                    const Sum factor = k < HIDDEN && first + b < batch ? factors[(direction * batch + first + b) * HIDDEN + k] : 0;
-                    EACH(gate, GATES) sums[b * GATES + gate] += weights[gate] * factor;
+                    const bool there = (HIDDEN % 32 == 0 || 32 * turn + lane < HIDDEN) && (b == 0 || b < count);
+                    const Sum factor = there ? vectors[b * HIDDEN + 32 * turn] : 0;
+                    EACH(gate, GATES) sums[b][gate] += weights[gate] * factor;
                 }
             }
+            add_lanes<BATCH>(sums);
+            if (lane % SPREAD == part) EACH(gate, GATES) recurrent[gate] += sums[0][gate];
         }
-        combine_team<32, 1>(sums, [](Sum a, Sum b) { return a + b; });
-        Sum recurrent[GATES] = {};
-        EACH(b, BATCH) EACH(gate, GATES) if (lane == b) recurrent[gate] = sums[b * GATES + gate] + biases[gate];
 
         const auto squash = [&](int which, Sum x) {
             return activation(3 * direction + which, smaller(larger(x, -Sum(CLIP)), Sum(CLIP)));

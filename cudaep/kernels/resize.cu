@@ -1,5 +1,5 @@
 // Resizes the last two axes of x[planes, height, width]. Along the last, each result has taps of its own, so loads
-// cannot be vectors. A thread makes up for it by reading the taps of its VECTOR results once for PLANES planes.
+// cannot be vectors. So a thread goes down ROWS rows of VECTOR columns, and keeps each input row that it has resized.
 
 struct Tap { f32 index, weight; };
 
@@ -8,32 +8,41 @@ resize(const T* x, const Tap* rows, const Tap* columns, T* out, i64 planes, i64 
        i64 new_width) {
     start_next_kernel();
     const u32 thread = blockIdx.x * THREADS + threadIdx.x, across = (new_width + VECTOR - 1) / VECTOR;
-    const u32 first = thread % across * VECTOR, row = thread / across % u32(new_height);
-    const i64 plane = i64(thread / across / u32(new_height)) * PLANES;
+    const u32 first = thread % across * VECTOR, bands = (new_height + ROWS - 1) / ROWS;
+    const u32 top = thread / across % bands * ROWS, plane = thread / across / bands;
     wait_for_inputs();
     if (plane >= planes) return;
-    u32 starts[DOWN], offsets[VECTOR][ALONG];
-    f32 row_weights[DOWN], weights[VECTOR][ALONG];
-    EACH(i, DOWN) starts[i] = u32(rows[row * DOWN + i].index) * u32(width), row_weights[i] = rows[row * DOWN + i].weight;
+    u32 offsets[VECTOR][ALONG];
+    f32 weights[VECTOR][ALONG];
     EACH(l, VECTOR) {
         const auto taps = load<ALONG>(columns + min(first + l, u32(new_width) - 1) * ALONG);
         EACH(j, ALONG) offsets[l][j] = taps.v[j].index, weights[l][j] = taps.v[j].weight;
     }
-    x += plane * height * width, out += (plane * new_height + row) * new_width + first;
-#pragma unroll 2
-    for (int left = min(planes - plane, i64(PLANES)); left > 0; --left, x += height * width, out += new_height * new_width) {
-        Pack<T, VECTOR> results;
-        if constexpr (DOWN * ALONG == 1) {
-            EACH(l, VECTOR) results.v[l] = (x + starts[0])[offsets[l][0]];
-        } else {
-            f32 sums[VECTOR] = {};
-            EACH(i, DOWN) EACH(l, VECTOR) {
-                f32 sum = 0;
-                EACH(j, ALONG) sum += weights[l][j] * convert<f32>((x + starts[i])[offsets[l][j]]);
-                sums[l] += row_weights[i] * sum;
+    x += plane * height * width, out += (plane * new_height + top) * new_width + first;
+    f32 held[DOWN][VECTOR] = {}, held_rows[DOWN];
+    EACH(i, DOWN) held_rows[i] = -1;
+    Pack<T, VECTOR> results;
+#pragma unroll 1
+    for (u32 row = top; row < min(top + ROWS, u32(new_height)); ++row, out += new_width) {
+        const auto taps = load<DOWN>(rows + row * DOWN);
+        f32 sums[VECTOR] = {};
+        EACH(i, DOWN) {
+            const T* const line = x + u32(taps.v[i].index) * u32(width);
+            if (taps.v[i].index == held_rows[i]) {
+            } else if (DOWN == 1) {
+                EACH(l, VECTOR) results.v[l] = line[offsets[l][0]];
+            } else if (i + 1 < DOWN && taps.v[i].index == held_rows[(i + 1) % DOWN]) {
+                EACH(l, VECTOR) held[i][l] = held[(i + 1) % DOWN][l];
+            } else {
+                EACH(l, VECTOR) {
+                    held[i][l] = 0;
+                    EACH(j, ALONG) held[i][l] += weights[l][j] * convert<f32>(line[offsets[l][j]]);
+                }
             }
-            results = narrow<T>(sums);
+            held_rows[i] = taps.v[i].index;
+            EACH(l, VECTOR) sums[l] += taps.v[i].weight * held[i][l];
         }
+        if (DOWN > 1) results = narrow<T>(sums);
         if (new_width % VECTOR == 0) store<VECTOR>(out, results);
         else EACH(l, VECTOR) if (first + l < new_width) out[l] = results.v[l];
     }

@@ -9,6 +9,7 @@ from cudaep.ir import views
 from cudaep.ir.compute import apply, matmul, require, require_alike
 from cudaep.ir.fold import known
 from cudaep.ir.values import Conv, Value
+from cudaep.ops.convolution_planar import convolve_planes, suits_planes
 from cudaep.ops.integer_windows import convolve_dequantized
 from cudaep.ops.registry import operator
 from cudaep.ops.windows import Windows, windows
@@ -21,7 +22,7 @@ def check_filters(
     x: Value, w: Value, bias: Value | None, kernel_shape: Sequence[int] | None, group: int, transposed: bool = False
 ) -> None:
     require(x, dtypes.FLOATS)
-    require_alike(x, w)
+    require_alike(x, w, bias or x)
     if not 3 <= w.rank <= 5:
         raise UnsupportedError(f"{w.rank - 2} spatial axes, where 1 to 3 are supported")
     filters, channels = (w.shape[1] * group, w.shape[0]) if transposed else (w.shape[0], w.shape[1] * group)
@@ -60,6 +61,8 @@ def conv(
         return with_bias(exact, bias)
     if group == 1 and (_cuts_patches(x, geometry) or _is_filter_bank(w)):
         return _on_patches(x, w, bias, geometry)
+    if suits_planes(x, w, geometry, group):
+        return convolve_planes(x, w, bias, geometry)
     return with_bias(_convolve(x, w, geometry, group), bias)
 
 

@@ -10,7 +10,7 @@ from cudaep.plan.sizes import Dim, ceil_div, concrete, product
 from cudaep.plan.steps import Kernel, Launch
 
 THREADS = 128
-PLANES = 8
+ROWS = 16
 LEAST_WIDTH = 16
 MOST_SIDE = 1 << 15
 MOST_THREADS = 1 << 31
@@ -30,10 +30,10 @@ def _launch(site: Site) -> list[Launch]:
     planes, (height, down, _), (width, along, _) = product(x.shape[:-2]), rows.shape, columns.shape
     vector = 4 if along == 4 else 16 // x.dtype.itemsize
     source = sources.configured(
-        "resize.cu", T=dtypes.c_name(x.dtype), THREADS=THREADS, PLANES=PLANES, VECTOR=vector,
+        "resize.cu", T=dtypes.c_name(x.dtype), THREADS=THREADS, ROWS=ROWS, VECTOR=vector,
         DOWN=concrete(down), ALONG=concrete(along),
     )  # fmt: skip
-    blocks = ceil_div(ceil_div(planes, PLANES) * height * ceil_div(width, vector), THREADS)
+    blocks = ceil_div(planes * ceil_div(height, ROWS) * ceil_div(width, vector), THREADS)
     arguments = *site.inputs, *site.results, planes, *x.shape[-2:], height, width
     return [Launch(Kernel("resize", source), blocks, THREADS, arguments, label="resize planes")]
 

@@ -14,21 +14,21 @@ from cudaep.ir.values import Conv
 from cudaep.kernels.convolution import NARROW_COUNTS, Axis, OwnConvolution
 from cudaep.kernels.convolution_epilogue import Ending
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
-from cudaep.kernels.expression import Affine, Apply, Expression, Load, moved, parts, reshaped
+from cudaep.kernels.expression import Affine, Apply, Expression, Load, moved, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated
-from cudaep.kernels.product_tiles import FULL_RATE_TF32
 from cudaep.kernels.tiling import memory_order
 from cudaep.plan.layout import Order, channels_last
 from cudaep.plan.sizes import Dim, Shape, concrete, hints, multiple_of, product, same, same_shape
 from cudaep.plan.steps import Address, Buffer, Convolution, Launch, Scratch, Step, buffers_of
 from cudaep.plan.traits import Traits
-from cudaep.schedule.linear import _substituted
 from cudaep.schedule.tensors import Tensors, describe
 
 WORKSPACE_BYTES = 4 << 20
 # For fewer channels a group, cuDNN either joins groups with zeros between them, which spreads a NaN from one to its
 # neighbours, or takes an engine that is twenty times slower.
 NARROW_GROUP = 16
+# cuDNN is about a third faster at narrow floats. Up to this depth, a second pass over the result costs more than that.
+SHALLOW = 1152
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class _Queued:
     convolution: OwnConvolution
     ending: Ending
     label: str
-    steps: list[Launch]
+    steps: list[Step]  # that run unless it takes in a reader
 
 
 def _by_tokens(part: Expression, old: Shape, order: Order, new: Shape) -> Expression | None:
@@ -61,7 +61,7 @@ def _with_reader(ending: Ending, reader: Generated) -> Ending | None:
     if not all(same(load.at.offset, 0) and same_shape(load.at.strides, ending.out.at.strides) for load in loads):
         return None
     result = Apply(ending.out.dtype, (ending.root,), fn.RETYPE)
-    return dataclasses.replace(ending, root=_substituted(root, dict.fromkeys(loads, result)), out=out)
+    return dataclasses.replace(ending, root=substituted(root, dict.fromkeys(loads, result)), out=out)
 
 
 class Convolutions:
@@ -73,21 +73,24 @@ class Convolutions:
         x, w = value.inputs[:2]
         channels = concrete(w.shape[1])
         groups = concrete(x.shape[1]) // channels
+        aligned = channels * value.dtype.itemsize % 16 == 0
         if channels == 1 or (groups > 1 and channels < NARROW_GROUP):
             self._emit_own(value, groups, narrow=True)
-        elif (groups == 1 or channels * value.dtype.itemsize % 16 == 0) and self._beats_cudnn(value):
-            self._emit_own(value, groups, narrow=False)
+        elif value.dtype == dtypes.FLOAT64 or not (aligned or groups == 1):
+            emit_conv(self._tensors, value, self._tf32)
+        elif self._beats_cudnn(value, groups, channels):
+            self._emit_own(value, groups)
+        elif aligned and self._traits.arch == 90 and product(w.shape[1:]) <= SHALLOW:
+            self._emit_own(value, groups, only_with_reader=True)
         else:
             emit_conv(self._tensors, value, self._tf32)
 
-    def _beats_cudnn(self, value: Conv) -> bool:
-        """Sounds have a new length on every call, and cuDNN would take 10 ms to plan for each."""
-        if value.dtype == dtypes.FLOAT64:
-            return False
-        exact = value.dtype == dtypes.FLOAT32 and not self._tf32
-        return value.rank == 3 or (exact and self._traits.arch in FULL_RATE_TF32)
+    def _beats_cudnn(self, value: Conv, groups: int, channels: int) -> bool:
+        """It would take 10 ms to plan for each new length of a sound, and has slow engines for the other two cases."""
+        odd_groups = groups > 1 and channels.bit_count() > 1
+        return value.rank == 3 or odd_groups or (value.dtype == dtypes.FLOAT32 and not self._tf32)
 
-    def _emit_own(self, value: Conv, groups: int, narrow: bool) -> None:
+    def _emit_own(self, value: Conv, groups: int, narrow: bool = False, only_with_reader: bool = False) -> None:
         tensors, dtype, order = self._tensors, value.dtype, channels_last(value.rank)
         x, w = value.inputs[:2]
         if not narrow and (extra := -concrete(w.shape[1]) % (16 // dtype.itemsize)):
@@ -119,10 +122,15 @@ class Convolutions:
             result = Apply(dtype, (result, by_tokens(tensors.dense(value.residual, order))), fn.ADD)
         if value.relu:
             result = Apply(dtype, (result,), fn.RELU)
-        ending = Ending(result, by_tokens(tensors.allocate(value, order)), shape)
         label = describe("own convolution", value.origins)
-        self._queued.append(_Queued(convolution, ending, label, convolution.launches(ending, self._traits, label)))
-        tensors.steps += self._queued[-1].steps
+        if only_with_reader:
+            emit_conv(tensors, value, self._tf32)
+            ending, steps = Ending(result, by_tokens(tensors.in_memory(value)), shape), tensors.steps[-1:]
+        else:
+            ending = Ending(result, by_tokens(tensors.allocate(value, order)), shape)
+            steps = [*convolution.launches(ending, self._traits, label)]
+            tensors.steps += steps
+        self._queued.append(_Queued(convolution, ending, label, steps))
 
     def take_in_readers(self, outputs: Container[Buffer]) -> None:
         """Where one generated kernel alone reads a convolution, that takes its place and does its work."""

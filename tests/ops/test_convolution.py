@@ -6,6 +6,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cudaep
+from cudaep.device import open_device
+from cudaep.device.emulator.device import Emulator
+from cudaep.plan.traits import Traits
 from tests.models import compute, declare, draw, explained, model
 from tests.random_graphs import convolve
 
@@ -42,6 +45,8 @@ def spelled(attributes):
         ((1, 8, 4, 5, 6), (8, 8, 2, 3, 2), np.float32, {"dilations": [1, 1, 2], "pads": [1] * 6}),
         ((2, 24, 9, 10), (24, 1, 3, 3), HALF, {"group": 24, "pads": [1] * 4}),
         ((1, 12, 11, 13), (12, 1, 5, 5), np.float32, {"group": 12, "strides": [2, 2], "pads": [2] * 4}),
+        ((2, 3, 9, 16), (3, 1, 3, 3), HALF, {"group": 3, "pads": [1] * 4}),  # as the caller's planes lie
+        ((1, 2, 6, 4), (2, 1, 2, 7), np.float32, {"group": 2, "pads": [0, 5, 1, 1]}),
         ((2, 6, 50), (12, 1, 3), np.float32, {"group": 6, "dilations": [9], "pads": [9, 9]}),
         ((1, 1, 200), (16, 1, 80), np.float32, {"strides": [5]}),
         ((1, 16, 6, 7), (16, 4, 3, 3), HALF, {"group": 4, "pads": [1] * 4}),
@@ -55,6 +60,23 @@ def test_convolution(shape, w_shape, dtype, attributes):
     assert_allclose(y.astype(float), expected(x, w, b, **attributes), TOLERANCE[dtype], TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize(("arch", "shared_kib"), [(75, 64), (80, 163), (90, 227)])
+def test_blocks_take_several_tiles_on_every_architecture(arch, shared_kib, monkeypatch):
+    monkeypatch.setitem(cudaep.device._opened, "emulator", Emulator(traits=Traits(arch, 1, shared_kib << 10)))
+    monkeypatch.setenv("CUDAEP_DEVICE", "emulator")
+    x, w, b = operands((2, 20, 125), (120, 20, 3), np.float32)
+    y, steps = explained("y = Conv(x, w, b)", {"x": x}, w=w, b=b)
+    assert any(f"tiles of {128 if arch == 90 else 64}" in step for step in steps)
+    assert_allclose(y, expected(x, w, b), 3e-6, 3e-6)
+
+
+def test_a_bank_of_long_filters_is_a_product():
+    x, w, b = operands((2, 1, 200), (34, 1, 64), np.float32)
+    y, steps = explained("y = Conv<strides=[16], pads=[32, 32]>(x, w, b)", {"x": x}, w=w, b=b)
+    assert not any("convolution" in step for step in steps)
+    assert_allclose(y, expected(x, w, b, strides=[16], pads=[32, 32]), 1e-5, 1e-5)
+
+
 def test_one_plan_serves_every_length_of_a_sound(device):
     _, w, b = operands((), (128, 64, 7), np.float32)
     text = "(float[N, 64, L] x) => (y) { y = Conv<pads=[3, 3]>(x, w, b) }"
@@ -65,17 +87,18 @@ def test_one_plan_serves_every_length_of_a_sound(device):
         assert "cuDNN" not in session.explain()
 
 
-@pytest.mark.parametrize("group", [1, 16])
-def test_the_functions_after_a_convolution_join_it(group):
-    x, w, b = operands((2, 16, 5, 6), (16, 16 // group, 3, 3), np.float32)
-    shift = draw(2, 16, 1, 1)
+@pytest.mark.parametrize(("group", "dtype"), [(1, np.float32), (1, HALF), (16, np.float32)])
+def test_the_functions_after_a_convolution_join_it(group, dtype, device):
+    x, w, b = operands((2, 16, 5, 6), (16, 16 // group, 3, 3), dtype)
+    shift = draw(2, 16, 1, 1, dtype=dtype)
     body = f"c = Conv<pads=[1, 1, 1, 1], group={group}>(x, w, b) s = Add(c, t) g = Sigmoid(s) m = Mul(s, g) "
     y, steps = explained(
-        body + "y = Conv(m, v)", {"x": x, "t": shift}, w=w, b=b, v=np.eye(16, dtype="f")[..., None, None]
+        body + "y = Conv(m, v)", {"x": x, "t": shift}, w=w, b=b, v=np.eye(16, dtype=dtype)[..., None, None]
     )
-    assert any("own convolution" in step and "Sigmoid" in step for step in steps)
+    joined = any("own convolution" in step and "Sigmoid" in step for step in steps)
+    assert joined == (dtype != HALF or open_device(device).traits.arch == 90)
     s = expected(x, w, b, group, pads=[1] * 4) + shift
-    assert_allclose(y, s / (1 + np.exp(-s)), 1e-5, 1e-5)
+    assert_allclose(y, s / (1 + np.exp(-s)), 2 * TOLERANCE[dtype], 2 * TOLERANCE[dtype])
 
 
 def test_an_infinity_stays_one_in_split_products():
@@ -84,6 +107,10 @@ def test_an_infinity_stays_one_in_split_products():
     y = compute("y = Conv(x, w, b)", {"x": x}, w=w, b=b)
     assert_array_equal(y[0, :, 36:41], np.sign(w[:, 3, ::-1]) * np.inf)
     assert np.isfinite(np.delete(y, range(36, 41), 2)).all()
+    x[0, 3, 40], w[9, 2, 0] = 1, -np.inf
+    y = compute("y = Conv(x, w, b)", {"x": x}, w=w, b=b)
+    assert_array_equal(y[0, 9], np.sign(x[0, 2, :71]) * -np.inf)
+    assert np.isfinite(np.delete(y, 9, 1)).all()
 
 
 def transposed(x, w, b, group=1, strides=None, dilations=None, pads=None, output_padding=None):
