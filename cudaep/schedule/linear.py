@@ -14,7 +14,7 @@ from cudaep.cancellation import checkpoint
 from cudaep.dtypes import FLOAT32
 from cudaep.ir import functions as fn
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
-from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped
+from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated, generate
 from cudaep.kernels.product import OwnProduct
 from cudaep.kernels.product_tiles import ManyTokens, Tile, variants
@@ -40,13 +40,6 @@ def _only_if(step: Step, chosen: Dim) -> list[Step]:
     return [dataclasses.replace(step, blocks=step.blocks * chosen)]  # type: ignore[operator]
 
 
-def _substituted(root: Expression, replacements: dict[Expression, Expression]) -> Expression:
-    for part in parts(root):
-        if part not in replacements:
-            replacements[part] = dataclasses.replace(part, operands=tuple(replacements[p] for p in part.operands))
-    return replacements[root]
-
-
 def _of_part(own: OwnProduct, part: int, features: int) -> Expression:
     """The product's result for the features from `part * features` on."""
     replacements: dict[Expression, Expression] = {}
@@ -56,7 +49,7 @@ def _of_part(own: OwnProduct, part: int, features: int) -> Expression:
         elif isinstance(leaf, Load):
             at = dataclasses.replace(leaf.at, offset=leaf.at.offset + part * features * leaf.at.strides[1])
             replacements[leaf] = dataclasses.replace(leaf, at=at)
-    return Apply(own.w.dtype, (_substituted(own.result, replacements),), fn.RETYPE)
+    return Apply(own.w.dtype, (substituted(own.result, replacements),), fn.RETYPE)
 
 
 def _with_epilogue(own: OwnProduct, reader: Generated) -> OwnProduct | None:
@@ -76,7 +69,7 @@ def _with_epilogue(own: OwnProduct, reader: Generated) -> OwnProduct | None:
             if not (isinstance(offset, int) and offset in results and same_shape(load.at.strides, own.out.at.strides)):
                 return None
             replacements[load] = results[offset]
-    return dataclasses.replace(own, parts=halves[0], result=_substituted(root, replacements), out=out)
+    return dataclasses.replace(own, parts=halves[0], result=substituted(root, replacements), out=out)
 
 
 def _is_prologue(own: OwnProduct, writer: Generated) -> bool:
@@ -119,7 +112,7 @@ def _steps(own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], traits: Traits,
         return functools.reduce(lambda a, b: Apply(FLOAT32, (a, b), fn.ADD), shares)
 
     leaves = [leaf for leaf in parts(own.result) if isinstance(leaf, Accumulator)]
-    root = _substituted(own.result, {leaf: Apply(leaf.dtype, (total(leaf.part),), fn.RETYPE) for leaf in leaves})
+    root = substituted(own.result, {leaf: Apply(leaf.dtype, (total(leaf.part),), fn.RETYPE) for leaf in leaves})
     shared = dataclasses.replace(own, parts=1, result=Accumulator(FLOAT32, (), 0), out=sums(0, 0))
     finish = generate(Generated(root, (own.tokens, features), own.out), f"adding {splits} partial sums: {label}")
     return [*launches(shared), *_only_if(finish, any_chosen)]
