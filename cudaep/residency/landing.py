@@ -121,7 +121,7 @@ class Landing:
 
         def laying_out(box: Box) -> Call | None:
             landed = holding(box)
-            return landed and scatter_call(box, landed.box.target + box.position - landed.box.position)
+            return scatter_call(box, landed.box.target + box.position - landed.box.position) if landed else None
 
         def fill(load: RoomLoad) -> None:
             load.back()
@@ -146,7 +146,7 @@ class Landing:
 
         dense = {weight: boxes_of(weight.dense, 0) for load in loads for weight in load.packed}
         reads = [
-            {landed.area for box in chain(load.boxes, *map(dense.__getitem__, load.packed)) if (landed := holding(box))}
+            {each.area for each in map(holding, chain(load.boxes, *map(dense.__getitem__, load.packed))) if each}
             for load in loads
         ]
         begun = bisect.bisect_left(self._tensors, kept_bytes, key=lambda each: each.through)

@@ -164,3 +164,10 @@ def test_a_weight_that_only_a_later_plan_reads_may_overflow_too(misleading_sampl
     )
     feeds = [{"which": np.array(which), **calls()[1]} for which in (True, False, True, False)]
     assert assert_same_bits(graph, feeds).packed_bytes > 2 * 1.5 * 128 * 64
+
+
+@pytest.mark.parametrize(("dtype", "tokens", "depth"), [("f32", 40, 128), ("bf16", 2, 40)])
+def test_a_kernel_of_ours_that_cannot_decode_gets_an_expansion(dtype, tokens, depth):
+    feeds = calls(DTYPES[dtype], (tokens, tokens, tokens), depth)
+    graph = model_for("y = MatMul(x, w)", feeds[0], w=matrix(depth, 128, DTYPES[dtype]))
+    assert assert_same_bits(graph, feeds).compression_ratio > 1.3
