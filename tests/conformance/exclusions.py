@@ -34,7 +34,7 @@ EXCLUSIONS = [
         "The case expects NumPy's own random bits, where the specification leaves the generator open.",
     ),
     Rounding(
-        "attention_4d(_causal|_gqa_with_past_and_present)?_fp16(_expanded)?",
+        "attention_4d(_causal)?_fp16(_expanded)?",
         "The expected values were rounded to float16 after every step, and cudaep's only at the end.",
         rtol=3e-3,
     ),
@@ -51,9 +51,13 @@ EXCLUSIONS = [
     Refused("image_decoder_.*", "Image files are decoded before a model runs.", "no such operator"),
 ]
 if onnx.defs.onnx_opset_version() < 29:
-    EXCLUSIONS.append(
+    EXCLUSIONS += [
+        Exclusion(
+            "maxunpool_export_with_output_shape",
+            "Before 1.24, onnx counts indices in the default shape. ONNX Runtime and onnx 1.24 count in the given one.",
+        ),
         Exclusion(
             "resize_downsample_scales_(linear|cubic)_align_corners",
             "Before 1.24, onnx aligns with a fractional output length. ONNX Runtime and onnx 1.24 use the whole one.",
-        )
-    )
+        ),
+    ]
