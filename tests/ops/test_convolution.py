@@ -146,3 +146,16 @@ def test_transposed_convolution_keeps_a_nan_to_its_own_window(shape, w_shape, at
     sizes = ["N", shape[1], *"HW"[: len(shape) - 2]]
     text = f"({declare('x', x, sizes)}) => (y) {{ y = ConvTranspose{spelled(attributes)}(x, w, b) }}"
     assert_allclose(cudaep.run(model(text, w=w, b=b), {"x": x})["y"], transposed(x, w, b, **attributes), 1e-5, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("group", [1, 64])
+def test_a_sound_of_more_than_2_to_the_31_values(group):
+    torch = pytest.importorskip("torch")
+    _, w, b = operands((), (64, 64 // group, 3), HALF)
+    x = torch.randn(1, 64, 2**25 + 1000, dtype=torch.float16, device="cuda")
+    with cudaep.Session(model(f"(float16[1, 64, L] x) => (y) {{ y = Conv<group={group}>(x, w, b) }}", w=w, b=b)) as s:
+        y = torch.from_dlpack(s.run({"x": x})["y"])
+        assert_allclose(y[..., -1998:].cpu().numpy(), expected(x[..., -2000:].cpu().numpy(), w, b, group), 4e-3, 4e-3)
+    del x, y
+    torch.cuda.empty_cache()
