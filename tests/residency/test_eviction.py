@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import closing
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -18,6 +19,7 @@ from cudaep.memory.governor import Role
 from cudaep.residency import refill
 from cudaep.residency.placement import Place
 from cudaep.residency.workspace import Workspace
+from tests import models as written
 from tests.generation.decoders import decoder
 from tests.residency.crowd import Saved, in_threads
 from tests.residency.paged import MIB, at_random, ids, layers, named_limit
@@ -392,3 +394,17 @@ def test_generators_in_threads_stream_right_tokens_with_room_for_one(opened):
     cudaep.set_memory_limit(limit := max(each.metrics().peak_device_bytes for each in generators) + MIB)
     assert in_threads(*(functools.partial(replies, each) for each in generators)) == expected
     assert cudaep.memory_usage().peak_device_bytes <= limit
+
+
+@pytest.mark.parametrize("host_limit", [None, 0])
+def test_packed_weights_and_segments_sleep_too(host_limit, opened):
+    body = "h = MatMul(x, w) p = Greater(h, zero) n = NonZero(p) t = Transpose(n) g = GatherND(h, t) y = Mul(g, g)"
+    w = written.draw(256, 256).astype(ml_dtypes.bfloat16).astype(np.float16)
+    graph = written.model(f"(float16[N, 256] x) => (y) {{ {body} }}", w=w, zero=np.zeros((), np.float16))
+    session = opened(graph, weight_compression="always", host_memory_limit=host_limit)
+    feed = {"x": written.draw(2, 256, dtype=np.float16)}
+    expected = session.run(feed)["y"].tobytes()
+    assert 0 < session.metrics().resident_bytes < w.nbytes
+    for _ in range(3):
+        session.sleep()
+        assert session.metrics().device_bytes == 0 and session.run(feed)["y"].tobytes() == expected
