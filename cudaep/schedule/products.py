@@ -19,7 +19,6 @@ from cudaep.plan.sizes import Dim, Shape, at_least, hint, hints, multiple_of, pr
 from cudaep.plan.steps import Address, Gemm, Launch, Matrix, Scratch, Step
 from cudaep.plan.traits import Traits
 from cudaep.plan.weights import Weight
-from cudaep.schedule.convolution import emit_conv as emit_conv
 from cudaep.schedule.linear import Linear
 from cudaep.schedule.tensors import Tensors, dense_load, describe
 from cudaep.schedule.weights import is_weight
