@@ -8,12 +8,14 @@ from tests.kernels.test_architectures import generated
 FAMILIES = {
     "convolve": ("float[N, 64, L] x, float[32, 64, 7] w", "y = Conv(x, w)"),
     "convolve_narrow": ("bfloat16[N, 8, H, W] x, bfloat16[8, 1, 3, 3] w", "y = Conv<group=8>(x, w)"),
+    "convolve_planes": ("float16[N, 8, H, 16] x, float16[8, 1, 3, 3] w", "y = Conv<group=8, pads=[1, 1, 1, 1]>(x, w)"),
+    "resize": ("float16[N, 3, H, W] x", 'n = Constant<value_ints=[9, 99]>() y = Resize<axes=[2, 3]>(x, , , n)'),
     "moments": ("float16[N, 8, L] x, float16[8, 8, 1] w, float16[8] s",
                 "c = Conv(x, w) y = InstanceNormalization(c, s, s)"),
     "interpolate": ("float16[N, 3, H, W] x, float[N, 4, 4, 2] g", 'y = GridSample<padding_mode="reflection">(x, g)'),
     "pool_regions": ("float[N, 4, H, W] x, float[R, 4] r, int64[R] i", "y = RoiAlign(x, r, i)"),
     "recur": ("double[T, 1, 4] x, double[1, 12, 4] w", "y = GRU(x, w, w)"),
-    "fourier": ("float[N, 60, 1] x", "y = DFT(x)"),
+    "fourier": ("float[N, 2048, 1] x", "y = DFT(x)"),
     "start_stream": ("float[N] x", "y = RandomNormalLike(x)"),
 }  # fmt: skip
 

@@ -9,7 +9,7 @@ import cudaep
 from cudaep.device import open_device
 from cudaep.device.emulator.device import Emulator
 from cudaep.plan.traits import Traits
-from tests.models import compute, declare, draw, explained, model
+from tests.models import compute, declare, draw, explained, model, model_for
 from tests.random_graphs import convolve
 
 HALF, BRAIN = np.float16, ml_dtypes.bfloat16
@@ -68,6 +68,12 @@ def test_blocks_take_several_tiles_on_every_architecture(arch, shared_kib, monke
     y, steps = explained("y = Conv(x, w, b)", {"x": x}, w=w, b=b)
     assert any(f"tiles of {128 if arch == 90 else 64}" in step for step in steps)
     assert_allclose(y, expected(x, w, b), 3e-6, 3e-6)
+
+
+def test_tf32_rounds_both_operands_to_the_nearest():
+    x, w = np.full((1, 32, 9), 1 + 7 / 8192, "f"), np.full((8, 32, 1), 1 + 7 / 8192, "f")
+    with cudaep.Session(model_for("y = Conv(x, w)", {"x": x}, w=w), allow_tf32=True) as session:
+        assert_allclose(session.run({"x": x})["y"], 32 * (1 + 7 / 8192) ** 2, 3e-4)
 
 
 def test_a_bank_of_long_filters_is_a_product():
