@@ -156,6 +156,6 @@ def command(arguments: argparse.Namespace) -> int:
         if memory:
             _print_memory(memory, arguments.weights)
         elif not problem:
-            print("\nThe memory that it needs beside its weights depends on the inputs. Try --dim, or `cudaep bench`.")
+            print("\nThe memory that it needs beside its weights depends on the inputs. `cudaep bench` measures it.")
         print_lines(f"\n{problem or 'No node is refused.'}")
     return FAILED if problem or (memory and not memory["fits"]) else OK

@@ -4,6 +4,7 @@ import argparse
 import os
 import posixpath
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -47,6 +48,7 @@ def _hub_errors(name: str) -> Iterator[None]:
 
 def _download(repository: str, file: str | None, revision: str | None, for_text: bool) -> str:
     import huggingface_hub as hub
+    from huggingface_hub.utils import disable_progress_bars
 
     def fetch(name: str) -> str:
         path = hub.hf_hub_download(repository, name, revision=revision)
@@ -54,6 +56,8 @@ def _download(repository: str, file: str | None, revision: str | None, for_text:
             hub.hf_hub_download(repository, posixpath.join(posixpath.dirname(name), location), revision=revision)
         return path
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     file = file or _choose(repository, revision)
     if for_text:
         folder = posixpath.dirname(file)
