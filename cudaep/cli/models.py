@@ -48,7 +48,7 @@ def _hub_errors(name: str) -> Iterator[None]:
 
 def _download(repository: str, file: str | None, revision: str | None, for_text: bool) -> str:
     import huggingface_hub as hub
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined, unused-ignore]
 
     def fetch(name: str) -> str:
         path = hub.hf_hub_download(repository, name, revision=revision)
