@@ -214,3 +214,9 @@ def test_a_loop_with_seams_in_its_body_is_not_unrolled():
             x = np.round(1.5 * draw(4, 5, seed=seed))
             assert session.run({"x": x})["y"].tolist() == np.where(x > 1, x, 0).sum(1, keepdims=True).tolist()
         assert session.metrics().plans <= 6
+
+
+def test_a_sequence_holds_one_type():
+    text = "(seq(float[2]) s, int64[1] x) => (y) { y = SequenceInsert(s, x) }"
+    with pytest.raises(cudaep.InputError, match="cannot insert int64 into a sequence of float32"):
+        cudaep.run(model(text), {"s": [draw(2)], "x": [4]})

@@ -211,6 +211,8 @@ class Walk:
         if op == "ConcatFromSequence":
             return self._join(sequence, attributes["axis"], bool(attributes.get("new_axis")))
         inserting = op == "SequenceInsert"
+        if inserting and sequence and rest[0] and rest[0].dtype != sequence[0].dtype:
+            raise InputError(f"it cannot insert {rest[0].dtype} into a sequence of {sequence[0].dtype}")
         position = (*rest, None)[inserting]
         at = len(sequence) - (not inserting) if position is None else self._number(position, "its position")
         at = position_in(len(sequence), at, inserting)
