@@ -55,7 +55,8 @@ def test_an_operator_agrees_with_the_reference_in_another_type(case):
     for name, x in feeds.items():
         if kinds[name] == kinds[node.input[0]]:
             real = x.astype(float)
-            feeds[name] = np.asarray(real if dtype in dtypes.FLOATS else abs(real).round() % 100).astype(dtype)
+            with np.errstate(all="ignore"):
+                feeds[name] = np.asarray(real if dtype in dtypes.FLOATS else abs(real).round() % 100).astype(dtype)
     found = backend.run_node(node, feeds, opset_version=schema.since_version)
     with np.errstate(all="ignore"):
         expected = ReferenceEvaluator(node, opsets={"": schema.since_version}).run(

@@ -260,3 +260,11 @@ def test_narrow_groups_over_many_positions(channels, per_group, taps):
     group, pads = channels // per_group, [taps // 2] * 4
     y = compute(f"y = Conv<group={group}, pads={pads}>(x, w, b)", {"x": x}, w=w, b=b)
     assert_allclose(y, convolve(x, w, group, [1, 1], [1, 1], pads) + b[:, None, None], atol=1e-4)
+
+
+def test_a_dynamic_scale_sees_the_whole_batch_and_nothing_else():
+    x = np.float32([[0, 51], [0, 255], [0, 510]])
+    with cudaep.Session(model("(float[N, 2] x) => (y, s) { y, s, z = DynamicQuantizeLinear(x) }")) as session:
+        for rows, scale, code in [(3, 2, 26), (2, 1, 51), (1, 0.2, 255)] * 2:
+            found = session.run({"x": x[:rows]})
+            assert (found["s"], found["y"][0, 1]) == (np.float32(scale), code)
