@@ -82,6 +82,7 @@ class Graph:
         self.dtype = np.dtype(random.choice(["f4", "f4", "f4", "f2", "f2", BFLOAT16, "f8", "i1", "i2", "i4", "i8"]))
         self.inputs, self.constants, self.nodes, self.samples = {}, {}, {}, {}
         self.pool = []
+        self.reference_errs = False  # it mispads MaxPool, and starts a backward slice as Python does
         for _ in range(random.randint(1, 2)):
             self.pool.append(self.input(random.choices(["A", "B", "A", "B", 1, 2, 3, 8], k=random.randint(1, 4))))
         moves = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
@@ -155,6 +156,7 @@ class Graph:
         start, end = self.random.choice([0, 0, 1, 2, -2, -4]), self.random.choice([2**63 - 1, 2**63 - 1, -1, 1, 4])
         if step < 0:
             start, end = self.random.choice([-1, -2, 3]), self.random.choice([-(2**63), 0, -3])
+            self.reference_errs |= start < -1
         return self.node("Slice", lambda x, *_: sliced(x, axis, start, end, step), x, [start], [end], [axis], [step])
 
     def add_flatten(self, x, shape):
@@ -331,6 +333,7 @@ class Graph:
             return None
         kernel, geometry, text = self.window(len(shape) - 2)
         taps = tuple(range(-len(kernel), 0))
+        self.reference_errs = True
         return self.node(
             f"MaxPool<{text}, kernel_shape={kernel}>", lambda x: slide(x, kernel, *geometry, -np.inf).max(taps), x
         )
@@ -351,8 +354,8 @@ class Graph:
             return None
 
     def by_reference(self, feeds):
-        """None where onnx.reference cannot tell: it fails on many empty tensors and rare types, and mispads MaxPool."""
-        if "MaxPool" in self.text():
+        """None where onnx.reference cannot tell: it fails on many empty tensors and rare types."""
+        if self.reference_errs:
             return None
         try:
             with np.errstate(all="ignore"):
