@@ -55,7 +55,7 @@ def prepared(array: cudaep.DeviceArray) -> Any:
     return view(array, array.address, array.shape, array.dtype, array.__dlpack_device__())
 
 
-def pairs(layer: ort.InferenceSession, session: cudaep.Session) -> Iterator[Pair]:
+def pairs(layer: ort.InferenceSession, session: cudaep.Session, packages: list[str]) -> Iterator[Pair]:
     x, y = cudaep.DeviceArray.from_numpy(X), cudaep.DeviceArray.from_numpy(0 * X)
     feed, ready, out = {"x": X}, {"x": prepared(x)}, {"y": prepared(y)}
 
@@ -108,7 +108,7 @@ def pairs(layer: ort.InferenceSession, session: cudaep.Session) -> Iterator[Pair
         "jax": ("JAX", "jax.dlpack", np.asarray),
     }
     for package, (name, module, read) in libraries.items():
-        if session._holder.device.name != "emulator" and importlib.util.find_spec(package):
+        if package in packages and session._holder.device.name != "emulator" and importlib.util.find_spec(package):
             yield from through_dlpack(name, importlib.import_module(module).from_dlpack, read)
 
 
@@ -135,13 +135,15 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--calls", type=int, default=50, help="in a round")
     parser.add_argument("--json", type=Path, help="a file for the rows")
+    packages = ["torch", "cupy", "jax"]
+    parser.add_argument("--libraries", nargs="*", choices=packages, default=packages, help="their imports take longest")
     arguments = parser.parse_args()
     layer = ort.InferenceSession(onnx.parser.parse_model(MODEL).SerializeToString())
     assert layer.cudaep_session is not None
     print(layer.cudaep_session.explain().splitlines()[0])
     print(f"{'':40}{'plain, µs':>10}{'added, µs':>11}{'captures':>10}{'fallbacks':>11}")
     rows, missed = [], False
-    for pair in pairs(layer, layer.cudaep_session):
+    for pair in pairs(layer, layer.cudaep_session, arguments.libraries):
         rows.append(row := measure(pair, layer.cudaep_session, arguments.rounds, arguments.calls))
         misses = pair.judged and row.added_microseconds >= TARGET_MICROSECONDS
         missed, verdict = missed or misses, f"  misses {TARGET_MICROSECONDS} µs" * misses
