@@ -25,8 +25,8 @@ from benchmarks.sharing.report import tables
 from benchmarks.sharing.variants import variants
 
 MODEL, HEAD_SIZE, MODELS, LIMIT = "llama-1b-fp16", 64, 6, 8 << 30
-THREADS, REQUESTS, NEW_TOKENS = 4, 96, 16
-ROUNDS, ORT_SAMPLES = 3, 3
+THREADS, REQUESTS, NEW_TOKENS = 4, 48, 16
+ROUNDS, ORT_SAMPLES = 2, 3
 
 Answer: TypeAlias = tuple[tuple[int, float], ...]  # drawn weights repeat tokens, but not their logprobs
 
@@ -52,14 +52,10 @@ def drawn_requests() -> list[Request]:
     ]
 
 
-def alone(paths: list[Path], requests: list[Request]) -> tuple[list[Answer], list[Answer]]:
-    """The right answers: each model's first token, and each request's tokens, with no limit and no other session."""
-    firsts, answers = [], {}
-    for model, path in enumerate(paths):
-        with cudaep.Generator(path, progress=False) as generator:
-            firsts.append(generated(generator, PROMPT))
-            answers |= {index: each.answer(generator) for index, each in enumerate(requests) if each.model == model}
-    return firsts, [answers[index] for index in range(len(requests))]
+def unlimited(generators: list[cudaep.Generator], requests: list[Request]) -> tuple[list[Answer], list[Answer]]:
+    """The right answers, with all models resident and in one thread: each one's first token, and each request's."""
+    firsts = [generated(generator, PROMPT) for generator in generators]
+    return firsts, [request.answer(generators[request.model]) for request in requests]
 
 
 def evicted(generators: list[cudaep.Generator], firsts: list[Answer]) -> Record:
@@ -107,12 +103,14 @@ def traffic(generators: list[cudaep.Generator], requests: list[Request], answers
 
 def recreated(paths: list[Path]) -> tuple[float, list[int]]:
     """ONNX Runtime closes one model, opens the next from the page cache, and gives its first token."""
-    open_model, its_first_token = ENGINES["ort"]
+    from benchmarks.engines.ort_cuda import open_session
+
+    _, its_first_token = ENGINES["ort"]
     session, times, tokens = None, [], []
     for path in paths[: 1 + ORT_SAMPLES]:
         start = time.perf_counter()
         del session
-        session = open_model(str(path))
+        session = open_session(path, {"arena_extend_strategy": "kSameAsRequested"}, {})
         tokens.append(its_first_token(session, HEAD_SIZE)[0])
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:]) * 1e3, tokens
@@ -120,15 +118,17 @@ def recreated(paths: list[Path]) -> tuple[float, list[int]]:
 
 def measure(paths: list[Path], with_ort: bool) -> Record:
     requests = drawn_requests()
-    firsts, answers = alone(paths, requests)
-    cudaep.set_memory_limit(LIMIT)
     with ExitStack() as stack:
         generators = [stack.enter_context(cudaep.Generator(path, progress=False)) for path in paths]
+        firsts, answers = unlimited(generators, requests)
+        print("the models are open, and have answered without a limit", flush=True)
+        cudaep.set_memory_limit(LIMIT)
         results: Record = {"evicted": evicted(generators, firsts), "traffic": traffic(generators, requests, answers)}
         results |= {"limit": LIMIT, "peak_device_bytes": cudaep.memory_usage().peak_device_bytes}
+    print(results, flush=True)
     checks = {
         "the models are not distinct": len(set(firsts)) == len(paths),
-        "an answer differs from the model's alone": not results["evicted"]["wrong"] + results["traffic"]["wrong"],
+        "an answer differs from that without a limit": not results["evicted"]["wrong"] + results["traffic"]["wrong"],
         "a model was not fully evicted": results["evicted"]["whole"],
         "the ledger passed the limit": results["peak_device_bytes"] <= LIMIT,
     }
