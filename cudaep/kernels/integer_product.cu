@@ -4,7 +4,7 @@
 // they are copied, with x_zero for the padding. A matrix product has one tap. The tensor cores multiply the codes
 // as they are, and the zero points come off afterwards, by way of the sums of each row of both operands.
 
-constexpr int THREADS = 32 * TOKEN_WARPS * FEATURE_WARPS * DEPTH_WARPS;
+constexpr int THREADS = 32 * TOKEN_WARPS * FEATURE_WARPS;
 constexpr int TILE_TOKENS = 16 * TOKEN_TILES * TOKEN_WARPS, TILE_FEATURES = 32 * FEATURE_TILES * FEATURE_WARPS;
 constexpr int FRAGMENTS = 4 * TOKEN_TILES * FEATURE_TILES;  // of 16 tokens by 8 features, that a warp holds
 constexpr bool WARPGROUPS = FEATURE_TILES > 1;
@@ -42,7 +42,7 @@ __device__ __forceinline__ u32 whole_row(u32 sum) {
 
 // Starts adding a stage's products. Without warpgroups, they are then done too.
 template <int N>
-__device__ __forceinline__ void multiply(u32 (&sums)[N][4], const u8* slot, int token, int feature, int first_step, int left_over) {
+__device__ __forceinline__ void multiply(u32 (&sums)[N][4], const u8* slot, int token, int feature, int left_over) {
     const u8* const weights = slot + (TILE_TOKENS + feature) * LINE;
     if constexpr (N == 16 && WARPGROUPS) {
         using Rows = const u16 (*)[LINE / 2];
@@ -52,8 +52,7 @@ __device__ __forceinline__ void multiply(u32 (&sums)[N][4], const u8* slot, int 
         commit_products();
     } else {
         const int lane = threadIdx.x % 32;
-        EACH(turn, LINE / 32 / DEPTH_WARPS) {
-            const int step = first_step + turn * DEPTH_WARPS;
+        EACH(step, LINE / 32) {
             if (step * 32 >= left_over) continue;
             u32 right[2][4];
             EACH(n, 2) load_matrices(right[n], weights + 16 * n * LINE + place(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2));
@@ -151,11 +150,10 @@ integer_product(const X* x, const W* w, const XZero* x_zeros, const WZero* w_zer
         commit_copies();
     }
 
-    constexpr int TILE_THREADS = THREADS / DEPTH_WARPS;
-    const int lane = threadIdx.x % 32, warp = threadIdx.x % TILE_THREADS / 32, depth_warp = threadIdx.x / TILE_THREADS;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x % THREADS / 32;
     const int warp_token = warp / FEATURE_WARPS * 16 * TOKEN_TILES, warp_feature = warp % FEATURE_WARPS * 32;
     const int own_feature = warp_feature + lane % 4 * RUN;
-    const bool finishes = own_feature < real_features && depth_warp == 0;
+    const bool finishes = own_feature < real_features;
 
     // The epilogue goes in rounds, each of some tokens by 32 features. Where registers allow, a round's operands are on
     // their way during the round before, or during the sums.
@@ -180,7 +178,7 @@ integer_product(const X* x, const W* w, const XZero* x_zeros, const WZero* w_zer
     for (int stage = 0; stage < stages; ++stage) {
         const auto add_stage = [&] {
             multiply(sums, swizzled_shared() + stage % STAGES * SLOT_BYTES, warp_token, warp_feature,
-                     DEPTH_WARPS > 1 ? depth_warp : 0, depth % LINE ? depth - stage * LINE : LINE);
+                     depth % LINE ? depth - stage * LINE : LINE);
         };
         wait_for_copies<AHEAD - 1>();
         if constexpr (WARPGROUPS) publish_tiles();
@@ -204,17 +202,7 @@ integer_product(const X* x, const W* w, const XZero* x_zeros, const WZero* w_zer
         const u32 total = whole_row(w_sums[i]);
         if (copied_byte == 0) w_totals[feature_of(copied_row + i * PASS)] = total;
     }
-    if (X_ZEROS || W_ZEROS || DEPTH_WARPS > 1) __syncthreads();
-    if constexpr (DEPTH_WARPS > 1) {
-        static_assert(DEPTH_WARPS == 1 || THREADS * FRAGMENTS * 16 <= STAGES * SLOT_BYTES, "they take the ring's place");
-        const auto partial = [&](int i, int later) { return (u32*)swizzled_shared() + 4 * (i * THREADS + later + threadIdx.x); };
-        if (depth_warp) EACH(i, FRAGMENTS) store(partial(i, 0), bit_cast<Pack<u32, 4>>(sums[i]));
-        __syncthreads();
-        if (finishes) EACH(other, DEPTH_WARPS - 1) EACH(i, FRAGMENTS) {
-            const auto theirs = load<4>(partial(i, (other + 1) * TILE_THREADS));
-            EACH(j, 4) sums[i][j] += theirs.v[j];
-        }
-    }
+    if (X_ZEROS || W_ZEROS) __syncthreads();
     if (!finishes) return;
 
     EACH(round, ROUNDS) {

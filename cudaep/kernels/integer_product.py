@@ -23,7 +23,6 @@ class Tile:
     token_tiles: int  # a warp has this many times 16 tokens
     stages: int
     resident_blocks: int
-    depth_warps: int = 1  # each takes a part of every stage
     feature_tiles: int = 1  # a warp has this many times 32 features: one, or four with wgmma
 
     @property
@@ -36,13 +35,13 @@ class Tile:
 
     @property
     def threads(self) -> int:
-        return 32 * self.token_warps * self.feature_warps * self.depth_warps
+        return 32 * self.token_warps * self.feature_warps
 
     def fitting_stages(self, traits: Traits) -> int:
         return min(self.stages, (traits.shared_bytes // (self.tokens + self.features) - 4) // LINE)
 
 
-SMALL, DEEP, MEDIUM = Tile(2, 1, 1, 2, 3), Tile(2, 1, 1, 8, 2, depth_warps=4), Tile(2, 2, 2, 4, 3)
+SMALL, MEDIUM = Tile(2, 1, 1, 8, 3), Tile(2, 2, 2, 4, 3)
 NARROW, SLIM, LARGE = Tile(4, 1, 2, 3, 4), Tile(2, 2, 4, 3, 3), Tile(2, 4, 4, 3, 2)
 HOPPER = Tile(8, 1, 1, 3, 2, feature_tiles=4)
 HOPPER_DEPTH = 512  # below this the epilogue takes the longer, and there a warp does better with more tokens
@@ -50,12 +49,11 @@ HOPPER_DEPTH = 512  # below this the epilogue takes the longer, and there a warp
 
 def _tiles(features: Dim, depth: Dim, traits: Traits) -> list[Tile]:
     """From the largest down. Integer sums do not depend on their order, so all give the same bits."""
-    least = DEEP if bounds(depth)[1] > SMALL.stages * LINE else SMALL
     if bounds(features)[1] <= NARROW.features:
-        return [NARROW, least]
+        return [NARROW, SMALL]
     wasteful = isinstance(features, int) and -features % LARGE.features >= max(SLIM.features, features // 4)
     large = HOPPER if traits.arch == 90 and bounds(depth)[0] >= HOPPER_DEPTH else LARGE
-    return [SLIM if wasteful or large.fitting_stages(traits) < 2 else large, MEDIUM, least]
+    return [SLIM if wasteful or large.fitting_stages(traits) < 2 else large, MEDIUM, SMALL]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +91,7 @@ class IntegerJob:
         stages, needed = tile.fitting_stages(traits), -(-bounds(value.depth)[1] // LINE)
         run = 8 if self.out.dtype.itemsize <= 2 else 4
         constants = {name.upper(): number for name, number in vars(tile).items()} | {
-            "STAGES": min(stages, max(needed, tile.depth_warps // 2)),  # with room for the partial sums
+            "STAGES": min(stages, needed),
             "AHEAD": needed if needed <= stages else stages - 1,
             "RUN": run,
             "AXES": len(value.kernel),

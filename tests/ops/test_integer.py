@@ -16,9 +16,7 @@ from cudaep.runtime.planner import Planner
 from tests.models import compute, draw, explained, model, model_for
 
 U8, I8 = np.uint8, np.int8
-TILES = {
-    name: getattr(integer_product, name) for name in ("SMALL", "DEEP", "MEDIUM", "NARROW", "SLIM", "LARGE", "HOPPER")
-}
+TILES = {name: getattr(integer_product, name) for name in ("SMALL", "MEDIUM", "NARROW", "SLIM", "LARGE", "HOPPER")}
 
 
 def codes(dtype, *shape, seed=0):

@@ -45,7 +45,7 @@ def test_every_granularity(dtype, attributes, each):
 
 
 @pytest.mark.parametrize(
-    "x", [draw(3, 1001), abs(draw(7)), -abs(draw(2, 3, 4, 5)), np.zeros(5, np.float32), draw(), draw(1100, 1100)],
+    "x", [draw(3, 1001), abs(draw(7)), -abs(draw(2, 3, 4, 5)), draw(), draw(1100, 1100)],
     ids=lambda x: str(x.shape),
 )  # fmt: skip
 def test_dynamic_quantization(x):
@@ -54,6 +54,12 @@ def test_dynamic_quantization(x):
         cudaep.run(proto, {"x": x}).values(), ReferenceEvaluator(proto).run(None, {"x": x}), strict=True
     ):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_an_empty_range_has_the_scale_1():
+    x = {"x": np.zeros(5, np.float32)}
+    found = cudaep.run(model_for("y, s, z = DynamicQuantizeLinear(x)", x, outputs="y, s, z"), x)
+    assert [array.tolist() for array in found.values()] == [[0] * 5, 1, 0]
 
 
 def test_a_nan_reaches_the_dynamic_scale():

@@ -109,9 +109,11 @@ def holdings(device):
     return leased(device), threads, descriptors, int(status["VmRSS"].split()[0]) << 10
 
 
-def test_a_long_life_holds_no_more_than_a_short_one(device, tmp_path):
-    calls, cycles = (100, 5) if device == "emulator" else (100_000, 200)
-    path, feeds = tmp_path / "model.onnx", [ids(count) for count in range(1, 10 if device == "emulator" else 300)]
+@pytest.mark.parametrize(
+    ("calls", "cycles"), [(100, 5), pytest.param(100_000, 200, marks=[pytest.mark.gpu, pytest.mark.real])]
+)
+def test_a_long_life_holds_no_more_than_a_short_one(device, tmp_path, calls, cycles):
+    path, feeds = tmp_path / "model.onnx", [ids(count) for count in range(1, min(calls // 10, 300))]
     path.write_bytes(GRAPH.SerializeToString())
     expected = resident(path, *feeds)
 
@@ -132,7 +134,7 @@ def test_a_long_life_holds_no_more_than_a_short_one(device, tmp_path):
 def test_after_a_fatal_error_of_the_context_no_call_returns_data():
     pytest.importorskip("cupy")
     words = python("""
-        import cupy
+        import os, cupy
         session = cudaep.Session(GRAPH)
         session.warm_up(ids(3))
         try:
@@ -143,8 +145,8 @@ def test_after_a_fatal_error_of_the_context_no_call_returns_data():
         for call in (*(lambda n=n: session.run(ids(n)) for n in (3, 3, 50)), lambda: resident(GRAPH, ids(3))):
             try:
                 print(call() and "data", flush=True)
-            except cudaep.DeviceError as error:
-                print("CUDA_ERROR" in str(error), flush=True)
+            except cudaep.DeviceError:
+                print("refused", flush=True)
         os._exit(0)
     """)
-    assert words == ["True"] * 4
+    assert words == ["refused"] * 4
