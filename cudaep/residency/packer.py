@@ -50,19 +50,11 @@ def _runs(weight: Weight, dtype: DType) -> list[Read]:
     return reads
 
 
-def _is_cached(descriptor: int, position: int) -> bool:
-    """False too where the file system cannot tell."""
-    try:
-        return os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT) == 1
-    except OSError:
-        return False
-
-
 def _ask_ahead(reads: Iterable[Read]) -> None:
     """From a cold disk, thousands of small reads would take seconds one after the other."""
     for read in reads:
-        middle = read.position + read.runs // 2 * read.stride
-        if isinstance(read.source, File) and not _is_cached(descriptor := read.source.descriptor(), middle):
+        if isinstance(read.source, File):
+            descriptor = read.source.descriptor()
             for run in range(read.runs):
                 os.posix_fadvise(descriptor, read.position + run * read.stride, read.nbytes, os.POSIX_FADV_WILLNEED)
 

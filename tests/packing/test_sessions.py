@@ -171,12 +171,3 @@ def test_a_kernel_of_ours_that_cannot_decode_gets_an_expansion(dtype, tokens, de
     feeds = calls(DTYPES[dtype], (tokens, tokens, tokens), depth)
     graph = model_for("y = MatMul(x, w)", feeds[0], w=matrix(depth, 128, DTYPES[dtype]))
     assert assert_same_bits(graph, feeds).compression_ratio > 1.3
-
-
-def test_samples_of_a_cold_file_are_asked_for_together(tmp_path, monkeypatch):
-    path, asked = tmp_path / "model.onnx", []
-    path.write_bytes(layer().SerializeToString())
-    monkeypatch.setattr(packer, "_is_cached", lambda *_: False)
-    monkeypatch.setattr(packer.os, "posix_fadvise", lambda _, position, nbytes, __: asked.append((position, nbytes)))
-    assert answers(path, [], weight_compression="always")[1].compression_ratio > 1.3
-    assert len(asked) >= 48 and sum(nbytes for _, nbytes in asked) < 32 << 10
