@@ -1,6 +1,6 @@
 // All time steps of an LSTM, a GRU or a plain RNN, whose inputs have been multiplied by W already.
 //
-// A task is one phase of one step, for WARPS hidden units and `parts` times BATCH sequences of one direction. Blocks draw tasks in
+// A task is one phase of one step, for WARPS hidden units and BATCH sequences of one direction. Blocks draw tasks in
 // order, fetch their weights, and then wait until the phase before is done. So a block waits only for blocks that are
 // running, however few of them the GPU holds.
 
@@ -48,15 +48,14 @@ template <int COUNT> __device__ __forceinline__ void add_lanes(Sum (&sums)[BATCH
     }
 }
 
-// `counters` are zeros: one for the tasks, then one for each direction of each task's sequences, all a line apart.
+// `counters` are zeros: one for the tasks, then one for each direction of each BATCH sequences, all a line apart.
 // `states` has four planes of [DIRECTIONS, batch, HIDDEN]: h for even and odd steps, c or z, and the reset h.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2)
 recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* lengths, const Sum* first_h, const Sum* first_c,
-      const T* peepholes, T* y, T* last_h, T* last_c, Sum* states, i64 steps, i64 batch, i64 parts,
-      i64* fault, i64 code) {
+      const T* peepholes, T* y, T* last_h, T* last_c, Sum* states, i64 steps, i64 batch, i64* fault, i64 code) {
     __shared__ u64 drawn;
     const int lane = threadIdx.x % 32;
-    const u32 share = BATCH * parts, chains = DIRECTIONS * ((u32(batch) + share - 1) / share);
+    const u32 chains = DIRECTIONS * ((u32(batch) + BATCH - 1) / BATCH);
     const i64 plane = DIRECTIONS * batch * HIDDEN;
     wait_for_inputs();
     while (true) {
@@ -65,10 +64,10 @@ recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* length
         const u64 task = drawn, round = task / SLICES / chains;
         const i64 step = round / PHASES;
         if (step >= steps) return;
-        const u32 chain = task / SLICES % chains, direction = chain % DIRECTIONS, first = chain / DIRECTIONS * share;
+        const u32 chain = task / SLICES % chains, direction = chain % DIRECTIONS, first = chain / DIRECTIONS * BATCH;
         const int wanted = task % SLICES * WARPS + threadIdx.x / 32, unit = min(wanted, HIDDEN - 1);
-        const u32 member = lane % SPREAD * BATCH + lane / SPREAD;  // the sequence that this lane finishes
-        const bool second = round % PHASES, real = wanted < HIDDEN && member < share && first + member < batch;
+        const u32 member = lane / SPREAD;  // the sequence that this lane finishes
+        const bool second = round % PHASES, real = wanted < HIDDEN && lane % SPREAD == 0 && first + member < batch;
         const auto needed = [&](int gate) { return PHASES == 1 || (gate == 2) == second; };
 
         const T* const rows = r + (i64(direction) * GATES * HIDDEN + unit) * HIDDEN;
@@ -99,10 +98,9 @@ recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* length
         Sum c = step || second ? (CELL == LSTM || second ? states[2 * plane + own] : 0) : first_c ? first_c[own] : 0;
         Sum recurrent[GATES];
         EACH(gate, GATES) recurrent[gate] = biases[gate];
-#pragma unroll 1
-        for (u32 part = 0; factors && part < parts && first + part * BATCH < batch; ++part) {
-            const Sum* const vectors = factors + (direction * batch + first + part * BATCH) * HIDDEN + lane;
-            const int count = batch - first - part * BATCH;
+        if (factors) {
+            const Sum* const vectors = factors + (direction * batch + first) * HIDDEN + lane;
+            const int count = batch - first;
             Sum sums[BATCH][GATES] = {};
 #pragma unroll (HELD ? HELD : 4)
             for (int turn = 0; turn < TURNS; ++turn) {
@@ -115,7 +113,7 @@ recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* length
                 }
             }
             add_lanes<BATCH>(sums);
-            if (lane % SPREAD == part) EACH(gate, GATES) recurrent[gate] += sums[0][gate];
+            EACH(gate, GATES) recurrent[gate] += sums[0][gate];
         }
 
         const auto squash = [&](int which, Sum x) {

@@ -22,7 +22,7 @@ from cudaep.plan.sizes import Dim, at_least, ceil_div, concrete, hints, minimum,
 from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Scratch
 
 WARPS = 8
-BATCH = 8  # the sequences that a warp multiplies at once, where there are more than two
+BATCH = 8  # the sequences that share a task, where there are more than two
 COUNTER_WORDS = 16
 
 # C++ in terms of x, and the defaults of the parameters that it takes.
@@ -90,7 +90,7 @@ def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch
     wide, hidden, given = dtypes.widened(dtype), concrete(units), iter(site.inputs)
     states = Address(Scratch(4 * rules.directions * batch * hidden * wide.itemsize))
     operands = *(next(given) if there else 0 for there in present), *site.results[1:], states, steps, batch
-    code, slices = site.faults.code(site.call.origins, steps + 1), rules.directions * ceil_div(hidden, WARPS)
+    arguments = *operands, FAULT, site.faults.code(site.call.origins, steps + 1)
     launches, many = [], at_least(batch, 3)
     for each, chosen in (1, 1 - many), (BATCH, many):
         source = sources.configured(
@@ -98,11 +98,8 @@ def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch
             DIRECTIONS=rules.directions, REVERSE=int(rules.direction == "reverse"), ACTIVATIONS=rules.cases(),
             CLIP=_number(rules.clip), COUPLED=int(bool(rules.coupled)),
         )  # fmt: skip
-        # A task takes more sequences, with the same weights, once every multiprocessor has one.
-        parts = minimum(ceil_div(slices * ceil_div(batch, each), site.traits.multiprocessors), 32 // BATCH)
-        arguments = *operands, parts, FAULT, code
         # With blocks for three phases, two lots have their weights ready while one works.
-        tasks = slices * ceil_div(batch, each * parts)
+        tasks = rules.directions * ceil_div(hidden, WARPS) * ceil_div(batch, each)
         blocks = chosen * minimum(tasks * minimum(steps, 3), 4 * site.traits.multiprocessors)
         if not same(chosen, 0):
             launches.append(Launch(Kernel("recur", source), blocks, 32 * WARPS, arguments, label="all time steps"))

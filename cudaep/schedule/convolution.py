@@ -77,13 +77,13 @@ class Convolutions:
         if channels == 1 or (groups > 1 and channels < NARROW_GROUP):
             self._emit_own(value, groups, narrow=True)
         elif value.dtype == dtypes.FLOAT64 or not (aligned or groups == 1):
-            emit_conv(self._tensors, value, self._tf32)
+            _emit_cudnn(self._tensors, value, self._tf32)
         elif self._beats_cudnn(value, groups, channels):
             self._emit_own(value, groups)
         elif aligned and self._traits.arch == 90 and product(w.shape[1:]) <= SHALLOW:
             self._emit_own(value, groups, only_with_reader=True)
         else:
-            emit_conv(self._tensors, value, self._tf32)
+            _emit_cudnn(self._tensors, value, self._tf32)
 
     def _beats_cudnn(self, value: Conv, groups: int, channels: int) -> bool:
         """It would take 10 ms to plan for each new length of a sound, and has slow engines for the other two cases."""
@@ -124,7 +124,7 @@ class Convolutions:
             result = Apply(dtype, (result,), fn.RELU)
         label = describe("own convolution", value.origins)
         if only_with_reader:
-            emit_conv(tensors, value, self._tf32)
+            _emit_cudnn(tensors, value, self._tf32)
             ending, steps = Ending(result, by_tokens(tensors.in_memory(value)), shape), tensors.steps[-1:]
         else:
             ending = Ending(result, by_tokens(tensors.allocate(value, order)), shape)
@@ -160,7 +160,7 @@ def _bias(tensors: Tensors, value: Conv) -> Address | None:
     return tensors.dense(bias, (0,)).address if bias else None
 
 
-def emit_conv(tensors: Tensors, value: Conv, tf32: bool) -> None:
+def _emit_cudnn(tensors: Tensors, value: Conv, tf32: bool) -> None:
     order = channels_last(value.rank)
     x, w = value.inputs[:2]
     x_at, w_at = (tensors.dense(operand, order).address for operand in (x, w))

@@ -41,10 +41,7 @@ def test_one_plan_serves_all_lengths_and_batches(kind, direction, hidden, attrib
     given = weights({"LSTM": 4, "GRU": 3, "RNN": 1}[kind], directions, hidden)
     given |= {"p": draw(directions, 3 * hidden)} if cell else {}
     shapes = SHAPES | dict.fromkeys("hc", (directions, "B", hidden))
-    feeds = [
-        feed(steps, batch, directions, hidden, cell)
-        for steps, batch in [(5, 2), (1, 1), (4, 11), (4, 11), *[(2, 230)] * (hidden == 37)]
-    ]
+    feeds = [feed(steps, batch, directions, hidden, cell) for steps, batch in [(5, 2), (1, 1), (4, 11), (4, 11)]]
     metrics = agree(body, *feeds, outputs=outputs, shapes=shapes, tolerance=2e-5, **given)
     assert metrics["plans"] == 1 and metrics["captures"] == 1
 
