@@ -43,9 +43,9 @@ def build(
         _write(paths[kernel], binary)
         return binary
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "cudaep-compile") as pool:
-        with watch.span("host", f"compile {len(missing)} kernels") if missing else contextlib.nullcontext():
-            binaries.update(zip(missing, pool.map(compile_and_keep, missing), strict=True))
+    span = watch.span("host", f"compile {len(missing)} kernels") if missing else contextlib.nullcontext()
+    with span, ThreadPoolExecutor(len(os.sched_getaffinity(0)), "cudaep-compile") as pool:
+        binaries.update(zip(missing, pool.map(compile_and_keep, missing), strict=True))
     return [binaries[kernel] for kernel in kernels], len(missing)
 
 
