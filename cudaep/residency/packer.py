@@ -1,21 +1,18 @@
 """Which of a model's weights are packed. Each is decided once, by the first plan that reads it, and so held once."""
 
 import math
-import os
-from collections.abc import Iterable
 
 import numpy as np
 
 from cudaep import dtypes
 from cudaep.cancellation import checkpoint
 from cudaep.dtypes import Array, DType
-from cudaep.graph.files import File
 from cudaep.graph.model import Model
 from cudaep.kernels.packing import MOST_ESCAPES, TILE_COLUMNS, TILE_ROWS, Packed, Planes
 from cudaep.plan.steps import Step
 from cudaep.plan.weights import Weight, reach
 from cudaep.residency.boxes import is_padded
-from cudaep.residency.reads import read_into
+from cudaep.residency.reads import ask_ahead, read_into
 from cudaep.residency.slots import Read
 from cudaep.schedule.packing import Candidate, Readers, candidates
 
@@ -48,15 +45,6 @@ def _runs(weight: Weight, dtype: DType) -> list[Read]:
             reads.append(Read(piece.stored.source, position, length * size, place, runs, stride))
             place += runs * length * size
     return reads
-
-
-def _ask_ahead(reads: Iterable[Read]) -> None:
-    """From a cold disk, thousands of small reads would take seconds one after the other."""
-    for read in reads:
-        if isinstance(read.source, File):
-            descriptor = read.source.descriptor()
-            for run in range(read.runs):
-                os.posix_fadvise(descriptor, read.position + run * read.stride, read.nbytes, os.POSIX_FADV_WILLNEED)
 
 
 def _sample(weight: Weight, dtype: DType) -> Array:
@@ -116,7 +104,8 @@ class Packer:
         wanted = [
             (weight, candidate) for weight, candidate in candidates(steps).items() if self._wants(weight, candidate)
         ]
-        _ask_ahead(read for weight, candidate in wanted for read in _runs(weight, candidate.dtype))
+        # From a cold disk, thousands of small reads would take seconds one after the other.
+        ask_ahead(read for weight, candidate in wanted for read in _runs(weight, candidate.dtype))
         new = {weight: own for weight, candidate in wanted if (own := self._packed(weight, candidate))}
         readers = Readers(steps)
         for weight in readers.unserved_lookups(new):

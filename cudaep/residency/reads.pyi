@@ -1,5 +1,6 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cudaep.residency.slots import Read
 
 def read_into(reads: Sequence[Read], slot: memoryview) -> None: ...
+def ask_ahead(reads: Iterable[Read]) -> None: ...

@@ -5,7 +5,7 @@ from cpython.buffer cimport PyBUF_WRITE
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport int64_t
-from posix.fcntl cimport O_CLOEXEC, O_DIRECT, O_RDONLY, open as open_path
+from posix.fcntl cimport O_CLOEXEC, O_DIRECT, O_RDONLY, POSIX_FADV_WILLNEED, open as open_path, posix_fadvise
 from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, mincore, mmap, munmap
 from posix.unistd cimport close, pread
 
@@ -83,6 +83,22 @@ cdef class Origin:
         """For what is no file, and after a failure, which the file then puts into words."""
         self.source.read_into(PyMemoryView_FromMemory(target, nbytes, PyBUF_WRITE), position)
         return 0
+
+
+def ask_ahead(reads):
+    """Has the disk begin on those that are not in the page cache. Their middle run stands for all."""
+    cdef Chunk middle
+    cdef Origin origin
+    cdef int64_t position, nbytes, count, stride, run
+    origins = {}
+    for source, position, nbytes, _, count, stride, _ in reads:
+        if source not in origins:
+            origins[source] = Origin(source, True)
+        origin = origins[source]
+        middle = Chunk(NULL, NULL, position + count // 2 * stride, nbytes, 1, 0, False)
+        if origin.mapping != NULL and not origin.is_cached(&middle):
+            for run in range(count):
+                posix_fadvise(origin.buffered, position + run * stride, nbytes, POSIX_FADV_WILLNEED)
 
 
 def read_into(reads, unsigned char[::1] slot):
