@@ -2,8 +2,9 @@
 // weights: quantized and packed ones. Raw ones that could be packed run here too, so that both give the same bits.
 //
 // A block has TOKENS tokens, and each of its warps FEATURE_TILES times 16 features of each of w's PARTS matrices.
-// Both come through rings in shared memory, AHEAD steps before their use: the tokens as arrange_tokens.cu left them.
-// A ring in registers would stall, since the assembler makes the use of one load in a loop wait for them all.
+// Both are asked for AHEAD steps before their use. Tokens come to shared memory, as arrange_tokens.cu left them. Weights
+// come to registers, which is the least work, or are STAGED in shared memory, which keeps more of them on their way:
+// in a loop, the assembler makes the use of one load wait for them all.
 // With SPLITS, as many blocks share the depth. Their sums are given as those of SPLITS * tokens tokens.
 
 #include "wgmma.cuh"
@@ -17,50 +18,38 @@ using Lefts = u32[ROW_TILES * PRODUCTS][4];
 using Sums = f32[ROW_TILES][TOKEN_TILES][4];
 using Slot = T[TOKENS][STEP_DEPTH];
 
-// A step of a row tile. Each lane copies and reads its own share, and of anything narrower than a word the whole word.
+// A step of a row tile that is not quantized. Each lane copies and reads its own chunks.
 struct Staged {
-    static constexpr int SCALES = QUANTIZED ? 2 * SCALINGS : 0, WORDS = PACKED ? 2 : ZERO_BITS ? 2 * SCALES : SCALES;
-    static constexpr u32 WORD_SCALES = 4 / sizeof(T), WORD_ZEROS = ZERO_BITS ? 32 / (ZERO_BITS + !ZERO_BITS) : 1;
-    Pack<u32, 4> chunks[LANE_CHUNKS * 32 + WORDS * 8];
-
-    __device__ u32* word(int i) { return (u32*)(chunks + LANE_CHUNKS * 32) + 32 * i + threadIdx.x % 32; }
+    Pack<u32, 4> chunks[LANE_CHUNKS][32];
+    alignas(16) Pack<u32, 2> header;
 
     __device__ __forceinline__ void fetch(const Source& from) {
-        constexpr bool WHOLE = DEPTH % STEP_DEPTH == 0;
+        const int lane = threadIdx.x % 32;
 #pragma unroll
-        for (int i = 0; i < LANE_CHUNKS; ++i) copy_async(chunks + 32 * i + threadIdx.x % 32, from.bytes(i), WHOLE || from.has(i));
-#pragma unroll
-        for (int i = 0; i < WORDS; ++i) {
-            const u32 block = from.block(i / 2 % SCALINGS);
-            const u32* source = PACKED       ? from.header() + i
-                                : i < SCALES ? (const u32*)from.scales(i % 2) + block / WORD_SCALES
-                                             : (const u32*)from.zeros(i % 2) + block / WORD_ZEROS;
-            copy_word_async(word(i), source, WHOLE || from.has(0));
-        }
+        for (int i = 0; i < LANE_CHUNKS; ++i) copy_async(&chunks[i][lane], from.bytes(i), true);
+        if (PACKED && lane < 2) copy_word_async(header.v + lane, from.header() + lane, true);
     }
 
-    __device__ __forceinline__ Step read(const Source& from) {
+    __device__ __forceinline__ Step read() const {
         Step step = {};
+        if (PACKED) __syncwarp();
 #pragma unroll
-        for (int i = 0; i < LANE_CHUNKS; ++i) step.fetched(i) = load<4>(chunks[32 * i + threadIdx.x % 32].v);
-#pragma unroll
-        for (int i = 0; i < SCALES; ++i) {
-            const u32 block = from.block(i / 2);
-            step.scalings[i % 2][i / 2] = Scaling((u8*)word(i), block % WORD_SCALES, (u8*)word(SCALES + i), block % WORD_ZEROS);
-        }
-        if (PACKED) step.header = bit_cast<TileHeader>(Pack<u32, 2>{{*word(0), *word(1)}});
-        return step.unpacked(from.w);
+        for (int i = 0; i < LANE_CHUNKS; ++i) step.fetched(i) = load<4>(chunks[i][threadIdx.x % 32].v);
+        if (PACKED) step.header = header;
+        return step;
     }
 };
+static_assert(!STAGED || (!QUANTIZED && DEPTH % STEP_DEPTH == 0), "only whole tiles are staged");
 
 // Besides those on their way, there are the tokens of this step, and of the last, whose products may still run.
 constexpr int SLOTS = AHEAD + 1 + WARPGROUPS;
 struct Shared {
     Slot slots[SLOTS];
-    Staged weights[AHEAD][WARPS][ROW_TILES];
     Arrival arrivals[SLOTS];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES, "product_tiles.py counts shared memory differently");
+constexpr int STAGED_AT = (sizeof(Shared) + 127) / 128 * 128;
+static_assert(STAGED_AT + STAGED * AHEAD * WARPS * ROW_TILES * sizeof(Staged) <= SHARED_BYTES,
+              "product_tiles.py counts shared memory differently");
 
 // The left operands of one row tile's products.
 __device__ __forceinline__ void expand(u32 (*lefts)[4], const Step& step) {
@@ -135,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 many_tokens(i64 all_tokens, const T* x, i64, const u8* codes, const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();
     // Blocks of the same weights are neighbours, so that all but the first find them in the L2 cache.
-    const u32 token_tiles = 0 < MOST_TOKENS && MOST_TOKENS <= TOKENS ? 1 : u32(all_tokens + TOKENS - 1) / TOKENS, tile = blockIdx.x / token_tiles;
+    const u32 token_tiles = MOST_TOKENS <= TOKENS ? 1 : u32(all_tokens + TOKENS - 1) / TOKENS, tile = blockIdx.x / token_tiles;
     const int first_token = blockIdx.x % token_tiles * TOKENS, tokens = min(int(all_tokens) - first_token, TOKENS);
     const int split = tile % SPLITS, first = split * SHARE, steps = ALL_STEPS % SPLITS ? min(SHARE, ALL_STEPS - first) : SHARE;
     const int feature = (tile / SPLITS * WARPS + threadIdx.x / 32) * 16 * FEATURE_TILES;
@@ -144,16 +133,29 @@ many_tokens(i64 all_tokens, const T* x, i64, const u8* codes, const u8* scales, 
     if constexpr (HOPPER)
         if (threadIdx.x == 0) begin_arrivals(shared.arrivals);
 
+    const Planes w = {codes, scales, zeros};
     const auto source = [&](int step, int m) {
         const int own = min(feature + m / PARTS * 16, (FEATURES - 1) / 16 * 16);  // spare warps repeat the last rows
-        return Source{{codes, scales, zeros}, m % PARTS, own, u32(first), step};
+        return Source{w, m % PARTS, own, u32(first), step};
     };
-    const auto staged = [&](u32 step) { return shared.weights[step % AHEAD][threadIdx.x / 32]; };
-    const auto fetch_weights = [&](int step) {
+    const auto staged = [&](u32 step) {
+        return (Staged*)(swizzled_shared() + STAGED_AT) + (step % AHEAD * WARPS + threadIdx.x / 32) * ROW_TILES;
+    };
+    const auto stage = [&](int step) {
 #pragma unroll
         for (int m = 0; m < ROW_TILES; ++m)
-            if (step < steps) staged(step)[m].fetch(source(step, m));
+            if (STAGED && step < steps) staged(step)[m].fetch(source(step, m));
     };
+    // Two steps at least make a round, since one's left operands are read by its products while the next one's are made.
+    constexpr int ROUND = STAGED ? 2 : AHEAD;
+    static_assert(ROUND % 2 == 0);
+    Step ring[ROUND][ROW_TILES];
+    const auto fetch = [&](Step& target, int step, int m) {
+        if (!STAGED && step < steps) target = Step::fetch(source(step, m), DEPTH % STEP_DEPTH);
+    };
+#pragma unroll
+    for (int i = 0; i < ROUND * ROW_TILES; ++i) fetch(ring[i / ROW_TILES][i % ROW_TILES], i / ROW_TILES, i % ROW_TILES);
+
     const auto fetch_tokens = [&](int step) {
         const T* from = x + ((first + step) * ((all_tokens + 7) / 8 * 8) + first_token) * STEP_DEPTH;
         const u32 slot = u32(step) % SLOTS, bytes = step < steps ? (tokens + 7) / 8 * 8 * sizeof(shared.slots[0][0]) : 0;
@@ -163,8 +165,8 @@ many_tokens(i64 all_tokens, const T* x, i64, const u8* codes, const u8* scales, 
     };
     // A thread's copies form a group for each step. Only on Hopper are the tokens not in it.
 #pragma unroll 1
-    for (int step = 0; step < AHEAD; ++step) {
-        fetch_weights(step);
+    for (int step = 0; step < STAGED * AHEAD; ++step) {
+        stage(step);
         if (HOPPER) commit_copies();
     }
     wait_for_inputs();
@@ -176,20 +178,23 @@ many_tokens(i64 all_tokens, const T* x, i64, const u8* codes, const u8* scales, 
 
     Sums sums = {};
 #pragma unroll 1
-    for (int pair = 0; pair < steps; pair += 2) {
-        Lefts lefts[2];  // one step's are read by its products while the next one's are made
+    for (int round = 0; round < steps; round += ROUND) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const int step = pair + i;
-            if ((ALL_STEPS % SPLITS || SHARE % 2) && step >= steps) break;
-            wait_for_copies<AHEAD - 1>();
+        for (int i = 0; i < ROUND; ++i) {
+            const int step = round + i;
+            if ((ALL_STEPS % SPLITS || SHARE % ROUND) && step >= steps) break;
+            if (STAGED || !HOPPER) wait_for_copies<AHEAD - 1>();
+            Lefts lefts;
 #pragma unroll
-            for (int m = 0; m < ROW_TILES; ++m) expand(lefts[i] + m * PRODUCTS, staged(step)[m].read(source(step, m)));
+            for (int m = 0; m < ROW_TILES; ++m) {
+                expand(lefts + m * PRODUCTS, (STAGED ? staged(step)[m].read() : ring[i][m]).unpacked(w));
+                fetch(ring[i][m], step + AHEAD, m);
+            }
             __syncthreads();
             if (HOPPER) shared.arrivals[u32(step) % SLOTS].wait(u32(step) / SLOTS);
-            multiply(sums, lefts[i], shared.slots[u32(step) % SLOTS], tokens, [&] {
-                fetch_weights(step + AHEAD), fetch_tokens(step + AHEAD);
-                commit_copies();
+            multiply(sums, lefts, shared.slots[u32(step) % SLOTS], tokens, [&] {
+                stage(step + AHEAD), fetch_tokens(step + AHEAD);
+                if (STAGED || !HOPPER) commit_copies();
             });
         }
     }

@@ -68,6 +68,7 @@ class ManyTokens:
     feature_tiles: int
     ahead: int
     resident_blocks: int
+    staged: bool
     splits: int = 1  # with more, the kernel has one part, and a second kernel adds the sums
 
     @property
@@ -76,10 +77,9 @@ class ManyTokens:
 
     def shared_bytes(self, w: Form, traits: Traits) -> int:
         slots = self.ahead + 1 + (traits.arch == 90 and w.dtype != FLOAT32)
-        scales = 2 * max(128 // w.bits // w.block, 1)
-        lane_bytes = 32 + 4 * scales * (2 if w.zero_bits else 1) if w.quantized else 32 * w.dtype.itemsize
-        rows = self.features * (w.parts if self.splits == 1 else 1)
-        return slots * (self.tokens * w.step_depth * w.dtype.itemsize + 32) + self.ahead * rows * 2 * lane_bytes
+        row_tiles = self.warps * self.feature_tiles * (w.parts if self.splits == 1 else 1)
+        weights = self.staged * self.ahead * row_tiles * (16 * w.step_depth * w.dtype.itemsize + 16)
+        return slots * self.tokens * w.step_depth * w.dtype.itemsize + 256 + weights
 
     def split(self, w: Form, blocks: int) -> "ManyTokens":
         """With as many splits as make no more than so many blocks."""
@@ -144,17 +144,23 @@ def _few_tokens(w: Form, traits: Traits, most_tokens: int) -> FewTokens:
 
 def _many_tokens(w: Form, traits: Traits) -> list[ManyTokens]:
     """Each block reads its tokens again from the L2 cache, so it is as wide as still leaves work for all."""
-    tiles = [ManyTokens(64, 64, 8, 1, 3, 1 if w.quantized else 2)]
+    raw, tiles = not w.quantized, []
+    shapes = [ManyTokens(64, 64, 8, 1, 3, 2, True) if raw else ManyTokens(64, 64, 8, 1, 4, 1, False)]
     if traits.arch == 90 and w.dtype != FLOAT32 and w.features * w.depth >= 4 * SMALL_WEIGHT:
-        tiles.append(ManyTokens(512 if w.quantized else 256, 128, 8, 1, 3, 1))
-    chosen = []
-    for tile in tiles:
-        tile = tile.split(w, tile.resident_blocks * traits.multiprocessors)
+        shapes.append(ManyTokens(256, 128, 8, 1, 3, 1, True) if raw else ManyTokens(512, 128, 8, 1, 2, 1, False))
+    for shape in shapes:
+        tile = shape.split(w, shape.resident_blocks * traits.multiprocessors)
         if w.parts > tile.splits and tile.tokens == 64:
-            tile = replace(tile, warps=4, resident_blocks=2)
-        fitting = (replace(tile, ahead=ahead) for ahead in range(tile.ahead, 0, -1))
-        chosen += [each for each in fitting if each.shared_bytes(w, traits) <= traits.shared_bytes][:1]
-    return chosen
+            tile = replace(tile, warps=4, resident_blocks=2, ahead=tile.ahead if raw else 2)
+        if w.dtype == FLOAT32 or tile.shared_bytes(w, traits) > traits.shared_bytes:
+            tile = replace(tile, ahead=2, resident_blocks=1, staged=False)
+        tiles.append(tile)
+    return tiles
+
+
+def for_packed(tile: Tile) -> Tile:
+    """With the same blocks, and the same order of its sums."""
+    return replace(tile, ahead=2, staged=False) if isinstance(tile, ManyTokens) and tile.tokens == 64 else tile
 
 
 def _float32_tiles(w: Form, traits: Traits, tf32: bool) -> list[Float32Tiles]:

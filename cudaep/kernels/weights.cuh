@@ -166,7 +166,7 @@ struct Step {
     Pack<u32, 4> chunks[2][TURNS];
     Scaling scalings[2][SCALINGS];
     LaneCodes codes;
-    TileHeader header;
+    Pack<u32, 2> header;  // whole words, or the compiler takes them apart, and so waits for them, as soon as it has asked
 
     __device__ Pack<u32, 4>& fetched(int i) { return PACKED ? codes.runs[i] : chunks[i / TURNS][i % TURNS]; }
 
@@ -181,13 +181,14 @@ struct Step {
             for (int j = 0; j < (QUANTIZED ? SCALINGS : 0); ++j)
                 step.scalings[i][j] = Scaling(from.scales(i), from.block(j), from.zeros(i), from.block(j));
         }
-        if (PACKED) step.header = bit_cast<TileHeader>(load_early<2>(from.header()));
+        if (PACKED) step.header = load_early<2>(from.header());
         return step;
     }
 
     __device__ __forceinline__ Step unpacked(Planes w) const {
         Step step = *this;
-        if constexpr (PACKED) memcpy(step.chunks, decode_lane<T>(codes, header, (const u32*)w.zeros).v, sizeof(chunks));
+        if constexpr (PACKED)
+            memcpy(step.chunks, decode_lane<T>(codes, bit_cast<TileHeader>(header), (const u32*)w.zeros).v, sizeof(chunks));
         return step;
     }
 
