@@ -6,6 +6,7 @@ new plan, and its compiles, in the middle of traffic.
 
 import dataclasses
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ def _steps(own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], traits: Traits,
             for (tile, chosen), count in zip(choices, served, strict=True)
         ]
 
-    splits, any_chosen = choices[0][0].splits, sum(chosen for _, chosen in choices)
+    splits, any_chosen = max((tile.splits for tile, _ in choices), default=1), sum(chosen for _, chosen in choices)
     if splits == 1:
         return launches(own)
     features, size = own.w.features // own.parts, own.tokens * own.w.features
@@ -157,20 +158,18 @@ class _Variants:
                 self.replaced[before] = _only_if(before, beyond)
             else:
                 beyond = 1
-        by_splits: dict[tuple[int, bool], list[tuple[Tile, Dim]]] = defaultdict(list)
+        served: list[tuple[Tile, Dim]] = []
         for choice in choices:
             rest = at_least(own.tokens, choice.most_tokens + 1) if choice.most_tokens else 0
             if not same(beyond - rest, 0):  # it serves what `beyond` has and `rest` lacks
-                by_splits[choice.splits, isinstance(choice, ManyTokens)].append((choice, beyond - rest))
+                served.append((choice, beyond - rest))
             beyond = rest
-        many = [
-            (tile, chosen) for alike in by_splits.values() for tile, chosen in alike if isinstance(tile, ManyTokens)
-        ]
-        if many:
-            step, arranged = own.arranging(traits, sum(chosen for _, chosen in many), f"arranging the tokens: {label}")
-            launches.append(step)
-        for (_, is_many), alike in by_splits.items():
-            launches += _steps(dataclasses.replace(own, x=arranged) if is_many else own, alike, traits, label)
+        launches += _steps(own, [each for each in served if not isinstance(each[0], ManyTokens)], traits, label)
+        if many := [each for each in served if isinstance(each[0], ManyTokens)]:
+            arranging, x = own.arranging(traits, sum(chosen for _, chosen in many), f"arranging the tokens: {label}")
+            launches.append(arranging)
+            for _, alike in itertools.groupby(many, lambda each: each[0].splits):
+                launches += _steps(dataclasses.replace(own, x=x), list(alike), traits, label)
         # They go where the last of the steps that they stand for was, since only there are all operands ready.
         for step in library:
             self.replaced[step] = _only_if(step, beyond)

@@ -58,7 +58,7 @@ def _rows(w: Weights, first: int, count: int) -> Weights:
         return w
 
     def row_bytes(plane: Address) -> int:
-        return hint(plane.buffer.nbytes) // w.features  # type: ignore[union-attr]
+        return hint(plane.buffer.nbytes) // w.features
 
     scales, zeros = (plane and Address(plane.buffer, first * row_bytes(plane)) for plane in (w.scales, w.zeros))
     span = range(first * row_bytes(w.codes), (first + count) * row_bytes(w.codes))

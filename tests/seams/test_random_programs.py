@@ -12,8 +12,18 @@ import cudaep
 from tests.models import model
 
 CONSTANTS = {
-    "zero": np.float32(0), "one": np.float32(1), "three": np.float32(3), "w": np.float32(np.arange(100) % 7 - 3),
-    "i0": 0, "i1": 1, "i3": 3, "v0": [0], "v1": [1], "v4": [4], "flat": [-1], "yes": True,
+    "zero": np.float32(0),
+    "one": np.float32(1),
+    "three": np.float32(3),
+    "w": np.float32(np.arange(100) % 7 - 3),
+    "i0": 0,
+    "i1": 1,
+    "i3": 3,
+    "v0": [0],
+    "v1": [1],
+    "v4": [4],
+    "flat": [-1],
+    "yes": True,
 }
 
 
