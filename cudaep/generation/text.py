@@ -1,8 +1,10 @@
 """Between text and tokens, by the tokenizer in a model's folder."""
 
+import functools
 import importlib
 import re
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from cudaep.errors import InputError, ModelError, UnsupportedError
@@ -18,6 +20,34 @@ def text_library(name: str) -> Any:
         raise UnsupportedError(f"text needs the {error.name} package. Run: pip install tokenizers jinja2") from error
 
 
+class _BeforeVersion1:
+    """A compiled tokenizer's interface over tokenizers 0.x, the only releases that transformers accepts beside it."""
+
+    def __init__(self, library: Any, source: str) -> None:
+        self._library, self._source = library, source
+        self._usual = self._read(literal=False)
+        self.added_tokens, self.decode = self._usual.get_added_tokens_decoder(), self._usual.decode
+
+    def _read(self, literal: bool) -> Any:
+        tokenizer = self._library.Tokenizer.from_str(self._source)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = literal
+        return tokenizer
+
+    @functools.cached_property
+    def _literal(self) -> Any:
+        return self._read(literal=True)
+
+    def encode(self, text: str, add_special_tokens: bool, encode_special_tokens: bool, **_: None) -> Any:
+        tokenizer = self._literal if encode_special_tokens else self._usual
+        return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def decode_stream(self, ids: list[int], skip_special_tokens: bool) -> Any:
+        stream = self._library.decoders.DecodeStream(ids, skip_special_tokens)
+        return SimpleNamespace(step=functools.partial(stream.step, self._usual))
+
+
 class Tokenizer:
     def __init__(self, folder: Folder) -> None:
         source = folder.text("tokenizer.json")
@@ -25,11 +55,10 @@ class Tokenizer:
             where = f"{folder.places[0]} has none" if folder.places else "this model was not opened from one"
             raise InputError(f"text needs a tokenizer.json in the model's folder, and {where}. Pass token ids.")
         library = text_library("tokenizers")
-        if library.__version__.startswith("0."):
-            raise UnsupportedError("text needs tokenizers 1.0 or later. Run: pip install --upgrade tokenizers")
+        older = library.__version__.startswith("0.")
         try:
-            self._compiled = library.Tokenizer.from_str(source).compile()
-        except (ValueError, RuntimeError) as error:
+            self._compiled = _BeforeVersion1(library, source) if older else library.Tokenizer.from_str(source).compile()
+        except Exception as error:  # 0.x raises no narrower kind
             raise ModelError(f"the model's tokenizer.json cannot be read: {error}. Download it again.") from error
         self._special_ids = {token.content: id for id, token in self._compiled.added_tokens.items() if token.special}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
