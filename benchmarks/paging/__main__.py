@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import json
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from benchmarks import models
 from benchmarks.engines import gpu
 from benchmarks.paging.curve import Curve, link_rate
 from benchmarks.paging.report import tables
+from benchmarks.progress import save
 from benchmarks.results import Record
 from benchmarks.rows import select
 
@@ -52,13 +52,14 @@ def main() -> int:
         curve = Curve(row, models.provide(row.model, args.models), rate)
         if row.name == HEADLINE:
             results["headline"] = headline(curve, rate)
+            save(results, args.output)
         results["curves"].append({"name": row.name, "resident": curve.resident, "points": list(curve.points())})
-        args.output.write_text(json.dumps(results, indent=1) + "\n")
+        save(results, args.output)
     if args.accelerate and "headline" in results:
         from benchmarks.paging import accelerate
 
         results["accelerate_ms"] = accelerate.token_ms(HEADLINE_LIMIT, context=512)
-        args.output.write_text(json.dumps(results, indent=1) + "\n")
+        save(results, args.output)
     print(*filter(None, tables(results).values()), sep="\n")
     points = [*results.get("headline", ()), *(point for curve in results["curves"] for point in curve["points"])]
     return any(point["failures"] for point in points)

@@ -11,6 +11,7 @@ import torch
 import cudaep
 from benchmarks import decoding, feeds
 from benchmarks.decoding import Case, Tensors
+from benchmarks.progress import say
 from benchmarks.results import Record
 from benchmarks.rows import DECODER_KINDS, Row
 
@@ -54,13 +55,15 @@ class Curve:
     """The resident run, with raw weights, is measured first, and every other is held to its bits."""
 
     def __init__(self, row: Row, path: Path, rate: float) -> None:
-        self._path, self._rate = path, rate
+        self._name, self._path, self._rate = row.name, path, rate
         self._inputs, self._outputs = _tensors(row, path)
         self.resident = self._measure(None)
         self._expected = self._bits()
 
     def point(self, limit: int, compression: str = "off") -> Record:
-        return self._judged(self._measure(limit, compression))
+        point = self._judged(self._measure(limit, compression))
+        say(f"{self._name} under {limit >> 20:,} MiB: {point['ms']:.3f} ms", *point["failures"])
+        return point
 
     def points(self) -> Iterator[Record]:
         least = self._least()

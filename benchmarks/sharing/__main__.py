@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import json
 import statistics
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from benchmarks import models
 from benchmarks.engines import gpu
 from benchmarks.loading.sessions import ENGINES, PROMPT
 from benchmarks.paging.curve import link_rate
+from benchmarks.progress import save, say
 from benchmarks.results import Record
 from benchmarks.sharing.report import tables
 from benchmarks.sharing.variants import variants
@@ -116,26 +116,28 @@ def recreated(paths: list[Path]) -> tuple[float, list[int]]:
     return statistics.median(times[1:]) * 1e3, tokens
 
 
-def measure(paths: list[Path], with_ort: bool) -> Record:
+def measure(paths: list[Path]) -> tuple[Record, list[int]]:
+    """And each model's first token."""
     requests = drawn_requests()
     with ExitStack() as stack:
         generators = [stack.enter_context(cudaep.Generator(path, progress=False)) for path in paths]
+        say("the models are open")
         firsts, answers = unlimited(generators, requests)
-        print("the models are open, and have answered without a limit", flush=True)
+        say("they have answered without a limit")
         cudaep.set_memory_limit(LIMIT)
-        results: Record = {"evicted": evicted(generators, firsts), "traffic": traffic(generators, requests, answers)}
+        results: Record = {"evicted": evicted(generators, firsts)}
+        say(f"evicted: {results['evicted']}")
+        results["traffic"] = traffic(generators, requests, answers)
+        say(f"traffic: {results['traffic']}")
         results |= {"limit": LIMIT, "peak_device_bytes": cudaep.memory_usage().peak_device_bytes}
-    print(results, flush=True)
     checks = {
         "the models are not distinct": len(set(firsts)) == len(paths),
         "an answer differs from that without a limit": not results["evicted"]["wrong"] + results["traffic"]["wrong"],
         "a model was not fully evicted": results["evicted"]["whole"],
         "the ledger passed the limit": results["peak_device_bytes"] <= LIMIT,
     }
-    if with_ort:
-        results["ort_ms"], tokens = recreated(paths)
-        checks["ONNX Runtime gives other tokens"] = tokens == [first[0][0] for first in firsts[: len(tokens)]]
-    return results | {"failures": [failure for failure, holds in checks.items() if not holds]}
+    results["failures"] = [failure for failure, holds in checks.items() if not holds]
+    return results, [first[0][0] for first in firsts]
 
 
 def main() -> int:
@@ -148,8 +150,14 @@ def main() -> int:
     today = datetime.datetime.now(datetime.UTC).date().isoformat()
     results: Record = {"date": today, "machine": gpu.facts(), "link_bytes_per_second": link_rate()}
     with tempfile.TemporaryDirectory() as folder:
-        results |= measure(variants(models.provide(MODEL, args.models), Path(folder), MODELS), not args.without_ort)
-    args.output.write_text(json.dumps(results, indent=1) + "\n")
+        paths = variants(models.provide(MODEL, args.models), Path(folder), MODELS)
+        say("the models are written")
+        measured, tokens = measure(paths)
+        save(results := results | measured, args.output)
+        if not args.without_ort:
+            results["ort_ms"], its_tokens = recreated(paths)
+            results["failures"] += ["ONNX Runtime gives other tokens"] * (its_tokens != tokens[: len(its_tokens)])
+            save(results, args.output)
     print(*tables(results).values(), sep="\n")
     return bool(results["failures"])
 
