@@ -59,7 +59,7 @@ def test_gather_block_quantized_gives_zeros_out_of_range():
     assert cudaep.run(proto, at)["y"].tolist() == [[0] * 16, [6] * 16, [0] * 16]
 
 
-def test_a_quantized_embedding_takes_two_kernels():
+def test_a_quantized_embedding_takes_one_kernel():
     body = "y = com.microsoft.GatherBlockQuantized<block_size=32>(table, at, scales)"
     _, steps = explained(body, {"at": np.array([[5]])}, table=np.ones((300, 64), np.uint8), scales=draw(300, 4))
-    assert len(steps) == 2
+    assert len(steps) == 1
