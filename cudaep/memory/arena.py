@@ -70,10 +70,8 @@ class Arena(ABC):
     @abstractmethod
     def _resize(self, nbytes: int, stream: Users) -> None: ...
 
-    def _empty(self) -> None:
-        self.address = self.nbytes = 0
-        while self._leases:
-            self._leases.pop().release()
+    @abstractmethod
+    def _empty(self) -> None: ...
 
 
 class _PlainArena(Arena):
@@ -97,10 +95,10 @@ class _PlainArena(Arena):
         self.nbytes = nbytes
 
     def _empty(self) -> None:
-        address = self.address
-        super()._empty()
+        address, self.address, self.nbytes = self.address, 0, 0
         if address:
-            self._device.free(address)
+            with self._leases.pop():
+                self._device.free(address)
 
 
 class _MappedArena(Arena):
@@ -142,9 +140,9 @@ class _MappedArena(Arena):
     def _unmap_past(self, nbytes: int) -> None:
         while self.nbytes > nbytes:
             lease = self._leases.pop()
-            lease.release()
             self.nbytes -= lease.nbytes
-            self._device.unmap(self.address + self.nbytes, lease.nbytes)
+            with lease:
+                self._device.unmap(self.address + self.nbytes, lease.nbytes)
 
     def _empty(self) -> None:
         self._unmap_past(0)

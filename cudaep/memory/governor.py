@@ -60,6 +60,12 @@ class Lease:
         self.nbytes = 0
         return [Lease(self.account, self.tier, self.role, nbytes) for nbytes in sizes]
 
+    def __enter__(self) -> None:
+        """Around the freeing. Until that has ended, nobody else may lease the bytes."""
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
     def release(self) -> None:
         # The garbage collector can call this at any point, inside the governor too, so it takes no
         # lock. The ledger catches up before anyone reads it.

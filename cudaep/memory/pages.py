@@ -153,5 +153,5 @@ class PagedBuffers:
             self.lacking -= self._page_bytes
 
     def _release(self, page: _Page) -> None:
-        page.lease.release()
-        self._device.release_page(page.handle)
+        with page.lease:
+            self._device.release_page(page.handle)

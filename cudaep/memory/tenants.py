@@ -323,9 +323,9 @@ class Landlord:
 
     def _last_resort(self, tenant: Tenant) -> bool:
         """Those that wait in the middle of a call have more to give once that has ended, so they go first. Where they
-        have done the same, one is moved to the host altogether."""
+        have done the same, or wait for a load, one is moved to the host altogether."""
         halted = [other for other in self._queue if other is not tenant and other.offer is not Offer.ALL]
-        if not all(other.deferred for other in halted):
+        if not all(other.deferred or self._loading_kin(other) for other in halted):
             tenant.deferred = True
             self._step_out(tenant)
             self._line_up(tenant)

@@ -10,7 +10,7 @@ from cudaep.device.interface import Graph, Program, Registers, Stream
 from cudaep.plan.steps import Address, Command, Launch, Operand, Step, operands_of
 from cudaep.plan.weights import Weight
 from cudaep.residency.store import STAGES, Refill, Store
-from cudaep.residency.uses import Use
+from cudaep.residency.uses import Use, uses_of
 
 
 class Follow:
@@ -48,10 +48,11 @@ class Follow:
 
     @functools.cached_property
     def _lookups(self) -> dict[int, Weight]:
-        """The registers that point into a table."""
+        """The registers that point into a table. One that was packed again is not the weight that the steps name."""
+        held = {named.weight: use.weight for named, use in zip(uses_of(self._steps), self._uses, strict=True)}
         readers = {at for use in self._uses if use.looked_up for at in use.steps}
         return {
-            self._register(operand): operand.buffer
+            self._register(operand): held[operand.buffer]
             for at in readers
             for operand in operands_of(self._steps[at])
             if isinstance(operand, Address) and operand.looked_up and isinstance(operand.buffer, Weight)

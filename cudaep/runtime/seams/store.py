@@ -119,5 +119,5 @@ class Store(Pool):
         if addresses:
             self._stream.wait()
         for address in addresses:
-            self._leases.pop(address).release()
-            self._device.free(address)
+            with self._leases.pop(address):
+                self._device.free(address)
