@@ -81,6 +81,8 @@ def peek(value: Value) -> Array | None:
 def folded(value: Value) -> Value:
     """`value`, computed now if that is cheap. Views of weights stay views, so that they remain file ranges."""
     if value.empty and all(isinstance(size, int) for size in value.shape):
+        if math.prod(filter(None, hints(value.shape))) >= 2**60:  # NumPy refuses that, empty or not
+            raise InputError(f"the sizes of the shape {hints(value.shape)} are too large for any tensor")
         return known(np.empty(hints(value.shape)), value.dtype)
     if not _small(value):
         return value

@@ -107,6 +107,8 @@ __device__ __forceinline__ void multiply_plainly(f32 (&sums)[TILES][4], Line* x,
     }
 }
 
+constexpr f32 LARGEST_TF32 = 0x1.ffcp127f;
+
 // With SPLIT, a float32 is the sum of two TF32s, and three products give the accuracy of float32.
 __device__ __forceinline__ u32 low_part(u32 word, u32 high) {
     return bit_cast<u32>(bit_cast<f32>(word) - bit_cast<f32>(high));
@@ -219,11 +221,11 @@ __device__ __forceinline__ void supply(const Problem& p, const Axis (&axes)[SPAT
                     }
                     store<4>((u32*)own(SPLIT ? lows : held, i), words[i]);
                 }
-                // An infinite weight becomes its own low part, the only one that meets no other low part.
+                // An infinite weight becomes its own low part. Its high part keeps the sign, for an infinite input.
 #pragma unroll 1
                 for (int i = 0; SPLIT && all_lows != all_lows && i < 4 * COLUMNS / PASS; ++i) {
                     f32 &high = ((f32*)own(held, i / 4))[i % 4], &low = ((f32*)own(lows, i / 4))[i % 4];
-                    if (low != low) low = high != high ? low : high, high = 0;
+                    if (low != low) low = high != high ? low : high, high = copysign(1.0f, high);
                 }
             }
             publish_tiles();
@@ -246,10 +248,11 @@ __device__ __forceinline__ void add_stage(f32 (&totals)[COUNT][4], Line* rows, L
         u32 small[4][2][4];
         EACH(step, 4) {
             EACH(i, 4) {
-                // An infinity stays out of the small products, where it would meet both signs and give NaN.
-                const u32 word = high[step][i], rounded = high[step][i] = round_to_tf32(word);
-                const bool finite = fabs(bit_cast<f32>(rounded)) < 3.4e38f;
-                small[step][0][i] = finite ? low_part(word, rounded) : 0, small[step][1][i] = finite ? rounded : 0;
+                // The high part stays finite, so an infinity or NaN is its own low part, and meets no other low part.
+                const u32 word = high[step][i];
+                const f32 finite = fmin(fmax(bit_cast<f32>(word), -LARGEST_TF32), LARGEST_TF32);
+                small[step][1][i] = high[step][i] = round_to_tf32(bit_cast<u32>(finite));
+                small[step][0][i] = low_part(word, high[step][i]);
             }
             open_products(small[step], (u32(&)[1][4])high[step]);
             multiply(sums, small[step][0], columns, step, step > 0);

@@ -43,6 +43,7 @@ def attention(
     past_v: Value | None = None,
     lengths: Value | None = None,
     *,
+    opset: int,
     outputs: int,
     is_causal: int = 0,
     q_num_heads: int = 0,
@@ -70,7 +71,7 @@ def attention(
     if mask is not None:
         hidden = known(-math.inf, dtype)
         mask = apply(fn.WHERE, mask, 0, hidden) if mask.dtype == dtypes.BOOL else cast(mask, dtype)
-        if mask.rank:
+        if mask.rank and not (opset < 24 and mask.shape[-1] == 1):  # later opsets pad a single column too
             mask = views.pad(mask, mask.rank - 1, 0, k.shape[2] - mask.shape[-1], hidden)
     rules = AttentionRules(
         default_scale(q) if scale is None else scale, max(softcap, 0.0),
@@ -122,6 +123,8 @@ def _multi_head(
     old: Dim = 0
     if past_length is None:
         k, v, old = _after(past_k, past_v, k, v)
+        if causal and (old := k.shape[2] - q.shape[2]) < 0:  # the queries are the last tokens, with or without a past
+            raise InputError(f"it is unidirectional, but has {hint(q.shape[2])} queries for {hint(k.shape[2])} keys")
     if padding is not None:
         keys = k.shape[2] if past_length is None else padding.shape[-1]
         if past_length is not None and padding.rank not in (2, 3):

@@ -206,7 +206,8 @@ def resize(
     roi, scales, sizes = map(_given, (roi if transform == "tf_crop_and_resize" else None, scales, sizes))
     target = scales or sizes
     if target is None or (scales and sizes):
-        raise ModelError("exactly one of its scales and sizes must be given")
+        # An empty one counts as absent, so other shapes may fit.
+        raise InputError("exactly one of its scales and sizes must be given")
     if target.shape != (len(chosen),) or (roi and roi.shape != (2 * len(chosen),)):
         raise InputError(f"its scales, sizes or roi do not fit {len(chosen)} axes of the shape {hints(x.shape)}")
     olds = [x.shape[axis] for axis in chosen]

@@ -151,9 +151,10 @@ def _to_front(x: Value, axis: int) -> Value:
 def runs(x: Value, *, axis: int) -> list[Value]:
     """The order of the slices, and which of them then differ from the one before. NaN equals NaN, as in NumPy."""
     require(x, dtypes.SUPPORTED)
-    length, width = x.shape[axis], concrete(product(x.shape[:axis] + x.shape[axis + 1 :]))
-    if width > WIDEST_UNIQUE:
-        raise UnsupportedError(f"its slices have {width} elements, where at most {WIDEST_UNIQUE} are supported")
+    length, elements = x.shape[axis], product(x.shape[:axis] + x.shape[axis + 1 :])
+    if (width := concrete(elements)) > WIDEST_UNIQUE:
+        problem = UnsupportedError if isinstance(elements, int) else InputError  # other shapes may fit
+        raise problem(f"its slices have {width} elements, where at most {WIDEST_UNIQUE} are supported")
     order = views.iota(length)
     if x.empty:
         return [order, apply(fn.EQUAL, order, 0)]

@@ -65,6 +65,19 @@ def test_causal_steps_after_a_past(tokens):
     check("Attention", projected(tokens=tokens) | {"past": draw(2, 2, 3, 6, 8)}, 2, num_heads=3, unidirectional=1)
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 10])
+def test_causal_queries_are_the_last_tokens_where_the_graph_joins_the_cache_itself(tokens):
+    op, given = "MultiHeadAttention", qkv(tokens, tokens)
+    want, keys, values = theirs(op, SLOTS[op], given | past(6), 3, num_heads=3, unidirectional=1)
+    (got,) = ours(op, SLOTS[op], given | {"k": keys, "v": values}, 1, num_heads=3, unidirectional=1)
+    assert_close(got, want)
+
+
+def test_causal_queries_without_keys_of_their_own_are_refused():
+    with pytest.raises(cudaep.Error, match="5 queries for 3 keys"):
+        ours("MultiHeadAttention", SLOTS["MultiHeadAttention"], qkv(5, 3), 1, num_heads=3, unidirectional=1)
+
+
 def test_scores_as_an_output():
     check("MultiHeadAttention", qkv() | past(2) | {"scores": draw(2, 1, 5, 7)}, 4, num_heads=3)
 

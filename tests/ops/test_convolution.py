@@ -117,6 +117,9 @@ def test_an_infinity_stays_one_in_split_products():
     y = compute("y = Conv(x, w, b)", {"x": x}, w=w, b=b)
     assert_array_equal(y[0, 9], np.sign(x[0, 2, :71]) * -np.inf)
     assert np.isfinite(np.delete(y, 9, 1)).all()
+    x[0, 2, [20, 30, 50]] = np.inf, -np.inf, 0
+    y = compute("y = Conv(x, w, b)", {"x": x}, w=w, b=b)
+    assert_array_equal(y[0, 9, [20, 30, 50]], [-np.inf, np.inf, np.nan])
 
 
 def transposed(x, w, b, group=1, strides=None, dilations=None, pads=None, output_padding=None):
