@@ -6,7 +6,6 @@ queue, and waits for those that run. A running session waits for nobody but in t
 
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Set
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from typing import Protocol
 from cudaep.cancellation import checkpoint
 from cudaep.device.interface import Device
 from cudaep.errors import Error, OutOfMemoryError
+from cudaep.memory.belongings import Belonging, Pool, Scratch
 from cudaep.memory.governor import Account, Role, Tier, governor_for, one_per_device, spelled
 
 HEADROOM_BYTES = 1 << 30  # of the card, and a sixteenth at most: for kernels, graphs and returned arrays
@@ -35,46 +35,8 @@ class Offer(Enum):
     NOTHING = auto()  # it is loading
 
 
-class Belonging(Protocol):
-    """Memory that can go between calls, and come back before the next."""
-
-    @property
-    def lacking(self) -> int: ...
-    def evict(self, nbytes: int) -> None:
-        """Free so many bytes, or all that it has."""
-
-    def restore(self) -> None: ...
-
-
-class Scratch(Belonging, Protocol):
-    """Only `spill` keeps its contents."""
-
-    def spill(self) -> None: ...
-    @property
-    def nbytes(self) -> int: ...
-    def drop(self) -> None:
-        """Free it all, and want none of it back."""
-
-
-class Pool(ABC):
-    """Scratch whose idle part can simply be freed, and is taken again as calls need it."""
-
-    lacking = 0
-
-    @abstractmethod
-    def trim(self) -> object: ...
-
-    def evict(self, nbytes: int) -> None:
-        self.trim()
-
-    def drop(self) -> None:
-        self.trim()
-
-    def spill(self) -> None:  # noqa: B027  # its owner may be in the middle of a change
-        pass
-
-    def restore(self) -> None:  # noqa: B027
-        pass
+class StartOver(Exception):
+    """Another call needs memory whose contents cannot be kept. The call lets go of it, and begins again."""
 
 
 class Weights(Protocol):
@@ -101,7 +63,8 @@ class Tenant:
         self.flagged = self.asleep = self.loading = False
         self.used = self.stays_until = time.monotonic()
         self.offer: Offer | None = None  # while it is in the queue
-        self.deferred = False
+        self.deferred = self.ousted = False
+        self.began: float | None = None  # of the present call, for as long as that can start over
 
     @property
     def inside_here(self) -> bool:
@@ -122,6 +85,12 @@ class Tenant:
     @property
     def lacking(self) -> int:
         return sum(each.lacking for each in (*self.scratch, *self.caches))
+
+    @property
+    def can_make_way(self) -> bool:
+        """Whether starting over would free what `spill` cannot."""
+        pooled = any(isinstance(each, Pool) and each.nbytes for each in self.scratch)
+        return pooled and self.evictable and self.offer is Offer.WEIGHTS and self.began is not None
 
     def restore(self) -> None:
         for each in *self.scratch, *self.caches:
@@ -269,7 +238,7 @@ class Landlord:
                 yield
             finally:
                 self._step_out(tenant)
-                tenant.offer = None
+                tenant.offer, tenant.ousted = None, False
 
     def make_room(self, tenant: Tenant, needed: Callable[[], int], limited: bool = True) -> int:
         """For the head. Returns how many of the `needed` bytes cannot be had; they are asked anew after any change."""
@@ -334,7 +303,18 @@ class Landlord:
         for other in halted:
             if other.evictable and other.offer is Offer.WEIGHTS and self.governor.charged() >= before:
                 other.spill()
-        return self.governor.charged() < before
+        return self.governor.charged() < before or self._oust(tenant, [each for each in halted if each.can_make_way])
+
+    def _oust(self, tenant: Tenant, others: list[Tenant]) -> bool:
+        """The latest call starts over, so the earliest always ends."""
+        if not others:
+            return False
+        latest = max(others + [tenant] * tenant.can_make_way, key=lambda each: each.began or 0)
+        if latest is tenant:
+            raise StartOver
+        latest.ousted = True
+        self._wait()
+        return True
 
     def _line_up(self, tenant: Tenant) -> None:
         self._queue.append(tenant)
@@ -342,6 +322,8 @@ class Landlord:
             if any(map(self._is_stuck, self._loading_kin(tenant))):
                 raise Error("a model cannot be used from a progress callback of another session of the same file.")
             self._wait()
+            if tenant.ousted:
+                raise StartOver
         self._head = tenant
 
     def _step_out(self, tenant: Tenant) -> None:

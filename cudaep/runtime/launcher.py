@@ -57,7 +57,8 @@ class Launcher:
             self._mailbox = self.copier.pinned(MAILBOX_BYTES)
             undo.callback(self._mailbox.release)
             self.fault = self._mailbox.array[:8].data.cast("q")  # not 0 once a kernel has met a bad index
-            self._mailbox.array[:16] = 0  # the next word counts the random streams that kernels have started
+            self.draws = self._mailbox.array[8:16].data.cast("q")  # the random streams that kernels have started
+            self.fault[0] = self.draws[0] = 0
             undo.callback(self._routes.entries.clear)
             undo.callback(self.ordering.wait)
             self.close = undo.pop_all().close

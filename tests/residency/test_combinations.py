@@ -1,5 +1,7 @@
 """Where packing, paging, seams and the sharing of a device meet."""
 
+import functools
+import threading
 import time
 
 import numpy as np
@@ -9,6 +11,7 @@ import cudaep
 from cudaep.memory.governor import Tier, governor_for
 from cudaep.memory.tenants import Offer, landlord_for
 from cudaep.residency import packer
+from cudaep.runtime.seams.backend import Backend
 from tests.generation.decoders import decoder
 from tests.models import model
 from tests.packing.matrices import matrix
@@ -72,3 +75,32 @@ def test_memory_stays_on_the_ledger_until_it_is_free(emulator, opened, monkeypat
         session.sleep()
         generator.sleep()
     assert unlisted and max(unlisted) <= 0 == device.used_bytes()
+
+
+def test_calls_with_seams_that_fit_one_at_a_time_all_end_with_their_own_random_numbers(emulator, opened, monkeypatch):
+    emulator()
+    text = """(float[1] x, int64 n) => (y) {
+        r = RandomUniformLike<seed=1.0>(x)
+        z = Loop(n, "") <body = b (i, c) => (c, float[] out) { out = Expand(r, size) }>
+        y = Slice(z, zeros, ones)
+    }"""
+    graph, feed = model(text, size=[1 << 14], zeros=[0, 0], ones=[1, 1]), {"x": np.float32([0]), "n": 12}
+    alone, *sessions = (opened(graph, allocator="plain") for _ in range(3))
+    expected = [alone.run(feed)["y"].item() for _ in range(2)]
+    limit = alone.metrics().peak_device_bytes + (1 << 16)
+    alone.close()
+    cudaep.set_memory_limit(limit)
+    both, joined, join = threading.Barrier(2), [], Backend.join
+
+    def join_together(*arguments):
+        joined.append(arguments[0])
+        if len(joined) <= 2:
+            both.wait(60)
+        join(*arguments)
+
+    def answers(session):
+        return [session.run(feed)["y"].item() for _ in expected]
+
+    monkeypatch.setattr(Backend, "join", join_together)
+    assert in_threads(*(functools.partial(answers, session) for session in sessions)) == [expected] * 2
+    assert len(joined) > 4 and cudaep.memory_usage().peak_device_bytes <= limit

@@ -1,6 +1,8 @@
 """The two ends of a call across seams: taking the caller's arrays, and handing the results over."""
 
+import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +15,7 @@ from cudaep.errors import InputError, UnsupportedError
 from cudaep.graph.model import Model, TensorInfo
 from cudaep.memory.governor import Account
 from cudaep.memory.results import result_pool
+from cudaep.memory.tenants import StartOver
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
@@ -122,6 +125,28 @@ class SeamedCalls:
         caller: int | None,
         warming: bool,
     ) -> dict[str, Any]:
+        launcher, tenant = self._launcher, self._launcher.holder.tenant
+        if launcher.ordering.in_flight:
+            launcher.ordering.wait()
+        began, draws = time.monotonic(), launcher.draws[0]
+        try:
+            while True:
+                tenant.began = began
+                with suppress(StartOver):
+                    return self._attempt(inputs, wanted, out, caller, warming)
+                launcher.draws[0], tenant.flagged = draws, True
+                launcher.holder.wake()  # behind the call that it made way for
+        finally:
+            tenant.began = None
+
+    def _attempt(
+        self,
+        inputs: Mapping[str, Any],
+        wanted: Mapping[str, int],
+        out: dict[str, Any] | None,
+        caller: int | None,
+        warming: bool,
+    ) -> dict[str, Any]:
         model = self._model
         extra = isinstance(inputs, Mapping) and len(inputs) > len(model.inputs)
         door = self._door(
@@ -144,6 +169,7 @@ class SeamedCalls:
                 )
             results = self._walk(door, self._backend, state, () if arguments.on_device else indices.values())
             if arguments.on_device:
+                self._launcher.holder.tenant.began = None  # an array of `out` may lie over an input
                 outputs = self._to_device(door, arguments, results, indices)
             else:
                 outputs = {name: self._to_host(results[index]) for name, index in indices.items()}
