@@ -57,7 +57,7 @@ def host_array(address: int, shape: tuple[int, ...], dtype: DType, owner: object
         raise invalid(f"an array of shape {list(shape)} cannot lie at address 0.")
     memory = (ctypes.c_ubyte * nbytes).from_address(address)
     memory.owner = owner  # type: ignore[attr-defined]
-    return np.ndarray(shape, dtype, memory)
+    return np.ndarray(shape, dtype, memoryview(memory))
 
 
 class OrtValue:
