@@ -18,10 +18,11 @@ using Lefts = u32[ROW_TILES * PRODUCTS][4];
 using Sums = f32[ROW_TILES][TOKEN_TILES][4];
 using Slot = T[TOKENS][STEP_DEPTH];
 
-// A step of a row tile that is not quantized. Each lane copies and reads its own chunks.
-struct Staged {
+// A step of a row tile that is not quantized. Each lane copies and reads its own chunks. Copies are
+// faster into whole lines.
+struct alignas(128) Staged {
     Pack<u32, 4> chunks[LANE_CHUNKS][32];
-    alignas(16) Pack<u32, 2> header;
+    Pack<u32, 2> header;
 
     __device__ __forceinline__ void fetch(const Source& from) {
         const int lane = threadIdx.x % 32;

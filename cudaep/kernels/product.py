@@ -9,7 +9,7 @@ from cudaep.kernels.epilogue import epilogue
 from cudaep.kernels.expression import Expression, Load
 from cudaep.kernels.generator import Generated, row_function
 from cudaep.kernels.packing import TILE_COLUMNS, TILE_ROWS
-from cudaep.kernels.product_tiles import FewTokens, Float32Tiles, Form, Tile, blocks_of, for_packed, variants
+from cudaep.kernels.product_tiles import FewTokens, Float32Tiles, Form, Tile, blocks_of, variants
 from cudaep.kernels.spelling import Parameters
 from cudaep.plan.sizes import Dim, ceil_div, round_up
 from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch
@@ -110,9 +110,8 @@ class OwnProduct:
         overlaps = not isinstance(tile, Float32Tiles) or tile.resident_blocks == 1
 
         def reading(*planes: Operand, packed: bool = True, twin: PackedTwin | None = None) -> Launch:
-            own = for_packed(tile) if packed else tile
-            shared_bytes = own.shared_bytes(form, traits)
-            constants = (*vars(own).items(), *settings, ("packed", packed), ("shared_bytes", shared_bytes))
+            shared_bytes = tile.shared_bytes(form, traits)
+            constants = (*vars(tile).items(), *settings, ("packed", packed), ("shared_bytes", shared_bytes))
             kernel = _kernel(tile.source, form, constants, generated)
             arguments = (self.tokens, self.x, self.x_stride, *planes, *ending.operands, *beginning.operands)
             flops = (2, self.tokens, w.features, w.depth)

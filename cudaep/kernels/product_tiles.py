@@ -78,7 +78,7 @@ class ManyTokens:
     def shared_bytes(self, w: Form, traits: Traits) -> int:
         slots = self.ahead + 1 + (traits.arch == 90 and w.dtype != FLOAT32)
         row_tiles = self.warps * self.feature_tiles * (w.parts if self.splits == 1 else 1)
-        weights = self.staged * self.ahead * row_tiles * (16 * w.step_depth * w.dtype.itemsize + 16)
+        weights = self.staged * self.ahead * row_tiles * (16 * w.step_depth * w.dtype.itemsize + 128)
         return slots * self.tokens * w.step_depth * w.dtype.itemsize + 256 + weights
 
     def split(self, w: Form, blocks: int) -> "ManyTokens":
@@ -145,22 +145,17 @@ def _few_tokens(w: Form, traits: Traits, most_tokens: int) -> FewTokens:
 def _many_tokens(w: Form, traits: Traits) -> list[ManyTokens]:
     """Each block reads its tokens again from the L2 cache, so it is as wide as still leaves work for all."""
     raw, tiles = not w.quantized, []
-    shapes = [ManyTokens(64, 64, 8, 1, 3, 2, True) if raw else ManyTokens(64, 64, 8, 1, 4, 1, False)]
+    shapes = [ManyTokens(64, 64, 8, 1, 2, 2, False) if raw else ManyTokens(64, 64, 8, 1, 4, 1, False)]
     if traits.arch == 90 and w.dtype != FLOAT32 and w.features * w.depth >= 4 * SMALL_WEIGHT:
         shapes.append(ManyTokens(256, 128, 8, 1, 3, 1, True) if raw else ManyTokens(512, 128, 8, 1, 2, 1, False))
     for shape in shapes:
         tile = shape.split(w, shape.resident_blocks * traits.multiprocessors)
         if w.parts > tile.splits and tile.tokens == 64:
-            tile = replace(tile, warps=4, resident_blocks=2, ahead=tile.ahead if raw else 2)
+            tile = replace(tile, warps=4, resident_blocks=2, ahead=2)
         if w.dtype == FLOAT32 or tile.shared_bytes(w, traits) > traits.shared_bytes:
             tile = replace(tile, ahead=2, resident_blocks=1, staged=False)
         tiles.append(tile)
     return tiles
-
-
-def for_packed(tile: Tile) -> Tile:
-    """With the same blocks, and the same order of its sums."""
-    return replace(tile, ahead=2, staged=False) if isinstance(tile, ManyTokens) and tile.tokens == 64 else tile
 
 
 def _float32_tiles(w: Form, traits: Traits, tf32: bool) -> list[Float32Tiles]:
