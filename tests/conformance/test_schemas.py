@@ -58,6 +58,8 @@ def test_an_operator_agrees_with_the_reference_in_another_type(case):
             with np.errstate(all="ignore"):
                 feeds[name] = np.asarray(real if dtype in dtypes.FLOATS else abs(real).round() % 100).astype(dtype)
     found = backend.run_node(node, feeds, opset_version=schema.since_version)
+    if onnx.__version__ < "1.24" and case.operator in ("Gelu", "GroupNormalization", "MeanVarianceNormalization"):
+        pytest.skip("this release of the reference cannot run the node alone")
     with np.errstate(all="ignore"):
         expected = ReferenceEvaluator(node, opsets={"": schema.since_version}).run(
             list(filter(None, node.output)), feeds
