@@ -7,10 +7,13 @@ from cudaep.dtypes import FLOAT32, DType, c_name
 from cudaep.kernels import sources
 from cudaep.kernels.epilogue import epilogue
 from cudaep.kernels.expression import Expression, Load
+from cudaep.kernels.few_tokens import FewTokens
+from cudaep.kernels.float32_tiles import Float32Tiles
 from cudaep.kernels.generator import Generated, row_function
 from cudaep.kernels.packing import TILE_COLUMNS, TILE_ROWS
-from cudaep.kernels.product_tiles import FewTokens, Float32Tiles, Form, Tile, blocks_of, variants
+from cudaep.kernels.product_tiles import Tile, blocks_of, variants
 from cudaep.kernels.spelling import Parameters
+from cudaep.kernels.weight_form import Form
 from cudaep.plan.sizes import Dim, ceil_div, round_up
 from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch
 from cudaep.plan.traits import Traits

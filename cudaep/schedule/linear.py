@@ -17,8 +17,9 @@ from cudaep.ir import functions as fn
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated, generate
+from cudaep.kernels.many_tokens import ManyTokens
 from cudaep.kernels.product import OwnProduct
-from cudaep.kernels.product_tiles import ManyTokens, Tile, variants
+from cudaep.kernels.product_tiles import Tile, variants
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
 from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step, buffers_of

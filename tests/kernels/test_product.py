@@ -21,9 +21,9 @@ TOLERANCE = {np.float16: 2e-3, BFLOAT16: 1.5e-2, np.float32: 2e-6}
 def either_size(request, monkeypatch):
     """Weights as large as the tiled kernel wants would take the emulator minutes."""
     if request.param == "large":
-        monkeypatch.setattr("cudaep.kernels.product_tiles.SMALL_WEIGHT", 0)
+        monkeypatch.setattr("cudaep.kernels.weight_form.SMALL_WEIGHT", 0)
         monkeypatch.setattr("cudaep.kernels.product_tiles.SHORT_DEPTH", 0)
-        monkeypatch.setattr("cudaep.kernels.product_tiles.LEAST_SHARE", 128)
+        monkeypatch.setattr("cudaep.kernels.many_tokens.LEAST_SHARE", 128)
 
 
 def open_session(body, depth, dtype, **initializers):

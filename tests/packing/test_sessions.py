@@ -40,7 +40,7 @@ def test_hostile_weights_that_no_sample_noticed(kind, dtype, misleading_samples)
 @pytest.mark.parametrize("kind", ["normal", "heavy tails", "infinities"])
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 def test_large_weights_need_no_expansion_for_64_tokens(kind, dtype, misleading_samples, monkeypatch):
-    monkeypatch.setattr("cudaep.kernels.product_tiles.SMALL_WEIGHT", 0)
+    monkeypatch.setattr("cudaep.kernels.weight_form.SMALL_WEIGHT", 0)
     feeds = calls(DTYPES[dtype], (64,), 512)
     graph = model_for("y = MatMul(x, w)", feeds[0], w=matrix(512, 208, DTYPES[dtype], kind))
     assert assert_same_bits(graph, feeds).packed_bytes

@@ -1,0 +1,37 @@
+"""How few_tokens.cu divides its work."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from cudaep.kernels.weight_form import Form
+from cudaep.plan.traits import Traits
+
+
+@dataclass(frozen=True)
+class FewTokens:
+    """The constants of few_tokens.cu."""
+
+    source: ClassVar[str] = "few_tokens"
+    features: ClassVar[int] = 16
+    tokens: ClassVar[int] = 8
+    splits: ClassVar[int] = 1
+    most_tokens: int
+    warps: int
+    ahead: int
+    resident_blocks: int
+
+    def shared_bytes(self, w: Form, traits: Traits) -> int:
+        return 0
+
+
+def few_tokens(w: Form, traits: Traits, most_tokens: int) -> FewTokens:
+    """No warp is without a step, but four is the least that can finish a tile."""
+    sparse = w.features // w.parts <= FewTokens.features * traits.multiprocessors
+    each = -(-w.steps // (16 if not w.quantized else 32 if sparse else 8))
+    warps = max(-(-w.steps // each), 4)
+    # Short blocks hide their latency behind each other, and long ones behind their own loads.
+    if w.quantized:
+        ahead, resident_warps = (2, 24) if each * w.parts <= 4 else (4, 16)
+    else:
+        ahead, resident_warps = (2, 32) if w.bits * w.parts == 16 else (64 // w.bits, 16)
+    return FewTokens(most_tokens, warps, max(ahead // w.parts, 1), max(resident_warps // warps, 1))
