@@ -8,12 +8,11 @@ from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
 from cudaep.plan.sizes import hint, spell
-from cudaep.plan.steps import Gemm, Launch, Step
+from cudaep.plan.steps import Step, switch_of
 
 
 def _step(step: Step) -> str:
-    work = step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else 1
-    return step.label + (" (for other sizes)" if hint(work) == 0 else "")  # type: ignore[arg-type]
+    return step.label + (" (for other sizes)" if hint(switch_of(step)) == 0 else "")  # type: ignore[arg-type]
 
 
 def explain_plan(plan: Plan) -> list[str]:

@@ -13,7 +13,7 @@ from cudaep.kernels import clock, sources
 from cudaep.memory.pinned import pinned_pool
 from cudaep.memory.results import result_pool
 from cudaep.observe.work import Work, Works, kernel_of
-from cudaep.plan.steps import Command, Gemm, Given, Kernel, Launch, Operand, Record, Track, Upload, Wait
+from cudaep.plan.steps import Command, Given, Kernel, Launch, Operand, Record, Step, Track, Upload, Wait, switch_of
 
 DeviceLane: TypeAlias = Literal["compute", "copy", "wait"]
 
@@ -79,9 +79,8 @@ class Layout:
             self.commands.append(command)
             if isinstance(command, Record):
                 continue
-            if isinstance(command, Launch | Gemm):
-                switch = command.blocks if isinstance(command, Launch) else command.batch
-                self._switches[len(self.stamps)] = register(switch)
+            if isinstance(command, Step):
+                self._switches[len(self.stamps)] = register(switch_of(command))
             track = Track.COPY if isinstance(command, Upload) else getattr(command, "track", Track.COMPUTE)
             self.stamps.append(_stamp(len(self.stamps), track, overlaps=not isinstance(command, Upload | Wait)))
             self.commands.append(self.stamps[-1])

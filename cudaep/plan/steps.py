@@ -134,6 +134,7 @@ class Convolution:
     """out = relu(conv(x, w) + bias + residual), over two or three spatial axes.
 
     Shapes are in ONNX's order, channels second. In memory each tensor is dense with channels last.
+    It is skipped when `x_shape` has no images.
     """
 
     dtype: DType
@@ -157,6 +158,11 @@ class Convolution:
 
 
 Step: TypeAlias = Launch | Gemm | Convolution
+
+
+def switch_of(step: Step) -> Operand:
+    """What is 0 when the step is skipped."""
+    return step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else step.x_shape[0]
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,13 @@ class Convolutions:
     """One handle for the device. It holds the stream, so a lock covers each use."""
 
     def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._cudnn: Any = None
+        self._handle: Any = None
+        self.plan = functools.lru_cache(CACHED_PLANS)(self._build)
+
+    def _start(self) -> None:
+        """That takes long, so it waits for the first step that is not skipped."""
         try:
             load_nvidia_dynamic_lib("cudnn")
             import cudnn
@@ -46,10 +53,8 @@ class Convolutions:
                 f"convolution needs cuDNN, which did not load: {error}\nReinstall cudaep with its dependencies."
             ) from error
         self._cudnn = cudnn
-        self._lock = threading.Lock()
         with self._calling("starting"):
-            self._handle = cudnn.create_handle()
-        self.plan = functools.lru_cache(CACHED_PLANS)(self._build)
+            self._handle = self._handle or cudnn.create_handle()
 
     def prepare(self, step: Convolution, register: Callable[[Operand], int]) -> "PreparedConvolution":
         return PreparedConvolution(self, step, register)
@@ -69,6 +74,8 @@ class Convolutions:
 
     def _build(self, form: _Form, sizes: tuple[int, ...]) -> Any:
         """The heuristic's first choice. Timing the candidates would let the bits differ between processes."""
+        if self._handle is None:
+            self._start()
         cudnn, spatial = self._cudnn, len(form.strides)
         rank = spatial + 2
         x, w, out = (list(sizes[i * rank : (i + 1) * rank]) for i in range(3))
@@ -136,8 +143,12 @@ class PreparedConvolution:
         self._workspace = register(step.workspace)
 
     def build(self, registers: Registers) -> object:
+        """None where the step is skipped."""
+        if not registers.item(self._sizes[0]):
+            return None
         return self._owner.plan(self._form, tuple(registers[self._sizes].tolist()))
 
     def launch(self, stream: int, registers: Registers) -> None:
-        addresses = {uid: registers.item(index) for uid, index in self._addresses.items()}
-        self._owner.execute(self.build(registers), stream, addresses, registers.item(self._workspace))
+        if (plan := self.build(registers)) is not None:
+            addresses = {uid: registers.item(index) for uid, index in self._addresses.items()}
+            self._owner.execute(plan, stream, addresses, registers.item(self._workspace))
