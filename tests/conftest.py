@@ -20,10 +20,14 @@ def gpu_problem():
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, and do not skip, when there is no GPU")
+    parser.addoption(
+        "--alone", action="store_true", help="nothing else needs the GPU, so a test may take all its memory"
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "alone: takes all of the GPU's memory, and so runs only with --alone")
     if config.getoption("--require-gpu") and gpu_problem():
         pytest.exit(f"--require-gpu: {gpu_problem()}", returncode=1)
     os.environ.setdefault("CUDAEP_DEVICE", "emulator" if gpu_problem() else "cuda:0")
@@ -32,6 +36,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpu_problem():
         pytest.skip("no GPU")
+    if item.get_closest_marker("alone") and not item.config.getoption("--alone"):
+        pytest.skip("it takes all of the GPU's memory: pass --alone")
 
 
 @pytest.fixture

@@ -55,6 +55,12 @@ template <class T> inline T atomicMax(T* target, T value) {
     return old;
 }
 
+inline int atomicExch(int* target, int value) {
+    const int old = *target;
+    *target = value;
+    return old;
+}
+
 inline bool arrives_last(unsigned* counter, unsigned count) { return !(*counter = (*counter + 1) % count); }
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }

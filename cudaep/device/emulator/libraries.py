@@ -82,6 +82,8 @@ def gemm(step: Gemm, value: Values, memory: Memory) -> None:
 
 @np.errstate(all="ignore")
 def convolution(step: Convolution, value: Values, memory: Memory) -> None:
+    if value(step.x_shape[0]) == 0:
+        return
     call = _Call(step, value, memory)
     x_shape, w_shape, out_shape, before, after = (
         [value(size) for size in sizes]

@@ -1,0 +1,144 @@
+"""Runs each step on copies of its buffers that are allocations of their own, so that an overrun has nowhere to land.
+
+A session packs its scratch into one arena and its weights into a few heaps, where a kernel that passes the end of one
+tensor meets the next, and neither compute-sanitizer nor the emulator's guard pages can tell.
+"""
+
+from contextlib import ExitStack, contextmanager, nullcontext
+from unittest import mock
+
+from cudaep import watch
+from cudaep.errors import CaptureError
+from cudaep.plan.placement import ALIGNMENT
+from cudaep.plan.plan import input_buffer, output_buffer
+from cudaep.plan.steps import Address, Given, Launch, Step, Track
+from cudaep.plan.tape import Tape
+from cudaep.runtime.linked import Linked
+
+_WIDEST_ACCESS = 16
+
+
+def _extent(buffer):
+    """Of a given address it is known only for inputs and outputs. The others stay where they are."""
+    return Given(f"extent of {buffer.name}") if isinstance(buffer, Given) else buffer.nbytes
+
+
+def _merged(ranges):
+    merged = []
+    for start, stop in sorted(each for each in ranges if each[0] < each[1]):
+        if merged and start < merged[-1][1]:
+            merged[-1][1] = max(merged[-1][1], stop)
+        else:
+            merged.append([start, stop])
+    return merged
+
+
+class _Alone:
+    """One step, with registers of its own."""
+
+    def __init__(self, device, step, register):
+        self.step, self._device, self._operands = step, device, []
+        self.program = device.program([step], self._own_register)
+        self._sources = [register(operand) for operand in self._operands]
+        self._addresses = [
+            (index, register(operand.offset), register(_extent(operand.buffer)), operand.span)
+            for index, operand in enumerate(self._operands)
+            if isinstance(operand, Address)
+        ]
+        self._grid = register(step.blocks if isinstance(step, Launch) else getattr(step, "batch", 1))
+
+    def _own_register(self, operand):
+        self._operands.append(operand)
+        return len(self._operands) - 1
+
+    def _lead(self, start, nbytes):
+        """The emulator guards only the page after an allocation, so there the copy goes as late as it can."""
+        if self._device.name != "emulator":
+            return start % ALIGNMENT
+        return (
+            -nbytes - start % _WIDEST_ACCESS
+        ) % ALIGNMENT // _WIDEST_ACCESS * _WIDEST_ACCESS + start % _WIDEST_ACCESS
+
+    def run(self, stream, registers):
+        if not registers[self._grid]:
+            return False
+        values, ranges = registers[self._sources], {}
+        for index, offset, extent, span in self._addresses:
+            base, span = int(values[index] - registers[offset]), span or range(int(registers[extent]))
+            ranges[index] = base + span.start, base + span.stop
+        with ExitStack() as stack:
+            copies = []
+            for start, stop in _merged(ranges.values()):
+                lead = self._lead(start, stop - start)
+                allocation = self._device.allocate(lead + stop - start)
+                stack.callback(self._device.free, allocation)
+                stream.copy(allocation + lead, start, stop - start)
+                copies.append((start, allocation + lead, stop - start))
+                for index, (first, last) in ranges.items():
+                    if start <= first < last <= stop:
+                        values[index] += allocation + lead - start
+            self.program.launch(stream, values)
+            for home, copy, nbytes in copies:
+                stream.copy(home, copy, nbytes)
+            stream.wait()
+        return True
+
+
+class _StepByStep:
+    def __init__(self, steps, launched):
+        self._steps, self._launched = steps, launched
+
+    def launch(self, stream, registers):
+        for each in self._steps:
+            if each.run(stream, registers):
+                self._launched.add(each.step.kernel.name if isinstance(each.step, Launch) else type(each.step).__name__)
+
+    def capture(self, registers):
+        raise CaptureError("the steps run one by one.")
+
+    def close(self):
+        for each in self._steps:
+            each.program.close()
+
+
+class _Watcher:
+    def __init__(self):
+        self.launched = set()
+
+    def span(self, *_):
+        return nullcontext()
+
+    def program(self, device, commands, register):
+        if not all(
+            isinstance(each, Step) and getattr(each, "track", Track.COMPUTE) is Track.COMPUTE for each in commands
+        ):
+            return device.program(commands, register)  # a paged run, whose copies and fences are what is checked
+        return _StepByStep([_Alone(device, step, register) for step in commands], self.launched)
+
+
+@contextmanager
+def isolated():
+    """For the sessions that are opened within. Gives the names of the kernels that have run so."""
+    register, shaped = Tape.register, Linked.shaped
+
+    def register_with_extent(tape, operand):
+        if isinstance(operand, Address):
+            register(tape, operand.offset)
+            register(tape, _extent(operand.buffer))
+        return register(tape, operand)
+
+    def shaped_with_extents(linked, symbols, inputs):
+        found = shaped(linked, symbols, inputs)
+        buffers = [*map(input_buffer, range(len(inputs))), *map(output_buffer, range(len(linked.plan.outputs)))]
+        for buffer, (_, _, nbytes) in zip(buffers, found.arrays, strict=True) if found and inputs else ():
+            if (at := linked._tape.find(_extent(buffer))) is not None:
+                found.registers[at] = nbytes
+        return found
+
+    with (
+        mock.patch.object(Tape, "register", register_with_extent),
+        mock.patch.object(Linked, "shaped", shaped_with_extents),
+        mock.patch.object(Linked, "_loosen", lambda *_: None),
+        mock.patch.object(watch, "watcher", _Watcher()) as watcher,
+    ):
+        yield watcher.launched
