@@ -1,11 +1,12 @@
 """Writes the code that a product kernel runs on each of its sums: an expression over (token, feature)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from cudaep.dtypes import c_name
 from cudaep.kernels.expression import Apply, Expression, Load, Number, parts
 from cudaep.kernels.spelling import Parameters, applied, type_of
-from cudaep.plan.sizes import same
+from cudaep.plan.sizes import multiple_of, same
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,41 +22,65 @@ def fits_epilogue(root: Expression) -> bool:
     )
 
 
-def epilogue(root: Expression, out: Load, parameters: Parameters) -> str:
-    """A struct of the parameters. Its `fetch` reads operands, so that they can be on their way before `finish`."""
-
-    def element(load: Load, qualifier: str) -> str:
-        pointer = parameters.name(load, f"{qualifier}{c_name(load.dtype)}*", load.address)
-        moves = zip(("token", "feature"), load.at.strides, strict=True)
-        place = " + ".join(
-            f"{axis} * {parameters.size(stride, 'i64')}" for axis, stride in moves if not same(stride, 0)
-        )
-        return f"{pointer}[{place or 0}]"
-
-    texts: dict[Expression, str] = {}
-    fields, reads, lines = [], [], []
+def statements(
+    root: Expression, parameters: Parameters, read: Callable[[Accumulator | Load, str], str]
+) -> tuple[list[str], str]:
+    """The lines that compute the expression, and its name. `read` spells a leaf, given the name that it will have."""
+    names: dict[Expression, str] = {}
+    lines = []
     for index, part in enumerate(parts(root)):
-        kind, texts[part] = type_of(part), f"v{index}"
+        names[part] = f"v{index}"
         match part:
-            case Accumulator():
-                text = f"sums[{part.part}]"
             case Number():
                 text = parameters.number(part)
-            case Load():
-                fields.append(f"{c_name(part.dtype)} v{index};")
-                reads.append(element(part, "const "))
-                text = f"convert<{kind}>(operands.v{index})"
             case Apply():
-                text = applied(part, [texts[operand] for operand in part.operands])
-        lines.append(f"const {kind} v{index} = {text};")
-    lines.append(f"{element(out, '')} = convert<{c_name(out.dtype)}>({texts[root]});")
+                text = applied(part, [names[operand] for operand in part.operands])
+            case _:
+                assert isinstance(part, Accumulator | Load)
+                text = read(part, names[part])
+        lines.append(f"const {type_of(part)} {names[part]} = {text};")
+    return lines, names[root]
+
+
+def epilogue(root: Expression, out: Load, parameters: Parameters) -> str:
+    """A struct of the parameters. Its `fetch` reads operands, so that they can be on their way before `finish`.
+
+    Both take N neighbouring features, from a multiple of N. The sums of each matrix follow those of the one before.
+    """
+
+    def row(load: Load, qualifier: str) -> str:
+        pointer = parameters.name(load, f"{qualifier}{c_name(load.dtype)}*", load.address)
+        down, along = (parameters.size(stride, "i64") for stride in load.at.strides)
+        starts = load.at.offset, load.at.strides[0]
+        whole = max(n for n in (1, 2, 4, 8) if all(multiple_of(start, n) for start in starts))
+        aligned = whole if same(load.at.strides[1], 1) else 1
+        return f"<N, {aligned}>({pointer} + token * {down} + feature * {along}, {along}"
+
+    fields, reads = [], []
+
+    def read(leaf: Accumulator | Load, name: str) -> str:
+        if isinstance(leaf, Accumulator):
+            return f"sums[{leaf.part} * N + i]"
+        fields.append(f"Pack<{c_name(leaf.dtype)}, N> {name};")
+        reads.append(f"load_spaced{row(leaf, 'const ')})")
+        return f"convert<{type_of(leaf)}>(operands.{name}.v[i])"
+
+    lines, result = statements(root, parameters, read)
+    store = f"store_spaced{row(out, '')}, results);"
     return "\n".join([
+        '#include "epilogue.cuh"',
         "struct Epilogue {",
         *(f"{declaration};" for declaration in parameters.declarations),
-        f"struct Operands {{ {' '.join(fields)} }};",
-        f"__device__ __forceinline__ Operands fetch(i64 token, int feature) const {{ return {{{', '.join(reads)}}}; }}",
-        "__device__ __forceinline__ void finish("
-        "const Operands& operands, const f32* sums, i64 token, int feature) const {",
+        f"template <int N> struct Several {{ {' '.join(fields)} }};",
+        "using Operands = Several<1>;",
+        "template <int N = 1> __device__ __forceinline__ Several<N> fetch(i64 token, int feature) const {",
+        f"return {{{', '.join(reads)}}}; }}",
+        "template <int N> __device__ __forceinline__ void finish("
+        "const Several<N>& operands, const f32* sums, i64 token, int feature) const {",
+        f"{type_of(root)} results[N];",
+        "EACH(i, N) {",
         *lines,
+        f"results[i] = {result}; }}",
+        store,
         "}};",
     ])  # fmt: skip
