@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from cudaep import dtypes
 from cudaep.dtypes import c_name
-from cudaep.kernels.epilogue import Accumulator
-from cudaep.kernels.expression import Apply, Expression, Load, Number, parts
-from cudaep.kernels.spelling import Parameters, applied, type_of
+from cudaep.kernels.epilogue import Accumulator, statements
+from cudaep.kernels.expression import Expression, Load
+from cudaep.kernels.spelling import Parameters, type_of
 from cudaep.plan.sizes import Dim, Shape, multiple_of, same
 
 
@@ -43,25 +43,18 @@ class Ending:
                     terms.append(f"i64({(image, 'token', 'feature + l')[axis]}) * {factor}")
             return " + ".join(terms)
 
-        texts: dict[Expression, str] = {}
-        fields, reads, lines = [], [], []
-        for index, part in enumerate(parts(self.root)):
-            kind, name = type_of(part), f"v{index}"
-            match part:
-                case Accumulator():
-                    text = "sums[l]"
-                case Number():
-                    text = parameters.number(part)
-                case Load():
-                    width = self._width(part, vector)
-                    count = 1 if width > 1 or same(part.at.strides[2], 0) else vector
-                    fields.append(f"Pack<{c_name(part.dtype)}, {width}> {name}[{count}];")
-                    reads.append(f"EACH(l, {count}) operands.{name}[l] = load<{width}>({place(part, 'const ')});")
-                    text = f"convert<{kind}>(operands.{name}[l % {count}].v[l % {width}])"
-                case Apply():
-                    text = applied(part, [texts[operand] for operand in part.operands])
-            texts[part] = name
-            lines.append(f"const {kind} {name} = {text};")
+        fields, reads = [], []
+
+        def read(load: Accumulator | Load, name: str) -> str:
+            if isinstance(load, Accumulator):
+                return "sums[l]"
+            width = self._width(load, vector)
+            count = 1 if width > 1 or same(load.at.strides[2], 0) else vector
+            fields.append(f"Pack<{c_name(load.dtype)}, {width}> {name}[{count}];")
+            reads.append(f"EACH(l, {count}) operands.{name}[l] = load<{width}>({place(load, 'const ')});")
+            return f"convert<{type_of(load)}>(operands.{name}[l % {count}].v[l % {width}])"
+
+        lines, result = statements(self.root, parameters, read)
         element, width, target = c_name(self.out.dtype), self._width(self.out, vector), place(self.out, "")
         if width == 1:
             write = f"EACH(l, {vector}) *({target}) = convert<{element}>(y[l]);"
@@ -78,7 +71,7 @@ class Ending:
             "__device__ __forceinline__ void finish("
             "const Operands& operands, const Sum* sums, Count token, int feature) const {",
             f"{type_of(self.out)} y[{vector}];",
-            f"EACH(l, {vector}) {{", *lines, f"y[l] = {texts[self.root]}; }}",
+            f"EACH(l, {vector}) {{", *lines, f"y[l] = {result}; }}",
             write,
             "}};",
         ])  # fmt: skip

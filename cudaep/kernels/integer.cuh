@@ -67,12 +67,12 @@ __device__ __forceinline__ void wait_for_integer_products(u32 (&sums)[TILES][4])
 template <class L, class R>
 void start_integer_product(u32 (&sums)[16][4], u64 left, u64 right) {
     const u32 row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-    for (int i = 0; i < 64; ++i)
-        for (int pair = 0; pair < 16; ++pair) {
-            const u32 a = detail::described<u16>(left, true, row + i % 4 / 2 * 8, pair);
-            const u32 b = detail::described<u16>(right, true, column + i / 4 * 8 + i % 2, pair);
-            sums[i / 4][i % 4] += L(a) * R(b) + L(a >> 8) * R(b >> 8);
-        }
+    for (int i = 0; i < 64; ++i) {
+        f32 lefts[32], rights[32];
+        detail::read_described<L>(lefts, left, true, row + i % 4 / 2 * 8);
+        detail::read_described<R>(rights, right, true, column + i / 4 * 8 + i % 2);
+        for (int depth = 0; depth < 32; ++depth) sums[i / 4][i % 4] += i32(lefts[depth] * rights[depth]);
+    }
 }
 
 template <int TILES> void wait_for_integer_products(u32 (&)[TILES][4]) {}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from cudaep.dtypes import c_name
 from cudaep.ir.integer import IntegerProduct
 from cudaep.kernels import sources
-from cudaep.kernels.epilogue import Accumulator
-from cudaep.kernels.expression import Apply, Expression, Load, Number, parts
-from cudaep.kernels.spelling import Parameters, applied, type_of
+from cudaep.kernels.epilogue import Accumulator, statements
+from cudaep.kernels.expression import Expression, Load
+from cudaep.kernels.spelling import Parameters, type_of
 from cudaep.plan.sizes import Dim, at_least, bounds, ceil_div, concrete, multiple_of, product, same
 from cudaep.plan.steps import Address, Kernel, Launch
 from cudaep.plan.traits import Traits
@@ -157,27 +157,20 @@ def _epilogue(root: Expression, out: Load, features: Dim, run: int, parameters: 
         whole = same(across, 1) and all(multiple_of(size, run) for size in (features, load.at.offset, down))
         return first, f"lanes<{whole:d}>({first}, {parameters.size(across, 'i64')}, count"
 
-    texts: dict[Expression, str] = {}
     held: dict[str, dict[str, str]] = {"columns": {}, "operands": {}}  # each field's declaration, and what it reads
-    lines = []
-    for index, part in enumerate(parts(root)):
-        kind, texts[part] = type_of(part), f"v{index}"
-        match part:
-            case Accumulator():
-                text = "sums[l]"
-            case Number():
-                text = parameters.number(part)
-            case Load():
-                (first, lanes), element = access(part, "const "), c_name(part.dtype)
-                holder = "columns" if same(part.at.strides[0], 0) else "operands"
-                if same(part.at.strides[1], 0):
-                    held[holder][f"{element} v{index};"], text = f"*({first})", f"convert<{kind}>({holder}.v{index})"
-                else:
-                    held[holder][f"Pack<{element}, LANES> v{index};"] = f"read_{lanes})"
-                    text = f"convert<{kind}>({holder}.v{index}.v[l])"
-            case Apply():
-                text = applied(part, [texts[operand] for operand in part.operands])
-        lines.append(f"const {kind} v{index} = {text};")
+
+    def read(load: Accumulator | Load, name: str) -> str:
+        if isinstance(load, Accumulator):
+            return "sums[l]"
+        (first, lanes), element = access(load, "const "), c_name(load.dtype)
+        holder = "columns" if same(load.at.strides[0], 0) else "operands"
+        if same(load.at.strides[1], 0):
+            held[holder][f"{element} {name};"] = f"*({first})"
+            return f"convert<{type_of(load)}>({holder}.{name})"
+        held[holder][f"Pack<{element}, LANES> {name};"] = f"read_{lanes})"
+        return f"convert<{type_of(load)}>({holder}.{name}.v[l])"
+
+    lines, result = statements(root, parameters, read)
     columns, operands, place = held["columns"], held["operands"], "int feature, int count) const {"
     return [
         f"struct Columns {{ {' '.join(columns)} }};",
@@ -186,7 +179,7 @@ def _epilogue(root: Expression, out: Load, features: Dim, run: int, parameters: 
         f"{_METHOD} Operands fetch(i64 token, {place} return {{{', '.join(operands.values())}}}; }}",
         f"{_METHOD} void finish(const Columns& columns, const Operands& operands, const i32* sums, i64 token, {place}",
         f"Pack<{c_name(out.dtype)}, LANES> results;",
-        "EACH(l, LANES) {", *lines, f"results.v[l] = convert<{c_name(out.dtype)}>({texts[root]});", "}",
+        "EACH(l, LANES) {", *lines, f"results.v[l] = convert<{c_name(out.dtype)}>({result});", "}",
         f"write_{access(out, '')[1]}, results);",
         "}",
     ]  # fmt: skip
