@@ -60,7 +60,7 @@ class Session(Handle["Engine"]):
             return self._awake().run(inputs, outputs, out, stream, False)
 
     def warm_up(self, example_inputs: Mapping[str, Any]) -> None:
-        """Run once, and capture, so that the next call with such inputs is already a replay."""
+        """Run once, so that the next call with such inputs is a replay, and no other size waits for a compile."""
         with self._turn():
             self._awake().run(example_inputs, None, None, None, warming=True)
 

@@ -135,5 +135,11 @@ class Device(Protocol):
     def load(self, kernels: Sequence[Kernel]) -> int:
         """Make kernels ready, in parallel. Returns how many had to be compiled, being in no cache."""
 
+    def uncompiled(self, kernels: Sequence[Kernel]) -> set[Kernel]:
+        """Those that `load` would have to compile, or wait for."""
+
+    def compile_behind(self, kernels: Sequence[Kernel]) -> int:
+        """Starts to compile those in other threads, in this order, and returns how many. `load` goes ahead of them."""
+
     def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
         """Loads what `load` has not. `register` tells which register will hold an operand's value."""

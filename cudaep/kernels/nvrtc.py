@@ -7,15 +7,20 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from cudaep.errors import CompileError, DeviceError
-from cudaep.kernels import cache, sources
+from cudaep.kernels import sources
+from cudaep.kernels.cache import KernelCache
 from cudaep.plan.steps import Kernel
 
 
 def compile_kernels(kernels: Sequence[Kernel], arch: int) -> tuple[list[bytes], int]:
     """Each kernel's cubin for sm_`arch`, and how many were in no cache."""
+    return cache_for(arch).build(kernels)
+
+
+def cache_for(arch: int) -> KernelCache:
     target = "sm_90a" if arch == 90 else f"sm_{arch}"  # wgmma is in no other
     options = (f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space")
-    return cache.build(kernels, (_version(), *options), functools.partial(_compile, options=options))
+    return KernelCache((_version(), *options), functools.partial(_compile, options=options))
 
 
 def _version() -> str:

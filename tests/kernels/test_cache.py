@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cudaep import disk_cache
 from cudaep.errors import CompileError
 from cudaep.kernels import cache, sources
+from cudaep.kernels.compilers import compilers
 from cudaep.plan.steps import Kernel
 
 A, B = Kernel("a", "first"), Kernel("b", "second")
@@ -18,7 +20,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def build(*kernels, toolchain=("v1",)):
-    return cache.build(kernels, toolchain, lambda kernel: kernel.source.encode())
+    return cache.KernelCache(toolchain, lambda kernel: kernel.source.encode()).build(kernels)
 
 
 def entries(folder):
@@ -62,9 +64,9 @@ def test_a_write_that_fails_leaves_nothing_behind(folder, monkeypatch):
 
 
 def test_a_full_folder_loses_the_entry_that_was_used_longest_ago(folder, monkeypatch):
-    digest = cache._digest
-    monkeypatch.setattr(cache, "_digest", lambda *parts: "00" + digest(*parts))  # all in one folder
-    monkeypatch.setattr(cache, "FOLDER_BYTES", 100)  # two entries
+    digest = disk_cache.digest
+    monkeypatch.setattr(disk_cache, "digest", lambda *parts: "00" + digest(*parts))  # all in one folder
+    monkeypatch.setattr(disk_cache, "FOLDER_BYTES", 100)  # two entries
     build(A, B)
     for entry in entries(folder):
         os.utime(entry, (0, 0))
@@ -75,14 +77,10 @@ def test_a_full_folder_loses_the_entry_that_was_used_longest_ago(folder, monkeyp
 
 
 def test_racing_writers_agree(folder):
-    all_compiling = threading.Barrier(4)
-
-    def compile_one(kernel):
-        all_compiling.wait(10)
-        return kernel.source.encode()
-
+    (path,) = cache.KernelCache(("v1",), bytes).absent([A]).values()
+    together = threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda _: cache.build([A], ("v1",), compile_one), range(4))) == [([b"first"], 1)] * 4
+        list(pool.map(lambda _: (together.wait(10), disk_cache.write(path, b"first")), range(4)))
     assert len(entries(folder)) == 1
     assert build(A) == ([b"first"], 0)
 
@@ -92,5 +90,39 @@ def test_a_failure_is_raised_and_not_kept():
         raise CompileError(kernel.name)
 
     with pytest.raises(CompileError, match="a"):
-        cache.build([A], ("v1",), refuse)
+        cache.KernelCache(("v1",), refuse).build([A])
     assert build(A) == ([b"first"], 1)
+
+
+class HeldCompiler:
+    """On one core, and busy with the first of `behind` until it is released."""
+
+    def __init__(self, monkeypatch, behind):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+        self.order, self._started, self._release = [], threading.Event(), threading.Event()
+        self.cache = cache.KernelCache(("v1",), self._compile)
+        assert self.cache.build_behind(behind) == len(behind) and self._started.wait(10)
+        threading.Timer(0.1, self._release.set).start()
+
+    def _compile(self, kernel):
+        self.order.append(kernel.name)
+        self._started.set()
+        self._release.wait(10)
+        return kernel.source.encode()
+
+
+def test_what_a_call_needs_goes_ahead_of_the_work_behind_and_nothing_is_compiled_twice(monkeypatch):
+    compilers.stop()
+    c, d = Kernel("c", "third"), Kernel("d", "fourth")
+    held = HeldCompiler(monkeypatch, [A, B, c])
+    assert held.cache.build([A, c, d]) == ([b"first", b"third", b"fourth"], 1)
+    assert held.cache.build([B]) == ([b"second"], 0)
+    assert held.order == ["a", "c", "d", "b"]
+
+
+def test_a_process_that_ends_finishes_the_running_compile_and_drops_the_others(monkeypatch):
+    compilers.stop()
+    held = HeldCompiler(monkeypatch, [A, B])
+    compilers.stop()
+    assert list(held.cache.absent([A, B])) == [B]
+    assert held.cache.build([B]) == ([b"second"], 1)

@@ -21,7 +21,6 @@ from cudaep.graph.read import open_model
 from cudaep.memory.governor import Tier, governor_for
 from cudaep.memory.pinned import pinned_pool
 from cudaep.residency import landing, loader, progress
-from cudaep.runtime import linked
 from tests.models import draw, model
 
 TEXT = "(float[N, 300] x) => (y) { h = MatMul(x, w) y = Add(h, b) }"
@@ -123,14 +122,6 @@ def test_off_needs_no_pinned_memory_and_no_kernel(path, emulator):
         assert session.metrics().loaded_bytes == W.nbytes + B.nbytes
     assert emulator.calls["pin"] == before["pin"] + small["pin"]
     assert emulator.calls["program_launch"] == 0
-
-
-def test_a_long_load_makes_the_kernels_ready_meanwhile(path, emulator, monkeypatch):
-    monkeypatch.setattr(linked, "LEAST_MODEL_BYTES", 0)
-    with cudaep.Session(path) as session:
-        loaded = set(emulator._kernels)
-        session.run(X)
-        assert set(emulator._kernels) == loaded
 
 
 def test_a_head_start_gives_way_when_the_device_is_full(path, emulator, head_start):

@@ -65,6 +65,12 @@ class CudaDevice(Memory):
         _, compiled = self._loader.load(kernels)
         return compiled
 
+    def uncompiled(self, kernels: Sequence[Kernel]) -> set[Kernel]:
+        return self._loader.uncompiled(kernels)
+
+    def compile_behind(self, kernels: Sequence[Kernel]) -> int:
+        return self._loader.compile_behind(kernels)
+
     def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
         functions, _ = self._loader.load(step.kernel for step in steps if isinstance(step, Launch))
         return Program(
