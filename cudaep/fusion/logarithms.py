@@ -21,7 +21,7 @@ def keep_small_terms(value: Value) -> Value | None:
     powers = _under(total.inputs[0])
     if (
         total.function is not fn.ADD
-        or not is_map(powers, fn.EXP)
+        or not is_map(powers, fn.EXP, fn.QUICK_EXP)
         or not is_map(powers.inputs[0], fn.SUBTRACT, fn.SHIFT)
     ):
         return None

@@ -1,6 +1,7 @@
 """Functions of single elements, for kernels and for folding. These are the ones that the core itself uses."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,10 @@ SHIFT_RIGHT = Function("shift_right", "shifted_right({0}, {1})", np.right_shift,
 IS_NAN = Function("is_nan", "{0} != {0}", np.isnan, result=dtypes.BOOL)
 RELU = Function("relu", "larger({0}, {T}(0))", lambda x: np.maximum(x, 0), dtypes.NUMBERS)
 EXP = Function("exp", "exp({0})", np.exp)
+# For what `SHIFT` gives, which is already rounded.
+QUICK_EXP = Function("quick_exp", "quick_exp({0})", np.exp)
+ERF = Function("erf", "erf({0})", np.vectorize(math.erf, otypes=[np.float64]))
+NORMAL = Function("normal", "normal_share({0})", np.vectorize(lambda x: math.erfc(-x / 2**0.5) / 2, [np.float64]))
 LOG = Function("log", "log({0})", np.log)
 LOG1P = Function("log1p", "log1p({0})", np.log1p)
 TANH = Function("tanh", "tanh({0})", np.tanh)

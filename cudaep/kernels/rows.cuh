@@ -49,10 +49,16 @@ __device__ __forceinline__ void combine_team(T (&values)[N], Combine combine) {
         T* area = exchange_area<T, WARPS * N * SPACING>() + threadIdx.x % SPACING;
         if (threadIdx.x % 32 < SPACING) EACH(i, N) area[(threadIdx.x / 32 * N + i) * SPACING] = values[i];
         __syncthreads();
+        // Past a few warps, the members within a warp each take a share of them, and shuffle again.
+        constexpr int SHARES = WARPS <= 4 || WARPS & (WARPS - 1) ? 1 : WARPS < 32 / SPACING ? WARPS : 32 / SPACING;
+        area += threadIdx.x / SPACING % SHARES * N * SPACING;
         EACH(i, N) {
             values[i] = area[i * SPACING];
-            EACH(warp, WARPS - 1) values[i] = combine(values[i], area[((warp + 1) * N + i) * SPACING]);
+            EACH(k, WARPS / SHARES - 1) values[i] = combine(values[i], area[((k + 1) * SHARES * N + i) * SPACING]);
         }
+#pragma unroll
+        for (int mask = SPACING; mask < SHARES * SPACING; mask *= 2)
+            EACH(i, N) values[i] = combine(values[i], shuffle_xor(values[i], mask));
         __syncthreads();
     }
 }

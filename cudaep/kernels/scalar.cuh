@@ -75,9 +75,27 @@ __device__ __forceinline__ i64 power(i64 base, i64 exponent) {
     return result;
 }
 
-template <class T> __device__ __forceinline__ T gelu(T x) {
-    return T(0.5) * x * (1 + erf(x * T(0.70710678118654752440)));
+// The standard normal distribution's share below x. The polynomial is a minimax fit to the binary logarithm of the
+// tail, and falls without end. It is off by 5e-8 at most, and by under 1% of the tail out to 7.
+__device__ __forceinline__ f32 normal_share(f32 x) {
+    const f32 a = fabs(x);
+    f32 p = fma(-8.77139257e-7f, a, 1.59489664e-5f);
+    p = fma(fma(fma(p, a, -7.82275674e-5f), a, -3.82232363e-4f), a, 7.35481782e-3f);
+    p = fma(fma(fma(p, a, -5.26720919e-2f), a, -0.459160447f), a, -1.15110934f);
+    const f32 tail = fast_exp2(fma(p, a, -1.f));
+    return x > 0 ? 1 - tail : tail;
 }
+__device__ __forceinline__ f64 normal_share(f64 x) { return 0.5 * erfc(x * -0.70710678118654752440); }
+
+// exp(x), off by about as much as the rounding of x itself costs. The square reaches the subnormal results.
+__device__ __forceinline__ f32 quick_exp(f32 x) {
+    const f32 root = fast_exp2(x * 0.72134752f);
+    return root * root;
+}
+__device__ __forceinline__ f64 quick_exp(f64 x) { return exp(x); }
+
+__device__ __forceinline__ f32 logistic(f32 x) { return fast_reciprocal(1 + fast_exp2(x * -1.44269504f)); }
+__device__ __forceinline__ f64 logistic(f64 x) { return 1 / (1 + exp(-x)); }
 
 // Floats next to this are 1 apart, so a sum with it is rounded to the nearest even integer, which then stands in its
 // low bits. Conversions by instruction are four to eight times slower.

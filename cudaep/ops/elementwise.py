@@ -20,17 +20,14 @@ from cudaep.ir.values import Value
 from cudaep.ops.registry import operator
 
 _LOGICAL = frozenset({BOOL})
-_erf = np.vectorize(math.erf, otypes=[np.float64])
 
 ABS = Function("abs", "magnitude({0})", np.abs, NUMBERS, sized=lambda x: x if x >= 0 else -x)
-ERF = Function("erf", "erf({0})", _erf)
 EXPM1 = Function("expm1", "expm1({0})", np.expm1)
 OR = Function("or", "{0} || {1}", np.logical_or, _LOGICAL)
 POWER = Function(
     "power", "power({0}, {1})", lambda x, y: np.where(y < 0, x ** (y % 2) * (abs(x) == 1), x ** y.clip(0)), SIGNED
 )
-SIGMOID = Function("sigmoid", "1 / (1 + exp(-{0}))", lambda x: 1 / (1 + np.exp(-x)))
-GELU = Function("gelu", "gelu({0})", lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))))
+SIGMOID = Function("sigmoid", "logistic({0})", lambda x: 1 / (1 + np.exp(-x)))
 FLOAT_POWER = Function("power", "pow({0}, {1})", np.power)
 REMAINDER = Function("remainder", "truncated_remainder({0}, {1})", np.fmod, NUMBERS, jumps=True)
 MODULO = Function("modulo", "floored_remainder({0}, {1})", np.mod, NUMBERS, jumps=True, sized=lambda a, b: b and a % b)
@@ -47,7 +44,7 @@ UNARY = {
     "Ceil": Function("ceil", "ceil({0})", np.ceil, jumps=True),
     "Cos": Function("cos", "cos({0})", np.cos),
     "Cosh": Function("cosh", "cosh({0})", np.cosh),
-    "Erf": ERF,
+    "Erf": fn.ERF,
     "Exp": fn.EXP,
     "Expm1": EXPM1,
     "Floor": Function("floor", "floor({0})", np.floor, jumps=True),
@@ -264,7 +261,7 @@ def hard_swish(x: Value) -> Value:
 @_activation("Gelu")
 def gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "none":
-        return apply(GELU, x)
+        return apply(fn.MULTIPLY, x, apply(fn.NORMAL, x))
     if approximate != "tanh":
         raise UnsupportedError(f"approximate={approximate!r}, where 'none' and 'tanh' are accepted")
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.

@@ -194,7 +194,7 @@ def softmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
 def log_softmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
     rows, along = _softmax_axis(x, axis, opset)
     shifted = below_maximum(rows, along)
-    total = apply(fn.LOG, reduce(fn.ADD, apply(fn.EXP, shifted), [along]))
+    total = apply(fn.LOG, reduce(fn.ADD, apply(fn.QUICK_EXP, shifted), [along]))
     return views.reshape(retype(apply(fn.SUBTRACT, shifted, total), x.dtype), x.shape)
 
 

@@ -1,6 +1,7 @@
 """Operators that write at computed positions. Updates of one place apply in their order, so every run agrees."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +16,16 @@ from cudaep.ir.fold import known
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import Parameters
+from cudaep.kernels.tiling import SECTOR_BYTES
 from cudaep.ops.elementwise import MODULO
 from cudaep.ops.registry import operator
 from cudaep.ops.sorting import sort_steps
 from cudaep.plan.layout import dense_strides, row_major
-from cudaep.plan.sizes import Dim, Shape, ceil_div, hint, hints, multiple_of, product, same
+from cudaep.plan.sizes import Dim, Shape, bounds, ceil_div, hint, hints, maximum, minimum, multiple_of, product, same
 from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Operand, Scratch
 
 THREADS = 256
+LARGEST_TILE = 1024  # up to so many updates that may meet, one kernel does it all
 REDUCTIONS = {"add": fn.ADD, "mul": fn.MULTIPLY, "max": fn.MAXIMUM, "min": fn.MINIMUM, "mean": fn.ADD}
 _WORDS = {16: "uint4", 8: "uint2", 4: "u32", 2: "u16", 1: "u8"}
 
@@ -55,51 +58,57 @@ def _steps(site: Site, depth: int, indexed: Sequence[int], followed: Sequence[in
     grid = x.shape[:depth]
     slot_type = dtypes.INT32 if product(grid) < 2**31 and updates.size < 2**31 else dtypes.INT64
 
-    def launch(name: str, threads: Dim, *operands: Operand, **macros: object) -> Launch:
+    def launch(name: str, blocks: Dim, *operands: Operand, threads: int = THREADS, **macros: object) -> Launch:
         types = {"SLOT": c_name(slot_type), "SLOT_COUNT": c_name(dtypes.unsigned(slot_type))}
         kernel = Kernel(name, sources.configured("updates.cu", **types, **macros))
-        return Launch(kernel, ceil_div(threads, THREADS), THREADS, operands, label=name.replace("_", " "))
+        return Launch(kernel, blocks, threads, operands, label=name.replace("_", " "))
 
     def scratch(elements: Dim, dtype: DType = slot_type) -> Address:
         return Address(Scratch(elements * dtype.itemsize))
 
-    claims = reduction == "none"
-    slots, owners = scratch(count), scratch(product(grid) * claims)
     lines, parameters = _location(site, grid, indexed, followed)
     declared = "".join(f", {declaration}" for declaration in parameters.declarations)
-    located = launch(
-        "locate_updates",
-        count,
-        *(site.inputs[1], slots, owners, FAULT, count, *parameters.operands),
-        INDEX=c_name(indices.dtype),
-        LOCATE=lines,
-        PARAMETERS=declared,
-        CLAIMS=claims,
-    )
-    if claims:
-        word = next(size for size in _WORDS if multiple_of(width * x.dtype.itemsize, size))
-        words = width * x.dtype.itemsize // word
-        return [
-            located,
-            launch("claim_slots", count, slots, owners, count, CLAIM=1),
-            launch(
-                "write_updates", count * words, data, site.inputs[2], slots, owners, count, words, WORD=_WORDS[word]
-            ),
-        ]
+    locating: dict[str, Any] = {"INDEX": c_name(indices.dtype), "LOCATE": lines, "PARAMETERS": declared}
+    replaces, itemsize = reduction == "none", x.dtype.itemsize
+    writing: dict[str, Any]
+    if replaces:
+        word = next(size for size in _WORDS if multiple_of(width * itemsize, size))
+        width, itemsize, writing = width * itemsize // word, word, {"ELEMENT": _WORDS[word]}
+    else:
+        writing = {
+            "ELEMENT": c_name(x.dtype),
+            "WIDE": c_name(_summed_in(x.dtype, reduction)),
+            "COMBINE": REDUCTIONS[reduction].code.format("a", "b"),
+            "AVERAGES": reduction == "mean",
+        }
     # Updates that differ along a leading followed axis never meet.
     apart = next(axis for axis in range(indices.rank) if axis not in followed)
     rows, length = product(indices.shape[:apart]), product(indices.shape[apart:-1])
+    if length <= LARGEST_TILE:
+        tile = THREADS if bounds(length)[1] <= THREADS else LARGEST_TILE
+        # About an element for each thread, but whole rows of updates and whole sectors of each.
+        taken = maximum(tile // (length * width), 1) * length
+        columns = minimum(width, maximum(tile // taken, SECTOR_BYTES // itemsize))
+        operands = data, site.inputs[2], site.inputs[1], FAULT, count, width, taken, columns, *parameters.operands
+        blocks, macros = ceil_div(count, taken) * ceil_div(width, columns), locating | writing
+        return [launch("scatter_tiles", blocks, *operands, threads=tile, TILE=tile, REPLACES=replaces, **macros)]
+
+    slots, owners = scratch(count), scratch(product(grid) * replaces)
+    by_update, by_element = ceil_div(count, THREADS), ceil_div(count * width, THREADS)
+    operands = site.inputs[1], slots, owners, FAULT, count, *parameters.operands
+    located = launch("locate_updates", by_update, *operands, CLAIMS=replaces, **locating)
+    if replaces:
+        return [
+            located,
+            launch("claim_slots", by_update, slots, owners, count, CLAIM=1),
+            launch("write_updates", by_element, data, site.inputs[2], slots, owners, count, width, **writing),
+        ]
     ordered, order = scratch(count), scratch(count, dtypes.INT64)
-    combined = launch(
-        "combine_updates",
-        count * width,
-        *(data, site.inputs[2], ordered, order, count, width, length),
-        ELEMENT=c_name(x.dtype),
-        WIDE=c_name(_summed_in(x.dtype, reduction)),
-        COMBINE=REDUCTIONS[reduction].code.format("a", "b"),
-        AVERAGES=reduction == "mean",
-    )
-    return [located, *sort_steps(slot_type, slots, ordered, order, rows, length, length, descending=False), combined]
+    return [
+        located,
+        *sort_steps(slot_type, slots, ordered, order, rows, length, length, descending=False),
+        launch("combine_updates", by_element, data, site.inputs[2], ordered, order, count, width, length, **writing),
+    ]
 
 
 def scatter(

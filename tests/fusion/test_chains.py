@@ -52,6 +52,19 @@ def test_a_chain_is_one_kernel(body, reference, dtype):
     assert_allclose(y.astype(float), reference(*(a.astype(float) for a in (x, g, b))), *[TOLERANCE[dtype]] * 2)
 
 
+@pytest.mark.parametrize(
+    "body", ["y = Gelu(x)", "d = Div(x, root) e = Erf(d) a = Add(one, e) m = Mul(x, a) y = Div(m, two)"]
+)
+def test_gelu_has_the_accuracy_of_float32_everywhere(body):
+    x = np.float32([*np.linspace(-9, 9, 20000), *np.geomspace(1e-30, 1e30, 500), *-np.geomspace(1e-30, 1e30, 500)])
+    x = np.append(x, np.float32([np.inf, np.nan]))
+    y, _ = explained(body, {"x": x}, one=np.float32(1), two=np.float32(2), root=np.float32(2**0.5))
+    expected = np.array([value / 2 * math.erfc(-value / 2**0.5) for value in x.tolist()])
+    assert_allclose(y[:-2] / x[:-2], expected[:-2] / x[:-2], 0, 2e-7)
+    assert_allclose(y[x > -7], expected[x > -7], 0.01)
+    assert y[-2] == np.inf and np.isnan(y[-1])
+
+
 def test_a_residual_joins_the_norm():
     x, r, g = draw(7, 384), draw(7, 384, seed=1), draw(384)
     y, steps = explained("s = Add(x, r) y = LayerNormalization(s, g, g)", {"x": x, "r": r}, g=g)

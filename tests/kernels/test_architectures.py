@@ -42,6 +42,8 @@ FAMILIES = {
     "selection": ("double[N, 70000] x", "k = Constant<value_ints=[5]>() v, y = TopK(x, k)"),
     "scatters": ("float16[9, 8] x, int64[5000, 1] i, float16[5000, 8] u",
                  's = ScatterND(x, i, u) y = ScatterND<reduction="mean">(s, i, u)'),
+    "scatters in one kernel": ("float16[9, 8] x, int64[N, 1] i, float16[N, 8] u",
+                               's = ScatterND(x, i, u) y = ScatterND<reduction="add">(s, i, u)'),
     "determinants": ("float[N, 20, 20] x", "y = Det(x)"),
     "long columns": ("float[1000, 64] x", "y = Softmax<axis=0>(x)"),
 }  # fmt: skip

@@ -57,12 +57,22 @@ def test_updates_of_one_row_apply_in_their_order(reduction):
     )
     combine = {"none": lambda a, b: b, "add": np.add, "max": np.maximum}[reduction]
     with cudaep.Session(graph) as session:
-        for rows, width, count in (5, 3, 40), (1, 1, 1), (4, 8, 0), (700, 4, 2500):
+        for rows, width, count in (5, 3, 40), (1, 1, 1), (4, 8, 0), (2, 70, 1024), (3000, 1, 1000), (700, 4, 2500):
             x, u, i = draw(rows, width), draw(count, width, seed=1), RNG.integers(-rows, rows, (count, 1))
             expected = x.copy()
             for (row,), update in zip(i, u, strict=True):
                 expected[row] = combine(expected[row], update)
             np.testing.assert_array_equal(session.run({"x": x, "i": i, "u": u})["y"], expected)
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+@pytest.mark.parametrize("shape", [(700, 1), (37, 30), (3, 300), (2, 1030)])
+def test_each_row_of_elements_keeps_its_updates_in_order(reduction, shape):
+    x, u, i = draw(shape[0], 50), draw(*shape, seed=1), RNG.integers(-50, 50, shape)
+    found = compute(f'y = ScatterElements<axis=1, reduction="{reduction}">(x, i, u)', {"x": x, "i": i, "u": u})
+    for (row, column), update in np.ndenumerate(u):
+        x[row, i[row, column]] = update + (x[row, i[row, column]] if reduction == "add" else 0)
+    np.testing.assert_array_equal(found, x)
 
 
 def test_an_expanded_index_scatters_whole_rows():
