@@ -168,10 +168,11 @@ class Account:
         except BaseException:
             lease.release()
             raise
-        with governor._lock:
-            governor.peak = max(governor.peak, governor.charged())
-            for account in self, *self._members:
-                account._note_peak()
+        if tier is Tier.DEVICE:  # pinning passes no gate, and could count another thread's lease that is about to fail
+            with governor._lock:
+                governor.peak = max(governor.peak, governor.charged())
+                for account in self, *self._members:
+                    account._note_peak()
         return made, lease
 
 

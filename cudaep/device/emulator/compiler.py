@@ -96,7 +96,8 @@ def _build(kernels: Sequence[Kernel], options: Sequence[str]) -> tuple[list[byte
                 raise CompileError(f"kernel '{kernel.name}' did not compile for the emulator:\n{log}")
             return Path(folder, "kernel.so").read_bytes()
 
-    return cache.build(kernels, (_version(compiler), platform.machine(), *command, *own_headers.values()), compile_one)
+    toolchain = _version(compiler), platform.machine(), *command, *own_headers.values()
+    return cache.KernelCache(toolchain, compile_one).build(kernels)
 
 
 @functools.cache

@@ -139,6 +139,14 @@ class Emulator:
         with self._calls.enter("load"):
             return self._load(kernels)
 
+    def uncompiled(self, kernels: Sequence[Kernel]) -> set[Kernel]:
+        """As if no cache had any, so that every plan starts as it does on a new machine."""
+        return {kernel for kernel in kernels if kernel not in self._kernels}
+
+    def compile_behind(self, kernels: Sequence[Kernel]) -> int:
+        """Its speed is no goal, so it compiles only what runs."""
+        return 0
+
     def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
         with self._calls.enter("program"):
             self._load([step.kernel for step in steps if isinstance(step, Launch)])
