@@ -28,8 +28,11 @@ struct alignas(8) TileHeader {
 
 // A lane's share of a tile. Run i lies at byte 512 * i + 16 * lane.
 struct LaneCodes {
-    Pack<u32, 4> runs[3];  // the slots' low bytes in order, and then their nibbles
+    Pack<u32, 4> runs[3];  // the upper row's low bytes, the lower row's, and the nibbles
 };
+
+// Word w of the runs holds pair w of every eight slots, so it can be decoded apart from the other words.
+__device__ __forceinline__ int slot_of(int run, int word, int byte) { return 16 * run + byte / 2 * 8 + 2 * word + byte % 2; }
 
 // `values` are bf16. Where one's exponent is outside the window, what is stored for it does not matter.
 __device__ __forceinline__ LaneCodes encode_lane(const u16 (&values)[LANE_SLOTS], u32 base) {
@@ -39,25 +42,26 @@ __device__ __forceinline__ LaneCodes encode_lane(const u16 (&values)[LANE_SLOTS]
         u32 high = 0;
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-            const u32 value = values[4 * i + j];
+            const u32 value = values[slot_of(i / 4, i % 4, j)];
             codes.runs[i / 4].v[i % 4] |= (value & 0xff) << 8 * j;
             high |= ((value >> 8 & 0x80) | ((value >> 8) - base & 7)) << 8 * j;
         }
-        codes.runs[2].v[i / 2] |= i % 2 ? high << 4 | high >> 28 : high;
+        codes.runs[2].v[i % 4] |= i / 4 ? high << 4 | high >> 28 : high;
     }
     return codes;
 }
 
 // The lane's slots as words of T: four to a chunk, and the upper row's chunks first.
-template <class T>
+// Where a row's four lanes have TRANSPOSED the words of their runs, the words of their chunks come out transposed too.
+template <class T, bool TRANSPOSED = false>
 __device__ __forceinline__ Pack<u32, 8 * sizeof(T)> decode_lane(const LaneCodes& codes, TileHeader header, const u32* pool,
                                                                 u32 lane = threadIdx.x % 32) {
     Pack<u32, 8 * sizeof(T)> words;
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-        const u32 nibbles = codes.runs[2].v[i / 4], low = codes.runs[i / 8].v[i / 2 % 4];
-        const u32 high = ((i / 2 % 2 ? nibbles >> 4 | nibbles << 28 : nibbles) & 0x87878787) + header.base * 0x01010101u;
-        const u32 pair = __byte_perm(low, high, i % 2 ? 0x7362 : 0x5140);
+        const u32 nibbles = codes.runs[2].v[i % 4], low = codes.runs[i / 8].v[i % 4];
+        const u32 high = ((i / 8 ? nibbles >> 4 | nibbles << 28 : nibbles) & 0x87878787) + header.base * 0x01010101u;
+        const u32 pair = __byte_perm(low, high, i / 4 % 2 ? 0x7362 : 0x5140);
         const f32 wide[2] = {bit_cast<f32>(pair << 16), bit_cast<f32>(pair & 0xffff0000)};
         if constexpr (sizeof(T) == 4) memcpy(words.v + 2 * i, wide, 8);
         else words.v[i] = detail::same<T, f16> ? bit_cast<u32>(narrow<f16>(wide)) : pair;
@@ -66,7 +70,8 @@ __device__ __forceinline__ Pack<u32, 8 * sizeof(T)> decode_lane(const LaneCodes&
 #pragma unroll 1
         for (const u32* next = pool + header.next;; escape = *next++) {
             // Another lane's escape names none of this lane's words.
-            const u32 word = (escape >> (ESCAPE_INDEX + 1) & 1023) - 32 * lane;
+            const u32 place = escape >> (ESCAPE_INDEX + 1) & 1023, swapped = TRANSPOSED ? (place ^ place >> 5) % 4 * 33 : 0;
+            const u32 word = (place ^ swapped) - 32 * lane;
             const u32 selector = escape >> ESCAPE_INDEX & 1 ? 0x5410 : 0x3254;
 #pragma unroll
             for (u32 i = 0; i < 8 * sizeof(T); ++i)

@@ -53,7 +53,7 @@ class Track(Enum):
 
 @dataclass(frozen=True)
 class Kernel:
-    """CUDA C++ whose entry is `extern "C" __global__ void <name>(...)`. Every parameter has 64 bits."""
+    """CUDA C++ whose entry is `extern "C" __global__ void <name>(...)`. Every argument has 64 bits."""
 
     name: str
     source: str = field(repr=False)
@@ -78,6 +78,29 @@ class PackedTwin:
 
 
 @dataclass(frozen=True, eq=False)
+class TensorMap:
+    """Up to five axes, from which sm_90's copy engine reads boxes. What a box has outside `shape` is zeros.
+
+    The address and the strides are multiples of 16 bytes. A box's rows have 16, 32, 64 or 128 bytes, and within each
+    their chunks of 16 change places, so that eight rows' same chunk is in different banks.
+    """
+
+    address: Address
+    itemsize: int  # 1, 2 or 4
+    shape: tuple[Dim, ...]
+    strides: tuple[Dim, ...]  # in bytes, of all axes but the last
+    box: tuple[int, ...]  # each at most 256
+    tf32: bool = False  # float32 is rounded on the way
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        """Always 18, with the innermost axis first."""
+        spare = 5 - len(self.shape)
+        shape, box = ((*sizes[::-1], *[1] * spare) for sizes in (self.shape, self.box))
+        return self.address, self.itemsize, int(self.tf32), 5 - spare, *shape, *box, *self.strides[::-1], *[0] * spare
+
+
+@dataclass(frozen=True, eq=False)
 class Launch:
     """One of our own kernels, with a one-dimensional grid. It is skipped when `blocks` is 0."""
 
@@ -93,6 +116,7 @@ class Launch:
     job: object = None  # the `Generated` that the kernel was written from, if it was
     flops: tuple[Dim, ...] = ()  # for a profile: the factors of how many operations its matrix products take
     track: Track = Track.COMPUTE
+    maps: tuple[TensorMap, ...] = ()  # the kernel's first parameters. A movable launch has none
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,7 +226,7 @@ def _is_operand(kind: type) -> bool | None:
 def operands_of(part: Step | Matrix | tuple[Any, ...]) -> list[Operand]:
     """Those of a step, perhaps with its other integers among them."""
     if type(part) is Launch:
-        return [part.blocks, *part.arguments, *part.flops]
+        return [part.blocks, *part.arguments, *part.flops, *(each for map in part.maps for each in map.operands)]
     found: list[Operand] = []
     for each in part if isinstance(part, tuple) else vars(part).values():
         kind: type = type(each)

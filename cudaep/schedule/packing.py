@@ -12,7 +12,19 @@ from cudaep.dtypes import DType
 from cudaep.kernels.packing import TILE_COLUMNS, Packed, looking_up, unpack
 from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.sizes import Dim, hint, key, maximum, minimum
-from cudaep.plan.steps import Address, Buffer, Convolution, Gemm, Launch, Matrix, Scratch, Step, operands_of
+from cudaep.plan.steps import (
+    Address,
+    Buffer,
+    Convolution,
+    Gemm,
+    Launch,
+    Matrix,
+    Scratch,
+    Step,
+    TensorMap,
+    operands_of,
+    switch_of,
+)
 from cudaep.plan.weights import Weight
 
 Reads: TypeAlias = list[tuple[Weight, Address]]
@@ -74,7 +86,7 @@ def _replaced(part: Any, move: Callable[[Address], Address]) -> Any:
         return move(part)
     if isinstance(part, tuple):
         return tuple(_replaced(each, move) for each in part)
-    if isinstance(part, Step | Matrix):
+    if isinstance(part, Step | Matrix | TensorMap):
         holders = {name: each for name, each in vars(part).items() if isinstance(each, Address | Matrix | tuple)}
         return replace(part, **{name: _replaced(each, move) for name, each in holders.items()})
     return part
@@ -94,7 +106,7 @@ class _Expansion:
     """Of the parts of these weights that a step reads, end to end. For sizes that skip the step, it takes nothing."""
 
     def __init__(self, step: Step, weights: Reads, forms: Forms) -> None:
-        work = step.blocks if isinstance(step, Launch) else step.batch if isinstance(step, Gemm) else 1
+        work = switch_of(step)
         self._step, self._needed = step, minimum(work, 1) if isinstance(work, Dim) else 1
         self._shifts: dict[Buffer, int] = {}
         self._parts: list[tuple[Packed, int]] = []

@@ -7,6 +7,8 @@ from libcpp.vector cimport vector
 
 cdef enum:
     MOST_ARGUMENTS = 512  # a kernel's parameters have 4 KiB
+    MOST_MAPS = 4
+    MAP_OPERANDS = 18
 
 
 # A Launch step, with the index of a register in place of each operand.
@@ -18,6 +20,7 @@ cdef struct Call:
     bint overlaps
     bint movable
     vector[int] arguments
+    vector[int] maps  # TensorMap.operands of one after another
 
 
 cdef inline void point_at_arguments(void** parameters, Call* call, const int64_t* registers) noexcept nogil:

@@ -10,7 +10,7 @@ from cudaep.device.cuda.context cimport Context, check
 from cudaep.device.cuda.function cimport Function
 from cudaep.device.cuda.gemm cimport Multiplier, Product, describe
 from cudaep.device.cuda.graph cimport Graph
-from cudaep.device.cuda.launch cimport MOST_ARGUMENTS, Call, point_at_arguments, values_of
+from cudaep.device.cuda.launch cimport MAP_OPERANDS, MOST_ARGUMENTS, MOST_MAPS, Call, point_at_arguments, values_of
 from cudaep.device.cuda.stream cimport Event, Stream
 
 import gc
@@ -60,8 +60,30 @@ cdef int refuse_grid(int64_t blocks) except -1 with gil:
     raise DeviceError(f"A grid has 0 to {INT32_MAX} blocks, and this one needs {blocks}. Use smaller inputs.")
 
 
+cdef int encode_map(void* target, const int* operands, const int64_t* registers) except -1 nogil:
+    cdef cydriver.cuuint64_t shape[5]
+    cdef cydriver.cuuint64_t strides[4]
+    cdef cydriver.cuuint32_t box[5]
+    cdef cydriver.cuuint32_t steps[5]
+    cdef int axis, itemsize = registers[operands[1]]
+    for axis in range(5):
+        shape[axis], box[axis], steps[axis] = registers[operands[4 + axis]], registers[operands[9 + axis]], 1
+    for axis in range(4):
+        strides[axis] = registers[operands[14 + axis]]
+    # Types and swizzles count up by powers of two: from 1 byte an element, and from 16 bytes a row.
+    cdef int kind = cydriver.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 if registers[operands[2]] else itemsize >> 1
+    return check(cydriver.cuTensorMapEncodeTiled(
+        <cydriver.CUtensorMap*>target, <cydriver.CUtensorMapDataType>kind, registers[operands[3]],
+        <void*>registers[operands[0]], shape, strides, box, steps, cydriver.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        <cydriver.CUtensorMapSwizzle>min(box[0] * itemsize >> 5, 3), cydriver.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cydriver.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    ), "describe a tensor to the copy engine")
+
+
 cdef int launch_kernel(Call* call, const int64_t* registers, cydriver.CUstream stream) except -1 nogil:
-    cdef void* parameters[MOST_ARGUMENTS]
+    cdef void* parameters[MOST_MAPS + MOST_ARGUMENTS]
+    cdef char room[128 * (MOST_MAPS + 1)]  # a map has 128 bytes, and is aligned to them
+    cdef size_t index, maps = call.maps.size() // MAP_OPERANDS
     cdef cydriver.CUlaunchConfig config
     cdef cydriver.CUlaunchAttribute overlap
     cdef int64_t blocks = registers[call.blocks]
@@ -79,7 +101,10 @@ cdef int launch_kernel(Call* call, const int64_t* registers, cydriver.CUstream s
         overlap.value.programmaticStreamSerializationAllowed = 1
         config.attrs = &overlap
         config.numAttrs = 1
-    point_at_arguments(parameters, call, registers)
+    for index in range(maps):
+        parameters[index] = <void*>((<uintptr_t>&room[0] // 128 + 1 + index) * 128)
+        encode_map(parameters[index], &call.maps[index * MAP_OPERANDS], registers)
+    point_at_arguments(parameters + maps, call, registers)
     return check(cydriver.cuLaunchKernelEx(&config, call.function, parameters, NULL), "launch a kernel")
 
 
@@ -220,6 +245,10 @@ cdef class Program:
         call.movable = step.movable
         for argument in step.arguments:
             call.arguments.push_back(register(argument))
+        assert len(step.maps) <= MOST_MAPS
+        for each in step.maps:
+            for operand in each.operands:
+                call.maps.push_back(register(operand))
         self.calls.push_back(call)
         return 0
 

@@ -133,12 +133,13 @@ CUDAEP_HANDLER(divrem_overflow, "integer division by zero", void*, void*)
 
 template <auto kernel> struct CudaepEntry;
 template <class... Parameters, void (*kernel)(Parameters...)> struct CudaepEntry<kernel> {
-    static_assert(((sizeof(Parameters) == 8) && ...), "every parameter of a kernel must have 64 bits");
-    static constexpr unsigned parameters = sizeof...(Parameters);
+    static_assert(((sizeof(Parameters) == 8 || sizeof(Parameters) == 128) && ...),
+                  "every parameter of a kernel must have 64 bits, or be a tensor map");
+    static constexpr unsigned parameters = (0 + ... + sizeof(Parameters)) / 8;
 
     // Braces evaluate from left to right, which a function call does not promise.
     struct Call { __forceinline__ Call(Parameters... arguments) { kernel(arguments...); } };
-    static void run(const long long* arguments) { Call{__builtin_bit_cast(Parameters, *arguments++)...}; }
+    static void run(const long long* arguments) { Call{((const Parameters*)(arguments += sizeof(Parameters) / 8))[-1]...}; }
 };
 
 // The linker's bounds of the statics that have no initializer.

@@ -69,7 +69,7 @@ def _operands(step: Command) -> Iterator[Operand | None]:
     if isinstance(step, Upload | Record | Wait):
         return
     if isinstance(step, Launch):
-        yield from (step.blocks, *step.arguments)
+        yield from (step.blocks, *step.arguments, *(operand for each in step.maps for operand in each.operands))
         return
     yield from (step.workspace, step.workspace_bytes, step.bias)
     if isinstance(step, Gemm):
@@ -79,6 +79,15 @@ def _operands(step: Command) -> Iterator[Operand | None]:
     else:
         yield from (step.x, step.w, step.out, step.residual)
         yield from (*step.x_shape, *step.w_shape, *step.out_shape, *step.pads_before, *step.pads_after)
+
+
+def _map_words(values: list[int]) -> list[int]:
+    """As copy_engine.cuh reads them, and within the driver's limits."""
+    (address, itemsize, tf32, rank), shape, box, strides = values[:4], values[4:9], values[9:14], values[14:]
+    sound = all(0 < size <= 2**32 for size in shape) and max(box) <= 256 and box[0] * itemsize in (16, 32, 64, 128)
+    if not sound or any(each % 16 or each < 0 for each in (address, *strides)):
+        raise DeviceError(f"the copy engine cannot read a tensor that is described by {values}.")
+    return [address, itemsize | tf32 << 16 | rank << 32, *values[4:]]
 
 
 class Program(Handle):
@@ -120,7 +129,8 @@ class Program(Handle):
                 work.append(functools.partial(libraries.convolution, step, fixed, self._machine.memory))
             elif fixed(step.blocks):
                 value = moved if step.movable else fixed
-                launch = self._bind_launch(step, value(step.blocks), list(map(value, step.arguments)))
+                maps = [word for each in step.maps for word in _map_words(list(map(value, each.operands)))]
+                launch = self._bind_launch(step, value(step.blocks), [*maps, *map(value, step.arguments)])
                 work.append(launch if step.track is Track.COMPUTE else OnCopyTrack(launch))
         return work
 

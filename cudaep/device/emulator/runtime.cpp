@@ -33,6 +33,7 @@ struct Fiber {
     jmp_buf start, resume;
     bool exists;
     unsigned thread;
+    const void* sleeps_on;
 };
 
 template <unsigned size> struct Barrier {
@@ -129,6 +130,7 @@ void run_threads();
         _longjmp(block_done, 1);
     }
     current = &fibers[fibers_used++];
+    current->sleeps_on = nullptr;
     if (current->exists) _longjmp(current->start, 1);
     // A context costs a system call on each switch, so it only serves to get onto a new stack.
     static ucontext_t context;
@@ -197,6 +199,16 @@ void cudaep_sync_block() {
     block.fibers[block.waiting++] = current;
     if (block.waiting == block.live) release(block);
     suspend();
+}
+
+void cudaep_sleep(const void* address) {
+    current->sleeps_on = address;
+    suspend();
+}
+
+void cudaep_wake(const void* address) {
+    for (Fiber* fiber = fibers; fiber < fibers + fibers_used; ++fiber)
+        if (fiber->sleeps_on == address) fiber->sleeps_on = nullptr, ready[ready_count++] = fiber;
 }
 
 void* cudaep_exchange_array() { return own_warp().arrays[own_warp().turn]; }

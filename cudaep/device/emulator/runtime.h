@@ -24,6 +24,9 @@ CUDAEP_EXPORT CudaepThread cudaep_thread;
 CUDAEP_EXPORT long long cudaep_nanoseconds();
 CUDAEP_EXPORT void cudaep_sync_block();
 CUDAEP_EXPORT void cudaep_sync_warp();
+// A thread sleeps until another wakes those that sleep on the same address.
+CUDAEP_EXPORT void cudaep_sleep(const void* address);
+CUDAEP_EXPORT void cudaep_wake(const void* address);
 // An exchange has two halves: the lane writes its element of the warp's array, and then waits for the others.
 CUDAEP_EXPORT void* cudaep_exchange_array();
 CUDAEP_EXPORT void cudaep_exchange(unsigned bytes);
