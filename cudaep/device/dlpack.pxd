@@ -5,6 +5,10 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 
 
+cdef enum:
+    VIEWED_RANK = 6
+
+
 cdef struct Version:
     uint32_t major
     uint32_t minor
@@ -43,7 +47,7 @@ cdef struct Exchange:
     void* allocate
     int (*share)(PyObject* array, Versioned** out) except -1
     void* adopt
-    void* view
+    int (*view)(PyObject* array, Tensor* out) except -1
     int (*current_stream)(int32_t device_type, int32_t device_id, void** out) except -1
 
 
@@ -53,6 +57,9 @@ cdef class Borrowed:
     cdef Legacy* legacy
     cdef Versioned* versioned
     cdef const Tensor* tensor
+    cdef object viewed  # if there is no managed tensor: the array, whose description is copied to the next two
+    cdef Tensor description
+    cdef int64_t sizes[2 * VIEWED_RANK]
     cdef bint dense
     cdef readonly uintptr_t address
     cdef readonly object dtype
@@ -61,6 +68,7 @@ cdef class Borrowed:
     cdef readonly object producer_stream
 
     cdef int take_from_method(self, array, stream_handle) except -1
+    cdef bint take_view(self, Exchange* exchange, array) except -1
     cdef int read_versioned(self) except -1
     cdef int read(self, const Tensor* tensor) except -1
 

@@ -5,6 +5,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid, PyCapsul
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int64_t, uintptr_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
 
 from sys import modules
 
@@ -97,6 +98,18 @@ cdef class Borrowed:
         self.read_only = is_jax  # which this older structure cannot say
         return self.read(&self.legacy.tensor)
 
+    cdef bint take_view(self, Exchange* exchange, array) except -1:
+        """It allocates nothing, but has no flags. False if it cannot describe the array."""
+        cdef Tensor* tensor = &self.description
+        exchange.view(<PyObject*>array, tensor)
+        if tensor.ndim > VIEWED_RANK or tensor.strides == NULL:
+            return False
+        tensor.shape = <int64_t*>memcpy(self.sizes, tensor.shape, 8 * tensor.ndim)
+        tensor.strides = <int64_t*>memcpy(&self.sizes[VIEWED_RANK], tensor.strides, 8 * tensor.ndim)
+        self.viewed = array
+        self.read(tensor)
+        return True
+
     cdef int read_versioned(self) except -1:
         if self.versioned.version.major != 1:
             raise InputError(f"The array uses DLPack {self.versioned.version.major}, and only version 1 is known.")
@@ -144,7 +157,7 @@ cdef Exchange* exchange_of(kind) except? NULL:
 @cython.final
 @cython.no_gc
 cdef class Borrower:
-    """Borrows the arrays of one call. What it has learnt from the last one, it does not ask the next of that type."""
+    """What it has learnt from an array, it does not ask the next of that type. Each call resets `producer_stream`."""
 
     def __cinit__(self, stream_handle):
         self.stream_handle = stream_handle
@@ -186,10 +199,12 @@ cdef class Borrower:
     cdef int take_from_exchange(self, Borrowed borrowed, array) except -1:
         cdef Versioned* exported = NULL
         cdef void* stream = NULL
-        self.exchange.share(<PyObject*>array, &exported)
-        borrowed.versioned = exported
-        borrowed.read_versioned()
-        device_type, device_id = exported.tensor.device_type, exported.tensor.device_id
+        is_torch = self.is_negated is not None  # whose tensors are never read-only
+        if not (is_torch and self.exchange.view != NULL and borrowed.take_view(self.exchange, array)):
+            self.exchange.share(<PyObject*>array, &exported)
+            borrowed.versioned = exported
+            borrowed.read_versioned()
+        device_type, device_id = borrowed.tensor.device_type, borrowed.tensor.device_id
         if on_host(device_type):
             return 0
         if self.producer_stream is None or device_type != self.device_type or device_id != self.device_id:

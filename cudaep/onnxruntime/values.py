@@ -14,7 +14,8 @@ from cudaep.device.dlpack import borrow, capsule
 from cudaep.dtypes import Array, DType
 from cudaep.onnxruntime.native import invalid
 from cudaep.onnxruntime.providers import device_of
-from cudaep.runtime.arrays import DEFAULT_STREAM, DeviceArray, checked_shape
+from cudaep.runtime.arrays import DeviceArray, checked_shape
+from cudaep.runtime.exportable import DEFAULT_STREAM
 
 _HOST = 1, 0  # DLPack's kDLCPU
 _PINNED_HOST = 3

@@ -1,6 +1,7 @@
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
+from cudaep.device.interface import Event
 from cudaep.dtypes import Array
 
 def way_of(address: int, nbytes: int) -> int: ...
@@ -37,13 +38,12 @@ class Arguments:
         """Those to wait for."""
 
     @property
-    def told(self) -> list[int]:
-        """The arrays whose producers were told our stream, and order it themselves."""
-
-    @property
     def on_device(self) -> bool: ...
-    def let_go(self) -> None:
-        """Drops from `arrays` the mere views of memory that `given` holds."""
+    def note_pending(self, done: Event) -> None:
+        """Whoever takes a `DeviceArray` among the outputs next must wait. Other arrays are ordered by their owners."""
+
+    def note_finished(self, stream_handle: int) -> None:
+        """So that the memory of each `DeviceArray` can be reused without waiting for that stream."""
 
     def ways(self) -> list[int]:
         """Twins are in place."""
@@ -53,6 +53,3 @@ class Arguments:
 
     def shared_targets(self) -> list[tuple[int, int, int]]:
         """The outputs whose span of addresses meets that of an array other than a twin, as its ends and their index."""
-
-    def key(self, loose: dict[int, list[int]]) -> Hashable:
-        """Equal for calls that pass the same checks and take the same ways. It leaves out those axes of inputs."""

@@ -9,24 +9,19 @@ from libcpp.utility cimport pair
 from libcpp.vector cimport vector
 
 from cudaep.device.dlpack cimport Borrowed, Borrower, Tensor
+from cudaep.runtime.exportable cimport Exportable
 
 import numpy as np
 
 from cudaep.errors import InputError
 from cudaep.runtime import route
+from cudaep.runtime.exportable import DEFAULT_STREAM
 
 cdef object ARRAY = np.ndarray
 cdef object room = route.room
 cdef int64_t IN_PLACE_BYTES = route.IN_PLACE_BYTES
 cdef int64_t STAGED = route.Way.STAGED, HOST = route.Way.HOST
 cdef int64_t STRIDED = route.Way.STRIDED, UNWANTED = route.Way.UNWANTED
-
-
-cdef struct Slot:
-    int64_t way
-    uint64_t low, high  # the addresses that it spans
-    int twin  # of an input, the output that is exactly its memory, and the other way round; else -1
-    bint shared  # its span meets that of an array other than its twin
 
 
 cpdef int64_t way_of(uint64_t address, int64_t nbytes) noexcept:
@@ -65,34 +60,36 @@ cdef class Collector:
     cdef list roles
     cdef dict outputs
     cdef list partners  # for each output, the input that was the same object when last it was any
+    cdef tuple device
     cdef int32_t device_type, device_id
     cdef object stream_handle
     cdef object elsewhere
+    cdef Borrower borrower
 
     def __init__(self, list roles, dict outputs, device, stream_handle, elsewhere):
         self.roles, self.outputs, self.stream_handle, self.elsewhere = roles, outputs, stream_handle, elsewhere
-        self.device_type, self.device_id = device
-        self.partners = [0] * len(roles)
+        self.device_type, self.device_id = self.device = device
+        self.partners, self.borrower = [0] * len(roles), Borrower(stream_handle)
 
     def collect(self, list inputs, dict out):
         cdef Arguments arguments = Arguments.__new__(Arguments)
-        cdef Borrower borrower = Borrower.__new__(Borrower, self.stream_handle)
         cdef Py_ssize_t index, partner, count = len(inputs)
         cdef list absent = [None] * (len(self.roles) - count)
+        self.borrower.producer_stream = None  # it may have changed since the last call
         arguments.inputs = count
         arguments.given, arguments.arrays = inputs + absent, inputs + absent
-        arguments.streams, arguments.told = set(), []
+        arguments.streams = set()
         arguments.slots.assign(len(self.roles), Slot(UNWANTED, 0, 0, -1, False))
         for index in range(count):
             given = inputs[index]
-            arguments.put(index, given if type(given) is ARRAY else self.take(borrower, index, given, True))
+            arguments.put(index, given if type(given) is ARRAY else self.take(index, given, True))
         if out is not None:
             for name, given in out.items():
                 index = self.outputs[name]
                 arguments.given[index] = given
                 partner = self.partner(inputs, index, given)
                 array = arguments.arrays[partner] if partner >= 0 else None
-                arguments.put(index, array if type(array) is Borrowed else self.take(borrower, index, given, False))
+                arguments.put(index, array if type(array) is Borrowed else self.take(index, given, False))
             arguments.relate()
         return arguments
 
@@ -106,13 +103,17 @@ cdef class Collector:
                 return partner
         return -1
 
-    cdef take(self, Borrower borrower, Py_ssize_t index, given, bint is_input):
+    cdef take(self, Py_ssize_t index, given, bint is_input):
         cdef Borrowed found = None
-        if not (is_input and type(given) is not borrower.kind and isinstance(given, (ARRAY, np.generic))):
-            try:
-                found = borrower.borrow(given)
-            except InputError as error:
-                raise InputError(f"{self.roles[index]}: {error}") from error
+        try:
+            if type(given) is Borrowed:
+                found = given
+            elif isinstance(given, Exportable) and (<Exportable>given)._device.dlpack_device == self.device:
+                found = (<Exportable>given).lend(self.stream_handle)
+            elif type(given) is self.borrower.kind or not (is_input and isinstance(given, (ARRAY, np.generic))):
+                found = self.borrower.borrow(given)
+        except InputError as error:
+            raise InputError(f"{self.roles[index]}: {error}") from error
         if found is None or found.tensor.device_type != self.device_type or found.tensor.device_id != self.device_id:
             return self.elsewhere(index, given if found is None else found)
         if found.address & (found.tensor.bits // 8 - 1):
@@ -125,15 +126,6 @@ cdef class Collector:
 @cython.final
 @cython.no_gc
 cdef class Arguments:
-    cdef readonly list given
-    cdef readonly list arrays
-    cdef readonly set streams
-    cdef readonly list told
-    cdef readonly bint on_device
-    cdef Py_ssize_t inputs
-    cdef vector[Slot] slots
-    cdef object latest_stream
-
     cdef int put(self, Py_ssize_t index, array) except -1:
         self.arrays[index] = array
         if type(array) is not Borrowed:
@@ -142,11 +134,12 @@ cdef class Arguments:
         self.on_device = True
         self.slots[index] = slot_of(<Borrowed>array)
         stream = (<Borrowed>array).producer_stream
-        if stream is None:
-            self.told.append(index)
-        elif stream is not self.latest_stream:
+        if stream is None and isinstance(self.given[index], Exportable):
+            if DEFAULT_STREAM in <set?>(<Exportable>self.given[index])._block.readers:
+                stream = 0  # whoever it was exported to may have written it there
+        if stream is not None and stream is not self.latest_stream:
             self.latest_stream = stream
-            self.streams.add(stream or 1)  # DLPack's number for the legacy default stream
+            self.streams.add(stream or DEFAULT_STREAM)
         return 0
 
     cdef int relate(self) except -1:
@@ -170,7 +163,7 @@ cdef class Arguments:
                 ):
                     slot.twin, self.slots[furthest].twin = furthest, index
                 else:
-                    slot.shared = self.slots[furthest].shared = True
+                    slot.shared = self.slots[furthest].shared = self.any_shared = True
             if furthest < 0 or slot.high > self.slots[furthest].high:
                 furthest = index
         for index in range(self.inputs, <int>self.slots.size()):
@@ -190,13 +183,31 @@ cdef class Arguments:
     def feeds(self):
         return self.arrays[: self.inputs]
 
-    def let_go(self):
+    cdef uint64_t usable_address(self, Py_ssize_t index) noexcept:
+        """Of a dense device array that a plan could use in place, whatever its size. Otherwise 0."""
+        cdef Slot* slot = &self.slots[index]
+        return slot.low if slot.twin < 0 and not slot.shared and slot.low < slot.high and slot.low % 16 == 0 else 0
+
+    def note_pending(self, done):
+        for given in self.given[self.inputs :]:
+            if isinstance(given, Exportable):
+                (<Exportable>given).ready = done
+
+    def note_finished(self, stream_handle):
+        cdef Py_ssize_t index
+        for index in range(len(self.given)):
+            if self.slots[index].way != UNWANTED and isinstance(self.given[index], Exportable):
+                (<set?>(<Exportable>self.given[index])._block.readers).discard(stream_handle)
+
+    cdef int let_go(self) except -1:
+        """Drops from `arrays` the mere views of memory that `given` holds."""
         cdef Py_ssize_t index
         for index in range(len(self.arrays)):
             array = self.arrays[index]
             if type(array) is Borrowed and (<Borrowed>array).producer_stream is not None:
                 if not (<Borrowed>array).read_only:  # which may be a copy, that nothing else holds
                     self.arrays[index] = None
+        return 0
 
     def ways(self):
         return [slot.way for slot in self.slots]
@@ -212,7 +223,8 @@ cdef class Arguments:
             if self.slots[index].shared
         ]
 
-    def key(self, dict loose):
+    cpdef tuple key(self, dict loose, selection):
+        """Equal for calls that pass the same checks and take the same ways. It leaves out the `loose` axes."""
         cdef vector[int64_t] words
         cdef Py_ssize_t index, first, axis
         cdef Borrowed borrowed
@@ -232,7 +244,7 @@ cdef class Arguments:
             words.push_back(way)
             if way == HOST:
                 host_types.append(array.dtype)
-                words.push_back(array.ndim)
+                words.push_back(<int64_t>array.ndim << 17)
                 first = words.size()
                 for size in array.shape:
                     words.push_back(size)
@@ -251,7 +263,7 @@ cdef class Arguments:
         for index, axes in loose.items():
             array = self.arrays[index]
             nbytes = array.nbytes
-            if 0 < nbytes < IN_PLACE_BYTES and max(axes) < len(array.shape):
+            if 0 < nbytes < IN_PLACE_BYTES and max(axes) < words[firsts[index] - 1] >> 17:
                 for axis in axes:
                     words[firsts[index] + axis] = -room(nbytes)
-        return PyBytes_FromStringAndSize(<const char*>words.data(), 8 * words.size()), tuple(host_types)
+        return PyBytes_FromStringAndSize(<const char*>words.data(), 8 * words.size()), tuple(host_types), selection

@@ -4,31 +4,20 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from cudaep.device import open_device
-from cudaep.device.dlpack import capsule
-from cudaep.device.interface import Device, Event
-from cudaep.dtypes import STORED, Array, DType
+from cudaep.dtypes import STORED, Array
 from cudaep.errors import InputError
 from cudaep.memory.results import result_pool
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.runtime.copier import Copier
+from cudaep.runtime.exportable import DEFAULT_STREAM, Exportable
 from cudaep.runtime.process import claim, refuse_if_forked
-
-DEFAULT_STREAM = 1  # DLPack's number for CUDA's legacy default stream
-_NO_STREAM = -1  # the consumer will do its own ordering
-
-
-class Block(Protocol):
-    """Device memory that lives as long as this does. `readers` has the streams that may be using it."""
-
-    address: int
-    readers: set[int]
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -41,16 +30,10 @@ def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     raise InputError(f"{shape!r} is not a shape. Give a list of whole numbers, none of them negative.")
 
 
-class DeviceArray:
+class DeviceArray(Exportable):
     """A dense array in device memory. CuPy, PyTorch and JAX take it without a copy, by their `from_dlpack`."""
 
-    __slots__ = ("_block", "_device", "_ready", "dtype", "shape")
-
-    def __init__(
-        self, device: Device, block: Block, shape: tuple[int, ...], dtype: DType, ready: Event | None = None
-    ) -> None:
-        self.shape, self.dtype = shape, dtype
-        self._device, self._block, self._ready = device, block, ready
+    __slots__ = ()
 
     @staticmethod
     def empty(shape: Sequence[int], dtype: DTypeLike, device: str | None = None) -> "DeviceArray":
@@ -94,12 +77,6 @@ class DeviceArray:
         self._share_with(DEFAULT_STREAM)
         return self._block.address
 
-    def _share_with(self, stream: int) -> None:
-        refuse_if_forked()
-        self._block.readers.add(stream)
-        if self._ready is not None and stream != _NO_STREAM:
-            self._device.borrow_stream(stream).wait_for(self._ready)
-
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -113,34 +90,5 @@ class DeviceArray:
         """Without this NumPy would wrap it in an array of one object."""
         raise InputError("a DeviceArray is not copied to the host implicitly. Call its numpy().")
 
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self._device.dlpack_device
-
-    def __dlpack__(
-        self,
-        *,
-        stream: int | None = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> object:
-        if copy or (dl_device is not None and tuple(dl_device) != self._device.dlpack_device):
-            raise BufferError("a DeviceArray is exported in place only. Use its numpy() for a copy on the host.")
-        self._share_with(stream or DEFAULT_STREAM)
-        versioned = max_version is not None and max_version[0] >= 1
-        return capsule(self, self._block.address, self.shape, self.dtype, self._device.dlpack_device, versioned)
-
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self._device.name!r})"
-
-
-def note_pending_write(array: object, done: Event) -> None:
-    """Whoever takes it next must wait. Other libraries' arrays are ordered by their owner, through the stream."""
-    if type(array) is DeviceArray:
-        array._ready = done
-
-
-def note_finished_with(array: object, stream_handle: int) -> None:
-    """So that the session which made it can reuse its memory, without waiting for that stream."""
-    if type(array) is DeviceArray:
-        array._block.readers.discard(stream_handle)

@@ -61,6 +61,7 @@ class Route:
         self._shaped, self._ways, self._mailbox = shaped, ways, mailbox
         self.linked = linked = shaped.linked
         self.registers = registers = shaped.registers.copy()
+        self.cells = registers.data  # the same memory, several times quicker to write a number to
         self.graph: Graph | None = None
         self.launched = False
         self.uncapturable = False

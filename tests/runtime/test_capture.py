@@ -2,11 +2,14 @@ import numpy as np
 import pytest
 
 import cudaep
+from cudaep.runtime.device_calls import LEAST_REPEATS
 from cudaep.runtime.route import IN_PLACE_BYTES
 from tests.models import draw
-from tests.runtime.cases import DOUBLE, RESHAPE, host, on_device, ramp
+from tests.runtime.cases import DOUBLE, RESHAPE, View, host, on_device, ramp
 
 LAYER = "(float[N, 16] x) => (y) { product = MatMul(x, w)  y = Softmax(product) }"
+REVERSAL = {"last": np.array([-1]), "before": np.array([-(2**62)]), "axis": np.array([0])}
+SETTLED = 2 * LEAST_REPEATS
 
 
 def counts(s):
@@ -126,3 +129,32 @@ def test_a_session_describes_itself(session):
     metrics = s.metrics().as_dict()
     assert (metrics["resident_bytes"], metrics["htod_bytes"]) == (1024, 1024 + 192)
     assert metrics["peak_device_bytes"] >= metrics["device_bytes"] > 0
+
+
+def test_small_arrays_that_keep_their_addresses_get_a_graph_of_their_own(session):
+    s, x, y = session(DOUBLE), on_device(ramp(5)), on_device(ramp(5))
+    others = [(on_device(ramp(5, 7)), y), (x, on_device(ramp(5)))]
+    for call, (source, target) in enumerate([*[(x, y)] * SETTLED, *others, *[(x, y)] * SETTLED]):
+        source.write(ramp(5, call))
+        s.run({"x": source}, out={"y": target})
+        assert np.array_equal(target.numpy(), 2 * ramp(5, call))
+    assert s.metrics().captures == 2
+
+
+def test_arrays_that_move_share_one_graph(session):
+    s, sources = session(DOUBLE), [on_device(ramp(5, start)) for start in range(2)]
+    for call in range(2 * SETTLED):
+        assert s.run({"x": sources[call % 2]})["y"].numpy()[0] == 2 * (call % 2)
+    assert s.metrics().captures == 1
+
+
+@pytest.mark.parametrize("shift", [0, 4, 1])
+def test_an_output_that_lies_over_its_input_never_settles(session, shift):
+    s = session("(float[N] x) => (y) { y = Slice(x, last, before, axis, last) }", REVERSAL)
+    values = ramp(3004)
+    base = on_device(values)
+    x, y = (View(values, lambda a, at=at: a[at : at + 3000], base) for at in (0, shift))
+    for _ in range(SETTLED):
+        s.run({"x": x}, out={"y": y})
+        values[shift : shift + 3000] = values[2999::-1].copy()
+    assert np.array_equal(base.numpy(), values)

@@ -78,6 +78,14 @@ def test_a_result_that_is_dropped_during_a_call_is_not_overwritten_before_it_is_
     assert seen.numpy().tolist() == [0, 2, 4, 6]
 
 
+def test_an_array_that_was_exported_is_read_after_the_default_stream_has_written_it(session, device):
+    s, x, default = session(DOUBLE), on_device(ramp(4)), open_device(device).borrow_stream(1)
+    for call in ROUNDS:
+        source, y = on_device(ramp(4, call)), on_device(ramp(4))
+        copy_slowly(default, x, source)
+        assert np.array_equal(s.run({"x": x}, out={"y": y})["y"].numpy(), 2 * ramp(4, call))
+
+
 def test_closing_waits_for_queued_calls(session, stream):
     s = session(DOUBLE)
     y = s.run({"x": on_device(ramp(3))}, stream=stream.handle)["y"]

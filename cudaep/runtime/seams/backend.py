@@ -46,7 +46,7 @@ class Backend:
                 ways.append(way_of(tensor.address, nbytes))
         route = self._route(shaped, tuple(ways))
         for index, register in route.staged:
-            route.registers[register] = tensors[index].address
+            route.cells[register] = tensors[index].address
         if route.mail_in and self._mail_unread:
             self.wait()
         feeds = [tensor.host for tensor in inputs]

@@ -20,7 +20,8 @@ from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
 from cudaep.runtime.arguments import Arguments, Collector
-from cudaep.runtime.arrays import DEFAULT_STREAM, DeviceArray, note_finished_with
+from cudaep.runtime.arrays import DeviceArray
+from cudaep.runtime.exportable import DEFAULT_STREAM
 from cudaep.runtime.feeds import FeedReader, check_sharing, check_target, shared_name
 from cudaep.runtime.launcher import Launcher
 from cudaep.runtime.linked import Linked
@@ -181,8 +182,7 @@ class SeamedCalls:
             if isinstance(error, InputError):
                 raise door.reader.blame(arguments.feeds, error) from None
             raise
-        for index in arguments.told:
-            note_finished_with(arguments.given[index], self._launcher.stream.handle)
+        arguments.note_finished(self._launcher.stream.handle)
         return outputs
 
     def _taken(self, array: Borrowed, copy: bool = False) -> Tensor:
@@ -233,7 +233,7 @@ class SeamedCalls:
             return held
         stream = self._launcher.stream
         block = result_pool(self._device).take(held.nbytes, {stream.handle, DEFAULT_STREAM})
-        self._launcher.ordering.follow([DEFAULT_STREAM])  # where earlier results were read
+        self._launcher.ordering.follow({DEFAULT_STREAM})  # where earlier results were read
         if held.nbytes:
             stream.copy(block.address, self._backend.address(held), held.nbytes)
         return DeviceArray(self._device, block, held.shape, held.dtype)

@@ -1,16 +1,16 @@
 """Ordering a session's stream against its callers'."""
 
+cimport cython
+
 from collections import deque
-from collections.abc import Iterable
-from typing import Any
 
-from cudaep.device.interface import Device, Event, Stream
 from cudaep.errors import InputError
-from cudaep.runtime.arrays import DEFAULT_STREAM
-from cudaep.runtime.recent import Recent
+from cudaep.runtime.exportable import DEFAULT_STREAM
+
+cdef int CACHED_STREAMS = 16
 
 
-def stream_handle(stream: Any) -> int:
+def stream_handle(stream):
     """Of a number, or of a stream of cuda.core, PyTorch or CuPy."""
     if hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
@@ -20,17 +20,24 @@ def stream_handle(stream: Any) -> int:
     return handle or DEFAULT_STREAM
 
 
-class Ordering:
-    def __init__(self, device: Device, stream: Stream) -> None:
-        self._device, self._stream = device, stream
-        self._event = device.event()
-        self._streams: Recent[int, Stream] = Recent(16)
-        self.in_flight: deque[tuple[Event, object]] = deque()  # calls that returned early, and the arrays that they use
+@cython.final
+cdef class Ordering:
+    cdef object _device, _stream, _event
+    cdef dict _streams
+    cdef readonly object in_flight  # calls that returned early: each one's event, and the arrays that it uses
 
-    def _borrowed(self, handle: int) -> Stream:
-        return self._streams.get(handle) or self._streams.put(handle, self._device.borrow_stream(handle))
+    def __init__(self, device, stream):
+        self._device, self._stream, self._event = device, stream, device.event()
+        self._streams, self.in_flight = {}, deque()
 
-    def follow(self, handles: Iterable[int]) -> None:
+    cdef _borrowed(self, handle):
+        if (stream := self._streams.get(handle)) is None:
+            if len(self._streams) == CACHED_STREAMS:
+                self._streams.clear()
+            stream = self._streams[handle] = self._device.borrow_stream(handle)
+        return stream
+
+    def follow(self, set handles not None):
         """Our next work waits for all that those streams hold now."""
         for handle in handles:
             other = self._borrowed(handle)
@@ -38,7 +45,7 @@ class Ordering:
                 other.record(self._event)
                 self._stream.wait_for(self._event)
 
-    def hand_over(self, handle: int, done: Event, arrays: object) -> None:
+    def hand_over(self, handle, done, arrays):
         """That stream's next work waits for all that ours holds now."""
         while self.in_flight and self.in_flight[0][0].passed():
             self.in_flight.popleft()
@@ -46,6 +53,6 @@ class Ordering:
         self.in_flight.append((done, arrays))
         self._borrowed(handle).wait_for(done)
 
-    def wait(self) -> None:
+    def wait(self):
         self._stream.wait()
         self.in_flight.clear()

@@ -1,26 +1,20 @@
 """Queueing a call's steps: one by one the first time, and as a graph from then on."""
 
+cimport cython
+
 import functools
 from contextlib import ExitStack
-from typing import Any
 
 import numpy as np
 
-from cudaep.device.interface import Device
-from cudaep.dtypes import Array
 from cudaep.errors import OutOfMemoryError
 from cudaep.memory.arena import open_arena
-from cudaep.memory.governor import Account, Role
+from cudaep.memory.governor import Role
 from cudaep.memory.pinned import pinned_pool
-from cudaep.observe.metrics import Metrics
-from cudaep.options import Options
-from cudaep.plan.faults import Faults
 from cudaep.residency.holder import Holder
-from cudaep.residency.loader import Loader
 from cudaep.residency.workspace import Workspace
 from cudaep.runtime.capture import Capturer
 from cudaep.runtime.copier import Copier
-from cudaep.runtime.linked import Shaped
 from cudaep.runtime.ordering import Ordering
 from cudaep.runtime.recent import Recent
 from cudaep.runtime.route import MAILBOX_BYTES, Route, Way, arena_offsets, least_arena_bytes
@@ -28,19 +22,23 @@ from cudaep.runtime.route import MAILBOX_BYTES, Route, Way, arena_offsets, least
 CACHED_ROUTES = 128
 
 
-def _forget(routes: Recent[Any, Route], metrics: Metrics) -> None:
+def _forget(routes, metrics):
     metrics.invalidations += sum(route.graph is not None for route in routes.entries.values())
     routes.entries.clear()
 
 
-class Launcher:
+@cython.final
+cdef class Launcher:
     """Owns the stream, the graphs, and the memory whose addresses the graphs hold."""
 
-    def __init__(
-        self, device: Device, account: Account, loader: Loader, options: Options, faults: Faults, metrics: Metrics
-    ) -> None:
+    cdef readonly object stream, ordering, copier, holder, capturer, fault, draws, close
+    cdef object _faults, _metrics, _pinned, _arena, _workspace, _mailbox
+    cdef object _routes  # by shapes and ways
+    cdef bint _limited
+
+    def __init__(self, device, account, loader, options, faults, metrics):
         self._faults, self._metrics = faults, metrics
-        self._routes: Recent[tuple[Shaped, tuple[int, ...]], Route] = Recent(CACHED_ROUTES)
+        self._routes = Recent(CACHED_ROUTES)
         self._pinned, self._limited = pinned_pool(device), account.limit is not None
         self.capturer = Capturer(options, metrics)
         with ExitStack() as undo:
@@ -63,7 +61,7 @@ class Launcher:
             undo.callback(self.ordering.wait)
             self.close = undo.pop_all().close
 
-    def expect(self, shaped: Shaped) -> None:
+    def expect(self, shaped):
         """Loads a plan's weights, beside room for a call of these shapes, or refuses a limit that has none."""
         from_host = arena_offsets(shaped, (Way.HOST,) * len(shaped.arrays))[-1]
         try:
@@ -73,7 +71,7 @@ class Launcher:
                 raise
             shaped.linked.admit()  # the shapes are a guess, and real calls may be far smaller
 
-    def route(self, shaped: Shaped, ways: tuple[int, ...]) -> Route:
+    def route(self, shaped, ways):
         if self.holder.paging:
             self._workspace.review()
         route = self._routes.get((shaped, ways))
@@ -83,7 +81,7 @@ class Launcher:
         arena = self._workspace.address(offsets[-1])
         return self._routes.put((shaped, ways), Route(shaped, ways, offsets, arena, self._mailbox))
 
-    def launch(self, route: Route, feeds: list[Any], warming: bool) -> None:
+    cpdef launch(self, route, list feeds, bint warming):
         """A route's first call launches its steps, and its second captures them."""
         if route.epoch != self.holder.epoch:
             self._metrics.invalidations += route.graph is not None
@@ -91,27 +89,28 @@ class Launcher:
             route.epoch = route.linked.bind(route.registers)
         if self.holder.paging:
             self._workspace.count_run(route.arena_bytes)
-        if self.ordering.in_flight and route.mail_in:
+        cdef dict mail = route.mail_in
+        if mail and self.ordering.in_flight:
             self.wait()  # an earlier call may not have read its mail yet
-        for index, letter in route.mail_in.items():
+        for index, letter in mail.items():
             letter[...] = feeds[index]
-        for index, dtype in route.uploads:
+        for index, dtype in <list>route.uploads:
             self.copier.upload(route.near[index], np.asarray(feeds[index], dtype))
-        self._metrics.htod_bytes += route.htod_bytes
         if route.graph is None and route.launched:
             self._capture(route)
-        if route.graph is not None:
-            route.graph.launch(self.stream, route.registers)
+        if (graph := route.graph) is not None:
+            graph.launch(self.stream, route.registers)
             self._metrics.replays += 1
-            return
-        route.linked.program.launch(self.stream, route.registers)
-        route.launched = True
-        self._metrics.launches += 1
-        self._metrics.fallbacks += route.uncapturable
-        if warming:
+        else:
+            route.linked.program.launch(self.stream, route.registers)
+            route.launched = True
+            self._metrics.launches += 1
+            self._metrics.fallbacks += route.uncapturable
+        self._metrics.htod_bytes += route.htod_bytes
+        if warming and graph is None:
             self._capture(route)
 
-    def fetch(self, shaped: Shaped, route: Route, feeds: list[Any], warming: bool) -> dict[int, Array]:
+    def fetch(self, shaped, route, feeds, warming):
         """Launches, waits, and gives the outputs whose way leads to the host."""
         arrays = self._lend(shaped, route) if route.loans else {}
         self.launch(route, feeds, warming)
@@ -123,7 +122,7 @@ class Launcher:
             arrays[index] = letter.copy()
         return arrays
 
-    def _lend(self, shaped: Shaped, route: Route) -> dict[int, Array]:
+    cdef _lend(self, shaped, route):
         """Pinned arrays for the graph to write large outputs to. It skips those that are past the budget."""
         arrays = {}
         for index in route.loans:
@@ -135,16 +134,16 @@ class Launcher:
             route.registers[port.nbytes] = nbytes if loan else 0
         return arrays
 
-    def upload(self, target: int, array: Array) -> None:
+    def upload(self, target, array):
         self.copier.upload(target, array)
         self._metrics.htod_bytes += array.nbytes
 
-    def _capture(self, route: Route) -> None:
+    cdef _capture(self, route):
         if self.capturer.wanted and not route.uncapturable:
             route.graph = self.capturer.capture(route.linked.program, route.registers)
             route.uncapturable = route.graph is None
 
-    def wait(self) -> None:
+    cpdef wait(self):
         self.ordering.wait()
         if report := self.fault[0]:
             self.fault[0] = 0
