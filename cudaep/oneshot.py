@@ -1,7 +1,8 @@
 """`run`: one call, on a session that is kept for the next."""
 
+import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from cudaep.runtime.recent import Recent
 from cudaep.session import Session
 
 CACHED_SESSIONS = 4
+_PLAIN = frozenset({str, int, bool, type(None)})  # options of these types mean the same on every call
 
 # A session that is dropped closes when the last call on it returns.
 _sessions: Recent[object, Session] = Recent(CACHED_SESSIONS)
@@ -32,14 +34,23 @@ def _kept(key: object) -> Session | None:
         return session
 
 
+def _lasting(options: dict[str, Any]) -> Hashable:
+    """What the options ask of a session, however they are spelled."""
+    checked = Options.of(options)
+    with cancellable(checked.cancel):  # even if there turns out to be nothing to load
+        arrays = fingerprint(checked.initializers or {})
+    folder = checked.data_folder and absolute(checked.data_folder)
+    return tuple(vars(replace(checked, initializers=None, cancel=None, progress=True)).values()), folder, arrays
+
+
+@functools.lru_cache(64, typed=True)
+def _lasting_of_plain(_default_device: str, /, **options: Any) -> Hashable:
+    return _lasting(options)
+
+
 def _run(graph: GraphLike, inputs: Mapping[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    key: tuple[object, ...] = identity(graph), default_device()
-    if options:
-        checked = Options.of(options)
-        with cancellable(checked.cancel):  # even if there turns out to be nothing to load
-            arrays = fingerprint(checked.initializers or {})
-        lasting = replace(checked, initializers=None, cancel=None, progress=True)
-        key = key, lasting, checked.data_folder and absolute(checked.data_folder), arrays
+    plain = _PLAIN.issuperset(map(type, options.values())) and "data_folder" not in options
+    key = identity(graph), _lasting_of_plain(default_device(), **options) if plain else _lasting(options)
     if not (session := _kept(key)):
         with _loading:
             session = _kept(key) or Session(graph, **options)

@@ -52,6 +52,13 @@ def test_other_options_get_another_session(opened):
     assert [reference().metrics().launches for reference in opened] == [2, 1]
 
 
+def test_an_option_that_spells_out_its_default_shares_the_session(opened):
+    assert first(adding(1)) == first(adding(1), allow_tf32=False) == first(adding(1), initializers={}) == 1
+    assert len(opened) == 1
+    with pytest.raises(cudaep.OptionError, match="allow_tf32=0"):
+        first(adding(1), allow_tf32=0)
+
+
 def test_a_file_that_is_rewritten_with_its_size_and_time_kept(opened, tmp_path):
     path = tmp_path / "model.onnx"
     for value in range(4):

@@ -11,6 +11,7 @@ from cudaep.plan.placement import ALIGNMENT
 
 IDLE_BYTES = 512 * 2**20
 IDLE_BLOCKS = 256
+WAITING_BLOCKS = 32  # of one size, with readers that no call follows. One wait for the device frees them all for reuse
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +52,19 @@ class ResultPool:
     def take(self, nbytes: int, ordered_after: Set[int]) -> ResultBlock:
         """The caller will order its work after all that is queued on the streams in `ordered_after`."""
         size = size_class(nbytes, ALIGNMENT)
-        buffer = self._shelf.take(size, lambda idle: idle.readers <= ordered_after)
+        waiting: list[set[int]] = []
+
+        def usable(idle: _Buffer) -> bool:
+            if not (followed := idle.readers <= ordered_after):
+                waiting.append(idle.readers)
+            return followed
+
+        buffer = self._shelf.take(size, usable)
+        if buffer is None and len(waiting) >= max(min(WAITING_BLOCKS, IDLE_BYTES // 2 // size), 2):
+            self._device.wait()
+            for readers in waiting:
+                readers.clear()  # whoever has used the block since has left another set
+            buffer = self._shelf.take(size, usable)
         if buffer is None:
             address, lease = self.account.acquire(Tier.DEVICE, Role.RESULTS, size, lambda: self._device.allocate(size))
             buffer = _Buffer(size, address, lease, set())

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from cudaep.device import open_device
-from cudaep.memory.results import ResultPool
+from cudaep.device.dlpack import borrow
+from cudaep.memory.results import WAITING_BLOCKS, ResultPool
 from cudaep.runtime.route import IN_PLACE_BYTES
 from tests.runtime.cases import DOUBLE, RESHAPE, address, on_device, ramp
 
@@ -84,6 +85,20 @@ def test_an_array_that_was_exported_is_read_after_the_default_stream_has_written
         source, y = on_device(ramp(4, call)), on_device(ramp(4))
         copy_slowly(default, x, source)
         assert np.array_equal(s.run({"x": x}, out={"y": y})["y"].numpy(), 2 * ramp(4, call))
+
+
+def test_results_that_a_stream_of_another_library_reads_are_reused_behind_it(emulator, session):
+    s, stream, rounds = session(DOUBLE), emulator.stream(), range(4 * WAITING_BLOCKS)
+    sources, seen = ([on_device(ramp(4, call)) for call in rounds] for _ in range(2))
+    targets, before = list(map(address, seen)), emulator.calls.copy()
+    for x, target in zip(sources, targets, strict=True):
+        y = borrow(s.run({"x": x})["y"], stream.handle)
+        for _ in range(20):
+            stream.zero(target, y.nbytes)
+        stream.copy(target, y.address, y.nbytes)
+    added = emulator.calls - before
+    assert added["allocate"] <= WAITING_BLOCKS + 1 and added["wait"] <= 4 and not added["free"]
+    assert [array.numpy()[0] for array in seen] == [2 * call for call in rounds]
 
 
 def test_closing_waits_for_queued_calls(session, stream):

@@ -3,6 +3,7 @@ import pytest
 
 import cudaep
 from tests.models import draw, model
+from tests.runtime.cases import View, on_device
 
 NUMBERS = {"one": np.float32(1), "two": np.float32(2), "yes": True}
 
@@ -142,6 +143,23 @@ def test_sequences_come_in_and_go_out_as_lists(attributes, join):
             session.run({"s": [draw(4, 4)], "x": parts[0]})
         with pytest.raises(cudaep.InputError, match="list of arrays"):
             session.run({"s": parts[0], "x": parts[0]})
+
+
+def test_a_sequence_or_an_optional_may_hold_device_arrays():
+    text = """(seq(float[2, N]) s, optional(float[2, 3]) o) => (y, more) {
+        x = OptionalGetElement(o)
+        more = SequenceInsert(s, x)
+        y = ConcatFromSequence<axis=1>(more)
+    }"""
+    parts = [draw(2, 3, seed=seed) for seed in range(4)]
+    given = [on_device(parts[0]), parts[1], View(parts[2].T.copy(), np.transpose)]
+    with cudaep.Session(model(text)) as session:
+        got = session.run({"s": given, "o": on_device(parts[3])})
+        given[0].write(parts[1])
+        np.testing.assert_array_equal(got["y"].numpy(), np.concatenate(parts, 1))
+        np.testing.assert_array_equal([item.numpy() for item in got["more"]], parts)
+        with pytest.raises(cudaep.InputError, match=r"'s\[1\]' is int64, but the model takes float32"):
+            session.run({"s": [parts[0], on_device([[1], [2]])], "o": parts[3]})
 
 
 def test_a_sequence_of_known_length_leaves_no_seam():

@@ -22,7 +22,7 @@ from cudaep.plan.plan import Plan
 from cudaep.runtime.arguments import Arguments, Collector
 from cudaep.runtime.arrays import DeviceArray
 from cudaep.runtime.exportable import DEFAULT_STREAM
-from cudaep.runtime.feeds import FeedReader, check_sharing, check_target, shared_name
+from cudaep.runtime.feeds import Feed, FeedReader, check_sharing, check_target, shared_name
 from cudaep.runtime.launcher import Launcher
 from cudaep.runtime.linked import Linked
 from cudaep.runtime.planner import Planner, nominal_shape
@@ -30,7 +30,7 @@ from cudaep.runtime.recent import Recent
 from cudaep.runtime.seams.backend import Backend, Rehearsal
 from cudaep.runtime.seams.segments import Cutter, Piece, Sequel, arriving
 from cudaep.runtime.seams.store import Store, Tensor
-from cudaep.runtime.seams.walk import CannotRehearse, State, Walk, held_of
+from cudaep.runtime.seams.walk import CannotRehearse, State, Walk
 
 
 class _Door:
@@ -154,22 +154,26 @@ class SeamedCalls:
             frozenset(i.name for i in model.optional_inputs if i.name in inputs) if extra else frozenset()
         )
         given = door.names.read(inputs)
-        state: State = {info.name: _structure(info, inputs[info.name]) for info in door.others}
-        arguments = door.collector.collect([inputs[info.name] for info in door.tensors] if state else given, out)
+        arguments = door.collector.collect([inputs[info.name] for info in door.tensors] if door.others else given, out)
         door.reader.check(arguments.feeds)
+        items = self._items(door, inputs) if door.others else arguments
+        on_device = arguments.on_device or items.on_device
         if shared := arguments.shared_targets():
             check_sharing(door.reader.roles, shared, arguments.arrays)
         indices = {name: door.outputs[name] - len(door.tensors) for name in wanted}
         self._backend.warming = warming
         try:
-            if arguments.on_device:
-                self._launcher.ordering.follow(arguments.streams | {caller} if caller else arguments.streams)
+            if on_device:
+                self._launcher.ordering.follow(arguments.streams | items.streams | ({caller} if caller else set()))
+            feeds = iter(items.feeds)
+            state: State = {
+                info.name: _mapped(info, info.name, inputs[info.name], lambda item, _: self._fed(item, next(feeds)))
+                for info in door.others
+            }
             for info, feed in zip(door.tensors, arguments.feeds, strict=True):
-                state[info.name] = (
-                    self._taken(feed) if isinstance(feed, Borrowed) else Tensor.of(np.asarray(feed, info.dtype))
-                )
-            results = self._walk(door, self._backend, state, () if arguments.on_device else indices.values())
-            if arguments.on_device:
+                state[info.name] = self._fed(info, feed)
+            results = self._walk(door, self._backend, state, () if on_device else indices.values())
+            if on_device:
                 self._launcher.holder.tenant.began = None  # an array of `out` may lie over an input
                 outputs = self._to_device(door, arguments, results, indices)
             else:
@@ -182,8 +186,24 @@ class SeamedCalls:
             if isinstance(error, InputError):
                 raise door.reader.blame(arguments.feeds, error) from None
             raise
-        arguments.note_finished(self._launcher.stream.handle)
+        for each in arguments, items:
+            each.note_finished(self._launcher.stream.handle)
         return outputs
+
+    def _items(self, door: _Door, inputs: Mapping[str, Any]) -> Arguments:
+        """The tensors inside sequences and optionals."""
+        found: list[tuple[TensorInfo, object]] = []
+        for info in door.others:
+            _mapped(info, info.name, inputs[info.name], lambda *item: found.append(item))
+        device = self._device
+        reader = FeedReader(Model(tuple(info for info, _ in found), (), {}, ()), device)
+        collector = Collector(reader.roles, {}, device.dlpack_device, self._launcher.stream.handle, reader.on_host)
+        items = collector.collect([given for _, given in found], None)
+        reader.check(items.feeds)
+        return items
+
+    def _fed(self, info: TensorInfo, feed: Feed) -> Tensor:
+        return self._taken(feed) if isinstance(feed, Borrowed) else Tensor.of(np.asarray(feed, info.dtype))
 
     def _taken(self, array: Borrowed, copy: bool = False) -> Tensor:
         tensor = Tensor(array.shape, array.dtype)
@@ -239,17 +259,12 @@ class SeamedCalls:
         return DeviceArray(self._device, block, held.shape, held.dtype)
 
 
-def _structure(info: TensorInfo, given: object) -> object:
-    """A sequence is a list of NumPy arrays, and an optional that holds nothing is None."""
+def _mapped(info: TensorInfo, name: str, given: object, each: Callable[[TensorInfo, object], object]) -> object:
+    """`each` is given every tensor. A sequence is a list, and an optional that holds nothing is None."""
     if info.kind == "optional" and info.holds:
-        return None if given is None else _structure(info.holds, given)
+        return None if given is None else _mapped(info.holds, name, given, each)
     if info.kind == "sequence" and info.holds:
         if not isinstance(given, list | tuple):
-            raise InputError(f"input {info.name!r} is a sequence. Pass a list of arrays, not a {type(given).__name__}.")
-        return [_structure(info.holds, item) for item in given]
-    if info.dtype is None or info.dtype not in dtypes.STORED:
-        return given
-    if not isinstance(given, np.ndarray | np.generic) or given.dtype != info.dtype:
-        found = getattr(given, "dtype", "") if isinstance(given, np.ndarray) else f"a {type(given).__name__}"
-        raise InputError(f"input {info.name!r} holds {found}, where the model takes NumPy arrays of {info.dtype}.")
-    return held_of(given)
+            raise InputError(f"input {name!r} is a sequence. Pass a list of arrays, not a {type(given).__name__}.")
+        return [_mapped(info.holds, f"{name}[{index}]", item, each) for index, item in enumerate(given)]
+    return each(TensorInfo(name, info.dtype, None), given) if info.dtype in dtypes.STORED else given
