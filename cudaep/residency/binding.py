@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from cudaep import watch
-from cudaep.device.interface import Device, Graph, Program, Registers, Stream
+from cudaep.device.interface import Graph, Program, Registers, Stream
 from cudaep.errors import CaptureError
 from cudaep.graph.files import File
 from cudaep.kernels import clock
-from cudaep.plan.steps import Given, Kernel, Launch, Operand, Step
+from cudaep.plan.steps import Command, Given, Operand, Step
 from cudaep.plan.weights import Weight
 from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
@@ -84,14 +83,14 @@ class Binding:
 
     def __init__(
         self,
-        device: Device,
         holder: Holder,
         steps: Sequence[Step],
         uses: tuple[Use, ...],
         register: Callable[[Operand], int],
+        build: Callable[[Sequence[Command]], Program],
     ) -> None:
         self._loader, self._store, self._stopwatch = holder.loader, holder.store, holder.stopwatch
-        self._build = functools.partial(watch.program, device, register=register)
+        self._build = build
         self.epoch = holder.epoch
         visits = visits_of(uses, holder.placement, holder.clock + clock.RUN_BYTES)
         in_ring = {use: address - use.span.start for use, address, _ in visits}
@@ -106,10 +105,6 @@ class Binding:
         }
         self._page = functools.partial(page, steps, visits, holder.placement, lambda w: holder.copies.of[w].address)
         self._segments = self._page(True)
-
-    @property
-    def kernels(self) -> list[Kernel]:
-        return [step.kernel for segment in self._segments for step in segment.commands if isinstance(step, Launch)]
 
     def program(self) -> Program:
         programs = [self._build(segment.commands) for segment in self._segments]

@@ -102,6 +102,8 @@ cdef class Launcher:
             graph.launch(self.stream, route.registers)
             self._metrics.replays += 1
         else:
+            if warming:
+                route.linked.variants.complete()
             route.linked.program.launch(self.stream, route.registers)
             route.launched = True
             self._metrics.launches += 1

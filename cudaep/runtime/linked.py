@@ -1,5 +1,6 @@
 """A plan joined to a device: its weights placed, its kernels loaded and its operands in registers."""
 
+import functools
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -23,6 +24,7 @@ from cudaep.residency.holder import Holder
 from cudaep.residency.landing import LEAST_MODEL_BYTES
 from cudaep.residency.uses import Reading, reading_of, uses_of
 from cudaep.runtime.meanwhile import meanwhile
+from cudaep.runtime.variants import Variants
 
 MOST_MOVED_STEPS = 4  # patching one in a graph costs about as much as launching it
 _MOST_BYTES = 1 << 48  # no device addresses more, and sums of such sizes still fit a register
@@ -58,7 +60,7 @@ class Linked:
 
     def __init__(self, inputs: int, device: Device, holder: Holder, metrics: Metrics, plan: Plan) -> None:
         self.plan, self.inputs = plan, inputs
-        self._device, self._holder, self._metrics = device, holder, metrics
+        self._holder = holder
         _require_addressable(hint(plan.scratch_bytes))
         for dtype, shape in plan.outputs:
             _require_addressable(math.prod(hints(shape)) * dtype.itemsize)
@@ -91,6 +93,7 @@ class Linked:
                 tape.register(operand)
         checkpoint()
         self.arithmetic = tape.finish()
+        self.variants = Variants(device, self._steps, metrics)
         self.uses = uses_of(self._steps)
         self._bases = [bases[use.reading] for use in self.uses]
         self._binding: Binding | None = None
@@ -127,20 +130,15 @@ class Linked:
     def admit(self, *reserves: int) -> None:
         """As the holder's, for this plan's weights. While a large model first loads, the steps are made ready too."""
         long = not self._holder.placement.places and sum(use.weight.nbytes for use in self.uses) >= LEAST_MODEL_BYTES
-        with meanwhile(self._prepare) if long else nullcontext():
+        with meanwhile(self.variants.prepare) if long else nullcontext():
             self.uses = self._holder.loader.settle(self.uses, lambda uses: self._holder.admit(uses, *reserves))
-
-    def _prepare(self) -> None:
-        """Compiles or loads the kernels, and starts the libraries that the steps call."""
-        kernels = [step.kernel for step in self._steps if isinstance(step, Launch)]
-        self._metrics.kernels_compiled += self._device.load(kernels)
-        self._device.program(self._steps, lambda _: 0).close()
 
     def _bound(self) -> Binding:
         if self._binding is None or self._binding.epoch != self._holder.epoch:
             self._binding = self._program = None
             self.admit()
-            binding = Binding(self._device, self._holder, self._steps, self.uses, self._tape.register)
+            build = functools.partial(self.variants.program, self._tape.register)
+            binding = Binding(self._holder, self._steps, self.uses, self._tape.register, build)
             addresses = (binding.addresses[use.reading] for use in self.uses)
             givens = binding.givens | dict(zip(self._bases, addresses, strict=True))
             self._placed = np.array(list(map(self._tape.register, givens))), np.array(list(givens.values()), np.int64)
@@ -156,10 +154,9 @@ class Linked:
 
     @property
     def program(self) -> Program:
-        """For the latest `bind`. Made on first use, so that a plan which never runs compiles nothing."""
+        """For the latest `bind`."""
         assert self._binding is not None and self._binding.epoch == self._holder.epoch
         if self._program is None:
-            self._metrics.kernels_compiled += self._device.load(self._binding.kernels)
             self._program = self._binding.program()
         return self._program
 
