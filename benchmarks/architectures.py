@@ -3,17 +3,24 @@
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import tokenizers
 import torch
 import transformers as hf
 
+from benchmarks.exports import perturbed
+
 DECODER_FIELDS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+_PHI3 = partial(hf.Phi3Config, sliding_window=2047, max_position_embeddings=4096, pad_token_id=0)
 DECODER_SIZES = {
-    "qwen2-05b": (hf.Qwen2Config, 151936, 896, 4864, 24, 14, 2),
-    "llama-1b": (hf.LlamaConfig, 128256, 2048, 8192, 16, 32, 8),
-    "llama-8b": (hf.LlamaConfig, 128256, 4096, 14336, 32, 32, 8),
+    "qwen2-05b": (partial(hf.Qwen2Config, max_position_embeddings=8192), 151936, 896, 4864, 24, 14, 2),
+    "llama-1b": (partial(hf.LlamaConfig, max_position_embeddings=8192), 128256, 2048, 8192, 16, 32, 8),
+    "llama-8b": (partial(hf.LlamaConfig, max_position_embeddings=8192), 128256, 4096, 14336, 32, 32, 8),
+    "phi2": (partial(hf.PhiConfig, partial_rotary_factor=0.4), 51200, 2560, 10240, 32, 32, 32),
+    "phi3-mini": (_PHI3, 32064, 3072, 8192, 32, 32, 32),
+    "gemma2-2b": (hf.Gemma2Config, 256000, 2304, 9216, 26, 8, 4),
 }
 
 
@@ -36,11 +43,7 @@ def build(name: str) -> torch.nn.Module:
         "resnet50": lambda: hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000)),
         "vit-base": lambda: hf.ViTForImageClassification(hf.ViTConfig(num_labels=1000)),
     }[architecture]()
-    model.requires_grad_(False)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # biases of zero and scales of one would be optimised away
-            parameter.add_(torch.randn_like(parameter), alpha=0.02)
-    return model.to({"fp16": torch.float16, "fp32": torch.float32}[precision]).eval()
+    return perturbed(model).to({"fp16": torch.float16, "fp32": torch.float32}[precision]).eval()
 
 
 def export(name: str, path: Path) -> None:
@@ -64,15 +67,18 @@ def export(name: str, path: Path) -> None:
     )
 
 
+def decoder_config(architecture: str) -> hf.PretrainedConfig:
+    configure, *sizes = DECODER_SIZES[architecture]
+    return configure(**dict(zip(DECODER_FIELDS.split(), sizes, strict=True)), eos_token_id=0)
+
+
 def export_decoder(name: str, path: Path) -> None:
     """Through the onnxruntime-genai builder, from bf16 weights as published decoders have."""
     torch.manual_seed(0)
     architecture, _, precision = name.rpartition("-")
-    configure, *sizes = DECODER_SIZES[architecture]
-    config = configure(**dict(zip(DECODER_FIELDS.split(), sizes, strict=True)), max_position_embeddings=8192)
-    config.eos_token_id = 0
+    config = decoder_config(architecture)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        perturbed(hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).save_pretrained(folder)
         tokenizers.Tokenizer(tokenizers.models.BPE()).save(f"{folder}/tokenizer.json")  # the builder insists on one
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cuda", "-p", precision]
         places = ["-i", folder, "-c", folder, "-o", str(path.parent)]

@@ -13,7 +13,7 @@ import onnx
 import torch
 
 from benchmarks.feeds import Array
-from benchmarks.measure import Measure, Measurement, median_ms
+from benchmarks.measure import Measure, Measurement, counted, median_ms
 from benchmarks.rows import Row
 
 Tensors = dict[str, torch.Tensor]
@@ -22,6 +22,7 @@ Bind = Callable[[Tensors, Tensors], Step]  # takes all inputs and all outputs, a
 
 DEVICE = "cuda"
 TYPES = {1: torch.float32, 2: torch.uint8, 6: torch.int32, 7: torch.int64, 10: torch.float16, 16: torch.bfloat16}
+WARM_UP_SECONDS = 0.15  # the engine before has only just freed its memory
 GROWING_STEPS = 200
 REHEARSED_STEPS = 8
 CHECKED_ENDS = 4
@@ -32,13 +33,17 @@ def graph_of(path: Path) -> onnx.GraphProto:
     return onnx.load(path, load_external_data=False).graph
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+
+
 def present_name(past: str) -> str:
     return past.replace("past_key_values", "present")
 
 
 @dataclass(frozen=True)
 class Case:
-    """`new` tokens for each sequence, after `past` cached ones, in a cache that holds exactly both."""
+    """`new` tokens for each sequence, after `past` cached ones, in a cache that holds just both, or a window."""
 
     path: Path
     batch: int
@@ -59,14 +64,19 @@ class Case:
         seeded = torch.Generator(DEVICE).manual_seed(0)
         pasts = graph.input[2:]
         kind = pasts[0].type.tensor_type
-        half_head = next(tensor.dims[1] for tensor in graph.initializer if tensor.name == "cos_cache")
-        shape = self.batch, kind.shape.dim[1].dim_value, total, 2 * half_head
-        size = math.prod(shape)
-        drawn = torch.randn(size + len(pasts), generator=seeded, device=DEVICE).to(TYPES[kind.elem_type])
+        layers = [attributes_of(node) for node in graph.node if node.op_type == "GroupQueryAttention"]
+        heads, head_size = layers[0]["kv_num_heads"], round(layers[0]["scale"] ** -2)
+        windows = [layer["local_window_size"] * layer.get("sliding_window_cache", 0) for layer in layers]
+        shapes = [(self.batch, heads, max(total, window), head_size) for window in windows for _ in ("key", "value")]
+        drawn = torch.randn(math.prod(max(shapes)) + len(pasts), generator=seeded, device=DEVICE)
+        drawn = drawn.to(TYPES[kind.elem_type])
         return {
             "input_ids": torch.randint(1000, 20_000, (self.batch, self.new), generator=seeded, device=DEVICE),
             "attention_mask": torch.ones(self.batch, total, dtype=torch.int64, device=DEVICE),
-            **{past.name: drawn[shift : shift + size].view(shape) for shift, past in enumerate(pasts)},
+            **{
+                past.name: drawn[shift:][: math.prod(shape)].view(shape)
+                for shift, (past, shape) in enumerate(zip(pasts, shapes, strict=True))
+            },
         }
 
     def tensors(self) -> tuple[Tensors, Tensors]:
@@ -77,6 +87,11 @@ class Case:
         logits = torch.full(shape, torch.nan, dtype=TYPES[kind.elem_type], device=DEVICE)
         caches = {present_name(name): tensor for name, tensor in inputs.items() if name.startswith("past")}
         return inputs, {"logits": logits, **caches}
+
+    def cache_bytes(self) -> int:
+        """Of the rows that are in use at the end."""
+        caches = (tensor for name, tensor in self.inputs().items() if name.startswith("past"))
+        return sum(tensor[:, :, : self.past + self.new].nbytes for tensor in caches)
 
     def calls(self, inputs: Tensors) -> list[Tensors]:
         """The inputs that change from call to call."""
@@ -110,7 +125,7 @@ def _handed_in(case: Case, outputs: Tensors) -> list[Array]:
             after = outputs[present_name(name)]
             if not torch.equal(after[:, :, : case.past], before[:, :, : case.past]):
                 raise ArithmeticError(f"the earlier rows of {name} have changed")
-            appended.append(after[:, :, case.past :])
+            appended.append(after[:, :, case.past : case.past + case.new])
     return checked(outputs["logits"], appended)
 
 
@@ -140,7 +155,7 @@ def _time(case: Case, bind: Bind) -> tuple[float, list[Array]]:
             step(call)
         ms = (time.perf_counter() - start) / len(calls) * 1e3
     else:
-        ms, _ = median_ms(step, calls[0])
+        ms, _ = median_ms(step, calls[0], WARM_UP_SECONDS)
     return ms, _handed_in(case, outputs)
 
 
@@ -153,7 +168,6 @@ def timed(case: Case, bind: Bind, metrics: Callable[[], dict[str, int]] = dict) 
         before = metrics()
         ms, outputs = _time(case, bind)
         torch.cuda.empty_cache()
-        counted = {name: value - before[name] for name, value in metrics().items()}
-        return Measurement({"ms": ms, "metrics": counted}, outputs)
+        return Measurement({"ms": ms, "metrics": counted(before, metrics())}, outputs)
 
     return measure

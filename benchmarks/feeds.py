@@ -1,15 +1,18 @@
 """Seeded inputs for a row, the same in every process, and the part of them that is checked."""
 
 import itertools
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx.helper import tensor_dtype_to_np_dtype
 
+from benchmarks.models import MODELS
 from benchmarks.rows import Row
+from cudaep.graph.read import open_model
 
 Array = NDArray[Any]
 Feed = dict[str, Array]
@@ -19,30 +22,54 @@ CHECKED_REQUESTS = (0, 250, 500, 750, 999)
 SHORTEST_REQUEST = 8
 
 
-def _layout(value: onnx.ValueInfoProto, free: tuple[int, ...]) -> tuple[list[int], np.dtype[Any]]:
-    kind = value.type.tensor_type
-    shape = [dim.dim_value or free[axis] for axis, dim in enumerate(kind.shape.dim)]
-    return shape, tensor_dtype_to_np_dtype(kind.elem_type)
+@cache
+def _inputs(path: Path) -> Sequence[Any]:
+    with closing(open_model(path)) as opened:  # onnx.load would read the weights too
+        return opened.model.inputs
 
 
-def random_feed(row: Row, path: Path) -> Feed:
+def sizes(row: Row, path: Path) -> dict[str, int]:
+    """The size of each free dimension, by its name."""
+    fixed = MODELS[row.model].fixed
+    names = (size for value in _inputs(path) for size in value.shape if isinstance(size, str) and size not in fixed)
+    return {**fixed, **dict(zip(dict.fromkeys(names), row.shape, strict=True))}
+
+
+def seeded_feed(path: Path, sizes: Mapping[str, int]) -> Feed:
+    """Inputs of the kinds that these models take. A voice gets no noise, so that its answer can be checked."""
     rng = np.random.default_rng(0)
     feed: Feed = {}
-    for value in onnx.load(path, load_external_data=False).graph.input:
-        shape, dtype = _layout(value, row.shape)
-        if value.name == "input_ids":
-            feed[value.name] = rng.integers(1000, 20_000, shape)
-        elif dtype == np.int64:
-            feed[value.name] = np.full(shape, value.name == "attention_mask", np.int64)
-        else:
-            feed[value.name] = rng.standard_normal(shape, np.float32).astype(dtype)
+    for value in _inputs(path):
+        shape = [size if isinstance(size, int) else sizes[size] for size in value.shape]
+        match value.name:
+            case "input_ids":
+                drawn = rng.integers(1000, 20_000, shape)
+            case "input":
+                drawn = rng.integers(3, 100, shape)
+            case "input_lengths":
+                drawn = np.full(shape, sizes["phonemes"])
+            case "scales":
+                drawn = np.array([0, 1, 0])
+            case "timestep":
+                drawn = np.full(shape, 10)
+            case _ if value.dtype == np.int64:
+                drawn = np.full(shape, "mask" in value.name)
+            case _:
+                drawn = rng.standard_normal(shape, np.float32)
+        feed[value.name] = drawn.astype(value.dtype)
     return feed
 
 
+def random_feed(row: Row, path: Path) -> Feed:
+    return seeded_feed(path, sizes(row, path))
+
+
 def blank_output(row: Row, path: Path) -> Feed:
-    """An array of the output's shape and type, under the output's name."""
-    (value,) = onnx.load(path, load_external_data=False).graph.output
-    return {value.name: np.zeros(*_layout(value, row.shape))}
+    """For a model of one output, whose free dimensions are those of its inputs: an array for it, under its name."""
+    with closing(open_model(path)) as opened:
+        (value,) = opened.model.outputs
+    shape = [size if isinstance(size, int) else row.shape[axis] for axis, size in enumerate(value.shape)]
+    return {value.name: np.zeros(shape, value.dtype)}
 
 
 def padded(feed: Feed) -> list[Feed]:

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from onnx.helper import get_attribute_value
 from torch import Tensor
 
-from benchmarks.decoding import TYPES, Tensors, graph_of
+from benchmarks.decoding import TYPES, Tensors, attributes_of, graph_of
 
 
 def _constant(tensor: onnx.TensorProto, folder: Path, device: torch.device) -> Tensor:
@@ -30,8 +29,12 @@ def _norm(x: Tensor, gain: Tensor, *, epsilon: float, **_: Any) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain
 
 
-def _skip_norm(x: Tensor, skip: Tensor, gain: Tensor, *, epsilon: float) -> tuple[Tensor | None, ...]:
-    return _norm(x + skip, gain, epsilon=epsilon), None, None, x + skip
+def _layer_norm(x: Tensor, gain: Tensor, bias: Tensor, *, epsilon: float, **_: Any) -> Tensor:
+    return _norm(x - x.mean(-1, keepdim=True), gain, epsilon=epsilon) + bias
+
+
+def _with_skip(norm: Callable[..., Tensor]) -> Callable[..., tuple[Tensor | None, ...]]:
+    return lambda x, skip, *weights, epsilon: (norm(x + skip, *weights, epsilon=epsilon), None, None, x + skip)
 
 
 def _product_int4(x: Tensor, packed: Tensor, scales: Tensor, *, K: int, N: int, **_: Any) -> Tensor:
@@ -40,24 +43,27 @@ def _product_int4(x: Tensor, packed: Tensor, scales: Tensor, *, K: int, N: int, 
 
 
 def _attention(
-    *inputs: Tensor, num_heads: int, kv_num_heads: int, scale: float, **_: Any
+    *inputs: Tensor, num_heads: int, kv_num_heads: int, scale: float, softcap: float = 0, **_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Sequences of one length, with packed Q, K and V. The presents hold only the rows that are appended."""
+    """Sequences of one length within any window, with packed Q, K and V. The presents hold only the new rows."""
     packed, past_key, past_value, total, cos, sin = (inputs[index] for index in (0, 3, 4, 6, 7, 8))
     batch, new, size = *packed.shape[:2], past_key.shape[-1]
     past = int(total) - new
     cos, sin = cos[past : past + new], sin[past : past + new]
 
     def rotated(x: Tensor) -> Tensor:
-        low, high = x.chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+        low, high, rest = x.tensor_split([cos.shape[1], 2 * cos.shape[1]], -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
 
     query, key, value = packed.view(batch, new, -1, size).transpose(1, 2).split([num_heads, *[kv_num_heads] * 2], 1)
     query, key, value = rotated(query).reshape(batch, kv_num_heads, -1, size), rotated(key), value.clone()
     keys = torch.cat([past_key[:, :, :past].float(), key], 2)
     values = torch.cat([past_value[:, :, :past].float(), value], 2)
     future = torch.ones(new, past + new, dtype=torch.bool, device=packed.device).triu(past + 1)
-    scores = (query @ keys.mT * scale).masked_fill_(future.repeat(num_heads // kv_num_heads, 1), -torch.inf)
+    scores = query @ keys.mT * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores.masked_fill_(future.repeat(num_heads // kv_num_heads, 1), -torch.inf)
     return (scores.softmax(-1) @ values).view(batch, num_heads, new, size).transpose(1, 2).flatten(2), key, value
 
 
@@ -65,8 +71,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Add": torch.add,
     "Cast": lambda x, to: x.float() if TYPES[to].is_floating_point else x.to(TYPES[to]),
     "Constant": lambda value: value,
+    "Div": torch.div,
     "Gather": lambda table, indices, axis=0: table[indices],
+    "Gelu": lambda x, approximate: torch.nn.functional.gelu(x, approximate=approximate.decode()),
     "GroupQueryAttention": _attention,
+    "LayerNormalization": _layer_norm,
     "MatMul": torch.matmul,
     "MatMulNBits": _product_int4,
     "Mul": torch.mul,
@@ -74,8 +83,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Shape": lambda x: torch.tensor(x.shape, device=x.device),
     "Sigmoid": torch.sigmoid,
     "SimplifiedLayerNormalization": _norm,
-    "SkipSimplifiedLayerNormalization": _skip_norm,
+    "SkipLayerNormalization": _with_skip(_layer_norm),
+    "SkipSimplifiedLayerNormalization": _with_skip(_norm),
     "Sub": torch.sub,
+    "Tanh": torch.tanh,
+    "Transpose": lambda x, perm: x.permute(perm),
 }
 
 
@@ -90,8 +102,8 @@ def interpret(path: Path, feeds: Sequence[Tensors]) -> list[Tensors]:
             name: _constant(initializers[name], path.parent, device) for name in initializers.keys() & node.input
         }
         attributes = {
-            each.name: _constant(each.t, path.parent, device) if each.HasField("t") else get_attribute_value(each)
-            for each in node.attribute
+            name: _constant(value, path.parent, device) if isinstance(value, onnx.TensorProto) else value
+            for name, value in attributes_of(node).items()
         }
         for scope in scopes:
             known = scope | weights

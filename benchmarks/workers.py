@@ -4,7 +4,7 @@ import importlib
 import multiprocessing
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.measure import Measurement
+from benchmarks.progress import say
 from benchmarks.rows import Row
 
 T = TypeVar("T")
@@ -23,8 +24,7 @@ class Job:
     """The work of one process."""
 
     engine: str  # a module, as benchmarks.engines describes
-    path: Path
-    rows: tuple[Row, ...]
+    rows: Mapping[Row, Path]  # with their models
 
     @property
     def name(self) -> str:
@@ -44,7 +44,7 @@ def _serve(job: Job, pipe: Connection) -> None:
     if isinstance(engine, str):
         pipe.send(engine)
         return
-    ways = {row: engine.ways(row, job.path) for row in job.rows}
+    ways = {row: engine.ways(row, path) for row, path in job.rows.items()}
     ready = {row: {way: _attempt(prepare) for way, prepare in ways[row].items()} for row in job.rows}
     pipe.send(_attempt(engine.facts))
     while True:
@@ -93,10 +93,6 @@ def run_jobs(
     `timeout` bounds the preparation as a whole, and then each measurement.
     """
     began = time.monotonic()
-
-    def say(text: str) -> None:
-        print(f"[{time.monotonic() - began:5.1f} s] {text}", flush=True)
-
     facts: dict[str, str] = {}
     with ExitStack() as stack:
         # Workers stay until the end: one that left would free GPU memory under another's measurement.
@@ -112,7 +108,8 @@ def run_jobs(
             for worker in [worker for worker in waiting if worker.pipe in heard or not heard]:
                 facts |= worker.receive(began + timeout)
                 waiting.remove(worker)
-                say(f"{worker.job.name} {worker.job.rows[0].name}: {worker.failure or 'ready'}, {len(waiting)} to go")
+                models = " ".join(dict.fromkeys(row.model for row in worker.job.rows))
+                say(f"{worker.job.name} {models}: {worker.failure or 'ready'}, {len(waiting)} to go")
 
         for row in rows:
             outcomes: Outcomes = {}
@@ -122,7 +119,7 @@ def run_jobs(
             times = [
                 f"{way} FAILED" if isinstance(outcome, str) else f"{way} {outcome.figures['ms']:.4g}"
                 for way, outcome in outcomes.items()
-                if isinstance(outcome, str) or outcome.figures
+                if isinstance(outcome, str) or "ms" in outcome.figures
             ]
             say(f"{row.name} (ms): {', '.join(times)}")
             yield row, outcomes, facts

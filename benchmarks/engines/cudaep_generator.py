@@ -1,4 +1,4 @@
-"""`cudaep.Generator`: its rate against the bare step's, and the memory of its cache."""
+"""`cudaep.Generator`: its rate, against the bare step's too, and the memory of its cache."""
 
 import itertools
 import statistics
@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 
 import cudaep
-from benchmarks.decoding import DEVICE, Case, Step, Tensors, bound
+from benchmarks.decoding import DEVICE, Case, Step, Tensors, bound, graph_of
 from benchmarks.engines import gpu
+from benchmarks.engines.cudaep_gpu import command
 from benchmarks.measure import Measure, Measurement, Prepare
 from benchmarks.rows import Row
 
@@ -69,23 +71,55 @@ def _bare_step_ms(row: Row, path: Path) -> float:
     return statistics.median(times)
 
 
-def _rate(row: Row, path: Path, generator: cudaep.Generator) -> Measurement:
+def _rate(row: Row, path: Path, generator: cudaep.Generator, repeats: int = REPEATS) -> Measurement:
     """From the first token to the last, at contexts whose mean is the row's."""
     settings = SAMPLING if row.kind == "sampled" else {}
     prompt = _prompt(row.shape[1] - TIMED_TOKENS // 2)
     times = []
-    for _ in range(REPEATS):
+    for _ in range(repeats):
         output = generator.generate(prompt, TIMED_TOKENS + 1, stop_tokens=(), **settings)
         arrivals = [time.perf_counter() for _ in output]
         times.append((arrivals[-1] - arrivals[0]) / TIMED_TOKENS * 1e3)
-    figures = {"ms": statistics.median(times), "bare_step": {"ms": _bare_step_ms(row, path)}}
+    figures = {"ms": statistics.median(times)}
     return _checked(path, figures, [(prompt, list(output.tokens))], int(settings.get("top_k", 1)))
 
 
+def _beside_bare_step(row: Row, path: Path, generator: cudaep.Generator) -> Measurement:
+    return _rate(row, path, generator).noting(bare_step={"ms": _bare_step_ms(row, path)})
+
+
+def _batch_rate(row: Row, path: Path, generator: cudaep.Generator) -> Measurement:
+    """`generate_batch` returns all at once, so the time of the prompts alone is taken off."""
+    prompts = [_prompt(row.shape[1] - TIMED_TOKENS // 2, seed) for seed in range(row.shape[0])]
+    times = []
+    for tokens in 1, 1, TIMED_TOKENS + 1:
+        generator.forget()
+        start = time.perf_counter()
+        outputs = generator.generate_batch(prompts, tokens, stop_tokens=())
+        times.append(time.perf_counter() - start)
+    ms = (times[-1] - min(times[:-1])) / TIMED_TOKENS * 1e3
+    return _checked(path, {"ms": ms}, [(prompts[index], outputs[index]) for index in (0, -1)])
+
+
+def _by_command(row: Row, path: Path) -> Measure:
+    """`cudaep generate`, with a tokenizer whose words are the ids."""
+    words = {str(token): token for token in range(graph_of(path).output[0].type.tensor_type.shape.dim[2].dim_value)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(path.with_name("tokenizer.json")))
+    prompt = _prompt(row.shape[1] - TIMED_TOKENS // 2)
+
+    def measure() -> Measurement:
+        printed = command("generate", path, "-p", " ".join(map(str, prompt)), "-n", TIMED_TOKENS + 1)
+        return _checked(path, {"ms": 1e3 / printed["tokens_per_second"]}, [(prompt, printed["tokens"])])
+
+    return measure
+
+
 def _cache_point(path: Path, generator: cudaep.Generator, tokens: int) -> dict[str, int]:
-    token_bytes = sum(tensor.nbytes for name, tensor in Case(path, 1, 0, 1).inputs().items() if name.startswith("past"))
-    metrics = generator.metrics().as_dict()
-    return {"tokens": tokens, "used_bytes": tokens * token_bytes, "committed_bytes": metrics["kv_bytes"], **metrics}
+    metrics, used = generator.metrics(), tokens * Case(path, 1, 0, 1).cache_bytes()
+    counters = {"captures": metrics.captures, "invalidations": metrics.invalidations}
+    return {"tokens": tokens, "used_bytes": used, "committed_bytes": metrics.kv_bytes, **counters}
 
 
 def _growth(row: Row, path: Path, generator: cudaep.Generator) -> Measurement:
@@ -112,11 +146,15 @@ def _prefix(row: Row, path: Path, generator: cudaep.Generator) -> Measurement:
 
 
 def _prepare(row: Row, path: Path) -> Measure:
-    measure = {"growth": _growth, "prefix": _prefix}.get(row.kind, _rate)
+    plain = _batch_rate if row.shape[0] > 1 else partial(_rate, repeats=1)
+    measure = {"growth": _growth, "prefix": _prefix, "decode": plain}.get(row.kind, _beside_bare_step)
     measure(replace(row, shape=(row.shape[0], min(row.shape[1], REHEARSED_TOKENS))), path, _generator(path))
     # The cache is followed in a new generator, whose memory and counters start from nothing.
-    return partial(measure, row, path, _generator(path) if measure is _rate else cudaep.Generator(path))
+    return partial(measure, row, path, cudaep.Generator(path) if measure in (_growth, _prefix) else _generator(path))
 
 
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
-    return {"cudaep": partial(_prepare, row, path)}
+    if row.kind != "decode":
+        return {"cudaep": partial(_prepare, row, path)}
+    by_command = {"cudaep-command": partial(_by_command, row, path)} if row.shape[0] == 1 else {}
+    return {"cudaep-generator": partial(_prepare, row, path), **by_command}

@@ -4,43 +4,72 @@ import platform
 import re
 from collections.abc import Callable
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import pynvml
 import torch
 
-from benchmarks import feeds
-from benchmarks.decoding import Tensors
+from benchmarks.decoding import TYPES, Step, Tensors
+from benchmarks.feeds import Feed
 from benchmarks.measure import Runner
-from benchmarks.rows import Row
 
+ONNX_TYPES = {dtype: code for code, dtype in TYPES.items()} | {torch.bool: 9}
 LIBRARIES = re.compile(r"cuda-bindings|numpy|nvidia-(cublas|cuda-nvrtc|cudnn).*|nvmath-python|triton")
 
 torch.zeros(1, device="cuda")  # the CUDA context is charged to no session
 
 
+def tensors(arrays: Feed) -> Tensors:
+    return {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
+
+
 def device_runner(
-    row: Row,
-    path: Path,
+    feed: Feed,
+    like: Feed,
     bind: Callable[[Tensors, Tensors], Callable[[Any], Any]],
     metrics: Callable[[], dict[str, Any]] = dict,
 ) -> Runner:
-    """A runner whose tensors stay at fixed addresses on the GPU. `bind(inputs, outputs)` makes its call."""
-    inputs, outputs = (
-        {name: torch.from_numpy(array).cuda() for name, array in arrays.items()}
-        for arrays in (feeds.random_feed(row, path), feeds.blank_output(row, path))
-    )
-    (output,) = outputs.values()
+    """A runner whose tensors stay at fixed addresses on the GPU. `bind(inputs, outputs)` makes its call.
 
-    def place(feed: feeds.Feed) -> Tensors:
+    `like` has the outputs' shapes and types.
+    """
+    inputs, outputs = tensors(feed), tensors(like)
+
+    def place(feed: Feed, poison: bool = True) -> Tensors:
         for name, array in feed.items():
             inputs[name].copy_(torch.from_numpy(array))
-        output.fill_(torch.nan)  # shows an element that the engine does not write
+        if poison:  # shows an element that the engine does not write
+            for output in outputs.values():
+                output.fill_(torch.nan)
         torch.cuda.synchronize()
         return inputs
 
-    return Runner(bind(inputs, outputs), place, lambda _: output.cpu().numpy(), metrics)
+    return Runner(bind(inputs, outputs), place, lambda _: [each.cpu().numpy() for each in outputs.values()], metrics)
+
+
+def with_copies(runner: Runner) -> Runner:
+    """A `device_runner` with NumPy arrays in and out."""
+    return Runner(lambda feed: runner.fetch(runner.run(runner.place(feed, poison=False))))
+
+
+def _attach(bind: Callable[..., None], tensors: Tensors) -> None:
+    for name, tensor in tensors.items():
+        bind(name, "cuda", 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+
+
+def bind(session: Any, inputs: Tensors, outputs: Tensors, options: Any = None) -> Step:
+    """By an `IOBinding`, for a session of ONNX Runtime or of `cudaep.onnxruntime`."""
+    binding = session.io_binding()
+    _attach(binding.bind_input, inputs)
+    _attach(binding.bind_output, outputs)
+
+    def step(changed: Tensors) -> None:
+        if changed and changed is not inputs:
+            inputs.update(changed)  # the binding holds only their addresses
+            _attach(binding.bind_input, changed)
+        session.run_with_iobinding(binding, options)
+
+    return step
 
 
 def card_bytes() -> int:

@@ -3,9 +3,7 @@
 import itertools
 import math
 import tempfile
-from collections.abc import Callable
 from functools import cache, partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +12,18 @@ import torch  # noqa: F401 - loads the CUDA libraries, which ONNX Runtime does n
 # isort: split
 import onnxruntime as ort
 
-from benchmarks import decoding, measure
+from benchmarks import decoding, feeds, measure
 from benchmarks.decoding import Case, Step, Tensors
 from benchmarks.engines import gpu
-from benchmarks.measure import Measure, Prepare, Runner
+from benchmarks.engines.gpu import ONNX_TYPES as ONNX_TYPES
+from benchmarks.engines.gpu import bind
+from benchmarks.measure import Measure, Measurement, Prepare, Runner
+from benchmarks.models import MODELS
+from benchmarks.results import LOOSE_LIMIT, relative_error
 from benchmarks.rows import DECODER_KINDS, Row
 
 PROVIDER = "CUDAExecutionProvider"
-ONNX_TYPES = {dtype: code for code, dtype in decoding.TYPES.items()}
-OPTIMIZER_TYPES = {"minilm-fp32": "bert", "vit-base-fp16": "vit"}
-PROVIDER_OPTIONS = {"resnet50-fp16": {"prefer_nhwc": 1}}
+TRIALS = 5
 NO_GRAPH = -1
 
 _graph_ids = itertools.count(1)
@@ -66,29 +66,63 @@ def open_session(
     return session
 
 
-def _session(row: Row, path: Path, tuned: bool, graph: bool = False) -> ort.InferenceSession:
-    model = optimized(path, OPTIMIZER_TYPES[row.model]) if tuned and row.model in OPTIMIZER_TYPES else path
-    provider = {"enable_cuda_graph": int(graph), "use_tf32": int(not row.full_precision)}
-    if tuned:
-        provider |= PROVIDER_OPTIONS.get(row.model, {})
-    return open_session(model, provider, {})
+def _precision(row: Row) -> dict[str, int]:
+    return {"use_tf32": int(row.precision != "fp32")}
 
 
-def _attach(bind: Callable[..., None], tensors: Tensors) -> None:
-    for name, tensor in tensors.items():
-        bind(name, "cuda", 0, ONNX_TYPES[tensor.dtype], list(tensor.shape), tensor.data_ptr())
+def _on_host(session: ort.InferenceSession) -> Runner:
+    return Runner(partial(session.run, None))
 
 
-def _binding(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -> ort.IOBinding:
-    binding = session.io_binding()
-    _attach(binding.bind_input, inputs)
-    _attach(binding.bind_output, outputs)
-    return binding
+@cache
+def _default(row: Row, path: Path) -> ort.InferenceSession:
+    return open_session(path, _precision(row), {})
 
 
-def bind(session: ort.InferenceSession, inputs: Tensors, outputs: Tensors) -> Callable[[Any], Any]:
-    binding = _binding(session, inputs, outputs)
-    return lambda _: session.run_with_iobinding(binding)
+def _tuned(row: Row, path: Path, offline: bool, nhwc: bool, graph: bool) -> Runner:
+    """Its free dimensions are fixed, so that the arithmetic on shapes folds away."""
+    model, feed, default = MODELS[row.model], feeds.random_feed(row, path), _default(row, path)
+    outputs = dict(zip((each.name for each in default.get_outputs()), default.run(None, feed), strict=True))
+    provider = {**_precision(row), "prefer_nhwc": int(nhwc), "enable_cuda_graph": int(graph)}
+    session = open_session(
+        optimized(path, model.optimizer) if offline else path, provider, {}, sizes=feeds.sizes(row, path)
+    )
+    runner = _on_host(session) if model.sized_by_data else gpu.device_runner(feed, outputs, partial(bind, session))
+    found = measure.warmed(runner, feed).fetch(runner.run(runner.place(feed)))
+    if max(map(relative_error, found, outputs.values())) > 5 * LOOSE_LIMIT:
+        raise ArithmeticError("its outputs are not those of the default set-up")
+    return runner
+
+
+@cache
+def _set_ups(row: Row, path: Path) -> tuple[dict[str, Runner], dict[str, str]]:
+    """Those that load and give the default's answer, and why the others do not."""
+    model, runners, refused = MODELS[row.model], {}, {}
+    for offline, nhwc in itertools.product({False, bool(model.optimizer)}, {False, model.convolves}):
+        for graph in (False,) if model.sized_by_data else (True, False):
+            name = ", ".join(itertools.compress(("fixed", "optimized", "NHWC", "graph"), (1, offline, nhwc, graph)))
+            try:
+                runners[name] = _tuned(row, path, offline, nhwc, graph)
+                break
+            except Exception as error:  # its errors have no common base
+                refused[name] = str(error)[:200]
+    return runners, refused
+
+
+def _fastest(row: Row, path: Path, with_numpy: bool) -> Measure:
+    (runners, refused), feed = _set_ups(row, path), feeds.random_feed(row, path)
+    if with_numpy and not MODELS[row.model].sized_by_data:
+        runners = {name: gpu.with_copies(runner) for name, runner in runners.items()}
+
+    def fastest() -> Measurement:
+        trials = {
+            name: 1e3 * min(measure.samples(runner.run, runner.place(feed), 0, TRIALS)[0])
+            for name, runner in runners.items()
+        }
+        best = min(trials, key=trials.__getitem__)
+        return measure.timed(runners[best], feed).noting(set_up=best, trial_ms=trials, refused=refused)
+
+    return fastest
 
 
 @cache
@@ -101,43 +135,30 @@ def _decoder_session(path: Path, fpa_intb: bool, varying: bool) -> ort.Inference
 def _decoder(row: Row, path: Path, mode: str, fpa_intb: bool) -> Measure:
     session = _decoder_session(path, fpa_intb, mode == "varying")
 
-    def bind(inputs: Tensors, outputs: Tensors) -> Step:
-        binding, options = _binding(session, inputs, outputs), ort.RunOptions()
+    def bind_graph(inputs: Tensors, outputs: Tensors) -> Step:
+        options = ort.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(next(_graph_ids) if mode == "graph" else NO_GRAPH))
+        return bind(session, inputs, outputs, options)
 
-        def step(changed: Tensors) -> None:
-            inputs.update(changed)  # the binding holds only their addresses
-            _attach(binding.bind_input, changed)
-            session.run_with_iobinding(binding, options)
-
-        return step
-
-    return decoding.timed(Case.of(row, path), bind)
+    return decoding.timed(Case.of(row, path), bind_graph)
 
 
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
     if row.kind in DECODER_KINDS:
         return {
             f"ort-{mode}{'-fpa' if fpa else ''}": partial(_decoder, row, path, mode, fpa)
-            for fpa in ([False, True] if row.model.endswith("int4") else [False])
+            for fpa in ([False, True] if row.precision == "int4" else [False])
             for mode in ("bound", "varying" if row.kind == "growing" else "graph")  # a graph fixes the mask's shape
         }
-
-    def on_device(graph: bool) -> Runner:
-        return gpu.device_runner(row, path, partial(bind, _session(row, path, tuned=True, graph=graph)))
-
-    def on_host(tuned: bool) -> Runner:
-        return Runner(partial(_session(row, path, tuned).run, None), fetch=itemgetter(0))
-
-    runners = {"ort-numpy": partial(on_host, tuned=False)}
-    if row.kind == "startup":
-        return {"ort-numpy": partial(measure.startup, row, path, runners["ort-numpy"])}
-    if row.model in OPTIMIZER_TYPES or row.model in PROVIDER_OPTIONS:
-        runners["ort-numpy-tuned"] = partial(on_host, tuned=True)
-    if row.kind in ("forward", "untuned"):
-        runners |= {"ort-graph": partial(on_device, graph=True), "ort-bound": partial(on_device, graph=False)}
-    timing = measure.varied if row.kind == "requests" else measure.repeated
-    return {way: partial(timing, row, path, open_runner) for way, open_runner in runners.items()}
+    timing = partial(measure.varied if row.kind == "requests" else measure.repeated, row, path)
+    found = {"ort-numpy": partial(timing, lambda: _on_host(_default(row, path)))}
+    if row.kind == "forward":
+        found |= {way: partial(_fastest, row, path, way != "ort-best") for way in ("ort-best", "ort-numpy-tuned")}
+    elif optimizer := MODELS[row.model].optimizer:
+        found["ort-numpy-tuned"] = partial(
+            timing, lambda: _on_host(open_session(optimized(path, optimizer), _precision(row), {}))
+        )
+    return found
 
 
 def facts() -> dict[str, str]:

@@ -1,6 +1,6 @@
 """The right answers: ONNX Runtime's CPU provider, on the model with fp16 widened to float32."""
 
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,15 @@ from onnx import TensorProto, numpy_helper
 
 from benchmarks import feeds
 from benchmarks.measure import Measure, Measurement, Prepare
+from benchmarks.models import MODELS
+from benchmarks.results import relative_error
 from benchmarks.rows import Row
 
 THREADS = 4  # the other engines prepare at the same time
 
 
 def widened(path: Path) -> onnx.ModelProto:
-    """The model with its fp16 weights, constants, casts, inputs and outputs in float32. It has no subgraphs."""
+    """The model with its fp16 weights, constants, casts, inputs and outputs in float32, but for those in subgraphs."""
     model = onnx.load(path)
     graph = model.graph
     attributes = [attribute for node in graph.node for attribute in node.attribute]
@@ -32,7 +34,7 @@ def widened(path: Path) -> onnx.ModelProto:
     return model
 
 
-@cache
+@lru_cache(1)
 def _session(path: Path) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 3
@@ -47,10 +49,21 @@ def answers(path: Path, feed: feeds.Feed) -> list[feeds.Array]:
     return list(_session(path).run(None, wide))
 
 
+def _checked(row: Row, path: Path) -> list[feeds.Array]:
+    """Only the ends of a batch are computed, unless it is quantized as a whole."""
+    batches = feeds.checked_feeds(row, path)
+    if row.precision != "int8":
+        batches = [{name: feeds.ends(array) for name, array in feed.items()} for feed in batches]
+    return [feeds.ends(output) for feed in batches for output in answers(path, feed)]
+
+
 def ways(row: Row, path: Path) -> dict[str, Prepare]:
     def prepare() -> Measure:
-        parts = [{name: feeds.ends(array) for name, array in feed.items()} for feed in feeds.checked_feeds(row, path)]
-        found = Measurement({}, [answers(path, part)[0] for part in parts])
+        found = Measurement({}, _checked(row, path))
+        if MODELS[row.model].quantized:
+            # One code that rounds the other way moves all that follows it, so no two engines agree closely.
+            plain = _checked(row, path.with_name("float.onnx"))
+            found = found.noting(limits=list(map(relative_error, plain, found.outputs)))
         return lambda: found
 
     return {"reference": prepare}

@@ -4,18 +4,14 @@ import torch
 import transformers as hf
 from accelerate import dispatch_model, infer_auto_device_map
 
+from benchmarks.architectures import decoder_config
 from benchmarks.paging.curve import median_ms
-
-LLAMA_8B = hf.LlamaConfig(
-    hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8,
-    num_hidden_layers=32, vocab_size=128256,
-)  # fmt: skip
 
 
 @torch.no_grad()
 def token_ms(limit: int, context: int) -> float:
     with torch.device("cuda"):
-        model = hf.AutoModelForCausalLM.from_config(LLAMA_8B, dtype=torch.bfloat16).eval()
+        model = hf.AutoModelForCausalLM.from_config(decoder_config("llama-8b"), dtype=torch.bfloat16).eval()
     places = infer_auto_device_map(model, {0: limit, "cpu": "100GiB"}, list(model._no_split_modules))
     for name in (name for name, place in places.items() if place == "cpu"):
         model.get_submodule(name).cpu()

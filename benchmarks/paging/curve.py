@@ -2,15 +2,17 @@
 
 import re
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
 import cudaep
-from benchmarks import decoding, feeds
+from benchmarks import feeds
 from benchmarks.decoding import Case, Tensors
+from benchmarks.engines import gpu
+from benchmarks.engines.limits import link_rate as link_rate
+from benchmarks.measure import COUNTERS, samples
 from benchmarks.progress import say
 from benchmarks.results import Record
 from benchmarks.rows import DECODER_KINDS, Row
@@ -26,29 +28,14 @@ FEWEST_SAMPLES = 3
 
 def median_ms(run: Callable[[], object]) -> tuple[float, int]:
     """And the number of calls."""
-    times: list[float] = []
-    while sum(times) < SAMPLE_SECONDS or len(times) < FEWEST_SAMPLES:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
+    times, _ = samples(lambda _: run(), None, SAMPLE_SECONDS, FEWEST_SAMPLES)
     return statistics.median(times) * 1e3, len(times)
-
-
-def link_rate(nbytes: int = 256 << 20) -> float:
-    """Bytes a second, from pinned memory."""
-    source = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
-    target = source.to(decoding.DEVICE)
-    return nbytes / median_ms(lambda: target.copy_(source))[0] * 1e3
 
 
 def _tensors(row: Row, path: Path) -> tuple[Tensors, Tensors]:
     if row.kind in DECODER_KINDS:
         return Case.of(row, path).tensors()
-    inputs, outputs = (
-        {name: torch.from_numpy(array).to(decoding.DEVICE) for name, array in arrays.items()}
-        for arrays in (feeds.random_feed(row, path), feeds.blank_output(row, path))
-    )
-    return inputs, outputs
+    return gpu.tensors(feeds.random_feed(row, path)), gpu.tensors(feeds.blank_output(row, path))
 
 
 class Curve:
@@ -108,7 +95,7 @@ class Curve:
             "limit": limit,
             "ms": ms,
             "one_launch": after.replays - before.replays == runs,
-            **{name: value for name, value in after.as_dict().items() if "bytes" in name},
+            **{name: value for name, value in after.as_dict().items() if "bytes" in name or name in COUNTERS},
         }
 
     def _judged(self, point: Record) -> Record:

@@ -25,23 +25,10 @@ def _line(name: str, point: Record) -> dict[str, str]:
     }
 
 
-def _headline(point: Record, accelerate_ms: float | None) -> dict[str, str]:
-    line, target = _line(f'`"{point["compression"]}"`', point), point.get("target_ms")
-    return {
-        "weight_compression": line["workload"],
-        **{name: line[name] for name in ("limit, MiB", "peak", "streamed")},
-        "ms": f"{point['ms']:.1f}",
-        "target, ms": f"{target:.1f}" + " (missed)" * (point["ms"] > target) if target else "nothing streamed",
-        **({"Accelerate, ms": f"{accelerate_ms:,.0f}" if target else ""} if accelerate_ms else {}),
-    }
-
-
 def tables(results: Record) -> dict[str, str]:
     rate, card = results["link_bytes_per_second"], results["machine"]["card"]
-    headline = [_headline(point, results.get("accelerate_ms")) for point in results.get("headline", ())]
     return {
         "paging-machine": f"Measured on {results['date']} on an {card}, whose link gave {rate / 1e9:.1f} GB/s.\n",
-        "paging-headline": table(headline),
         "paging-curves": table(_line(curve["name"], point) for curve in results["curves"] for point in curve["points"]),
     }
 

@@ -19,7 +19,7 @@ def run(feed):
         os._exit(7)
     if batch == HANGS:
         time.sleep(600)
-    return np.maximum(feed["x"], 0) * (1.001 if batch == WRONG else 1)
+    return [np.maximum(feed["x"], 0) * (1.001 if batch == WRONG else 1)]
 
 
 def ways(row, path):

@@ -1,8 +1,5 @@
-import json
-import sys
-
-from benchmarks import report
 from benchmarks.loading import __main__ as loading
+from benchmarks.report import lines
 
 
 def test_loading_results_become_a_table_that_shows_misses_and_failures(tmp_path, monkeypatch):
@@ -22,12 +19,7 @@ def test_loading_results_become_a_table_that_shows_misses_and_failures(tmp_path,
     (tmp_path / "model.data").write_bytes(b"weights")
     rows = list(loading.warm(tmp_path / "model", 64, ["ort"], 1))
     results = {"date": "today", "card": "H100", "cores": 16, "model": "m", "bytes": 7, "loading": rows}
-    (tmp_path / "results.json").write_text(json.dumps(results))
-    page = tmp_path / "loading.md"
-    page.write_text(report.PAGE.with_name("loading.md").read_text("utf-8"), "utf-8")
-    monkeypatch.setattr(sys, "argv", ["report", str(tmp_path / "results.json"), "--page", str(page)])
-    report.main()
-    text = page.read_text("utf-8")
-    assert "| 100 ms | ONNX Runtime: 200 ms | 2.00x | 1.70x |" in text
-    assert "| 125 ms | raw: 100 ms | 0.80x | 0.87x (missed) |" in text
-    assert "FAILED: it held 2,000,000,000 bytes" in text
+    text = lines.tabulated(lines.of_loading(results, {"link": 100}))
+    assert "| 100.0 | ONNX Runtime | 200.0 | 2.00x | 1.70x | 70% link |" in text
+    assert "| 125.0 | raw | 100.0 | 0.80x | 0.87x **missed** |" in text
+    assert "by `Generator` **FAILED**" in text

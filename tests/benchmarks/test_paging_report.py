@@ -1,8 +1,7 @@
 import json
-import sys
 from xml.etree import ElementTree
 
-from benchmarks import report
+from benchmarks.report.__main__ import ROOT, write
 
 
 def point(limit, ms, floor_ms, *failures):
@@ -10,14 +9,13 @@ def point(limit, ms, floor_ms, *failures):
     return sizes | {"ms": ms, "ring_bytes": 0, "floor_ms": floor_ms, "within_target": ms < 3, "failures": failures}
 
 
-def test_paging_results_become_tables_and_a_picture(tmp_path, monkeypatch):
+def test_paging_results_become_tables_and_a_picture(tmp_path):
     curve = {"name": "bert", "points": [point(10, 4.0, 2.0), point(200, 1.0, 1.0, "wrong bits")]}
     results = {"date": "today", "machine": {"card": "H100"}, "link_bytes_per_second": 5e10, "curves": [curve]}
-    (tmp_path / "results.json").write_text(json.dumps(results))
+    (tmp_path / "paging.json").write_text(json.dumps(results))
     page = tmp_path / "memory.md"
-    page.write_text(report.PAGE.with_name("memory.md").read_text("utf-8"), "utf-8")
-    monkeypatch.setattr(sys, "argv", ["report", str(tmp_path / "results.json"), "--page", str(page)])
-    report.main()
+    page.write_text((ROOT / "docs" / "memory.md").read_text("utf-8"), "utf-8")
+    write(tmp_path, tmp_path)
     text = page.read_text("utf-8")
-    assert "| 100% (missed) |" in text and "FAILED: wrong bits" in text and "Not measured." in text
+    assert "| 100% (missed) |" in text and "FAILED: wrong bits" in text
     assert len(ElementTree.parse(tmp_path / "paging.svg").findall(".//{*}circle")) == 2

@@ -19,7 +19,7 @@ def test_reference_is_float32_on_the_ends_of_plain_and_padded_batches(tmp_path):
     model = onnx.parser.parse_model(TEXT_MODEL)
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(3, np.float16), "scale"))
     onnx.save(model, path := tmp_path / "model.onnx")
-    row = Row("forward", "text-fp16", (7, 16))
+    row = Row("forward", "bert-base-fp16", (7, 16))
 
     answers = reference.ways(row, path)["reference"]()().outputs
 

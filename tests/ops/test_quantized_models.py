@@ -10,7 +10,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
 import cudaep
-from benchmarks.integer.recipes import Calibration
+from benchmarks.quantize import Calibration
 from tests.models import draw, model
 
 SEPARABLE = """(float[N, 3, 16, 16] x) => (float[N, 10] y) {

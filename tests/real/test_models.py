@@ -5,8 +5,10 @@ import onnxruntime as ort
 import pytest
 
 import cudaep
-from benchmarks.coverage.cases import CASES, seeded_feed
+from benchmarks.feeds import random_feed
+from benchmarks.models import MODELS
 from benchmarks.results import relative_error
+from benchmarks.rows import Row
 
 pytestmark = pytest.mark.real
 
@@ -17,7 +19,7 @@ SHAPES = {
     "whisper-tiny-encoder-fp32": [(1,)],
     "whisper-tiny-step-fp32": [(1, 3, 20), (2, 4, 9)],
     "t5-small-encoder-fp32": [(2, 4), (1, 7)],
-    "t5-small-step-fp32": [(1, 3, 7), (2, 4, 5)],
+    "t5-small-step-fp32": [(1, 7, 3), (2, 5, 4)],
     "detr-resnet50-fp32": [(1, 64, 96)],
     "wav2vec2-base-fp32": [(1, 2000)],
     "dinov2-small-fp32": [(1, 224, 224)],
@@ -25,20 +27,24 @@ SHAPES = {
     "mobilenet-v2-fp32": [(2, 64, 64), (1, 97, 50)],
     "mobilenet-v3-fp32": [(2, 64, 64), (1, 97, 50)],
     "unet-fp16": [(2, 8, 8), (1, 4, 12)],
+    "deberta-v3-fp32": [(2, 5), (1, 9)],
+    "convnext-tiny-fp32": [(1,)],
+    "efficientnet-v2-fp32": [(1,)],
+    "yolo11s-fp32": [(1, 64, 96)],
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", SHAPES)
 def test_it_agrees_with_onnx_runtime(real_models, name):
-    case = CASES[name]
-    path = real_models / case.file.replace("unet-fp16", "unet-narrow")
+    model = MODELS[name]
+    path = real_models / model.export.replace("unet-fp16", "unet-narrow") / model.file
     reference = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
     with cudaep.Session(path) as session:
         for shape in SHAPES[name]:
-            feed = seeded_feed(path, case.sizes(shape))
+            feed = random_feed(Row("forward", name, shape), path)
             for mask in (array for key, array in feed.items() if "mask" in key):
                 mask[1:, -2:] = 0
             outputs = session.run(feed)
             errors = list(map(relative_error, outputs.values(), reference.run(list(outputs), feed)))
-            assert np.max(errors) < (case.error_limit or LIMIT), dict(zip(outputs, errors, strict=True))
+            assert np.max(errors) < (model.error_limit or LIMIT), dict(zip(outputs, errors, strict=True))
         assert session.metrics().fallbacks == 0

@@ -1,6 +1,7 @@
 """Quantizes the benchmark's float models with ONNX Runtime's own tools."""
 
 import logging
+from collections import defaultdict
 from pathlib import Path
 
 from onnxruntime import quantization
@@ -8,7 +9,6 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 from benchmarks import feeds
 from benchmarks.engines.reference import widened
-from benchmarks.rows import Row
 
 STATIC = {"qdq": (QuantFormat.QDQ, QuantType.QInt8), "qoperator": (QuantFormat.QOperator, QuantType.QUInt8)}
 
@@ -21,17 +21,16 @@ class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
         return next(self._batches, None)
 
 
-def quantize(source: Path, target: Path, recipe: str, shape: tuple[int, ...]) -> None:
+def quantize(source: Path, target: Path, recipe: str) -> None:
     """Writes `target`, and beside it float.onnx, the same model in float32."""
     logging.disable(logging.WARNING)
-    target.parent.mkdir(parents=True, exist_ok=True)
     plain = target.with_name("float.onnx")
     plain.write_bytes(widened(source).SerializeToString())
     if recipe == "dynamic":
         quantization.quantize_dynamic(plain, target, per_channel=True)
     else:
         form, activations = STATIC[recipe]
-        batch = feeds.random_feed(Row("forward", recipe, shape), plain)
+        batch = feeds.seeded_feed(plain, defaultdict(lambda: 1))
         quantization.quantize_static(
             plain, target, Calibration(batch), form, per_channel=True, activation_type=activations
         )

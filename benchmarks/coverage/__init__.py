@@ -1,1 +1,0 @@
-"""Published models of many kinds, each timed beside ONNX Runtime."""

@@ -1,1 +1,0 @@
-"""Models quantized to 8-bit integers, beside ONNX Runtime."""

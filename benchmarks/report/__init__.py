@@ -1,0 +1,1 @@
+"""Results as tables and a chart: `python -m benchmarks.report` puts them in the docs."""
