@@ -21,8 +21,6 @@ COPIED_BYTES = 256 << 20
 LIMITS = {torch.float16: 3e-3, torch.float32: 1e-4}  # of the relative error. Other types must be equal
 ON_THE_GPU = {"session.disable_cpu_ep_fallback": "1"}
 
-ort_cuda.ONNX_TYPES[torch.bool] = 9
-
 
 def _microseconds(run: Callable[[Any], Any]) -> float:
     samples(run, None, 0, FEWEST_CALLS)  # the first calls compile and capture

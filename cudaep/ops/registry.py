@@ -78,10 +78,15 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(name: str, domain: str = "", structures: bool = False) -> Callable[[L], L]:
+def operator(
+    name: str, domain: str = "", structures: bool = False, attributes_of: Lowering | None = None
+) -> Callable[[L], L]:
+    """`attributes_of` is a function to which the operator hands on the attributes that it does not name."""
+
     def register(lower: L) -> L:
         parameters = inspect.signature(lower, eval_str=True).parameters.values()
-        keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+        handed_on = inspect.signature(attributes_of, eval_str=True).parameters.values() if attributes_of else ()
+        keywords = [p for p in (*parameters, *handed_on) if p.kind is p.KEYWORD_ONLY]
         inputs = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         OPERATORS[domain, name] = Operator(
             lower,
