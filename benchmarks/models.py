@@ -25,6 +25,7 @@ class Model:
     file: str = "model.onnx"
     fixed: Mapping[str, int] = field(default_factory=dict)  # a row's shape gives the other free dimensions, in order
     optimizer: str | None = None  # its type in ONNX Runtime's offline optimizer
+    infers_shapes: bool = True  # whether that optimizer does so, which for some fails, takes minutes or adds nothing
     convolves: bool = False
     sized_by_data: bool = False  # so no output can be allocated ahead of the call
     quantized: tuple[str, str] | None = None  # the float model, and a recipe of quantize.py
@@ -44,8 +45,8 @@ MODELS = {
     "vit-base-fp16": Model(optimizer="vit"),
     "minilm-fp32": Model(optimizer="bert"),
     "clip-text-fp16": Model("clip-text", optimizer="clip"),
-    "deberta-v3-fp32": Model("deberta-v3", optimizer="bert"),
-    "vit-huge-fp16": Model("vit-huge", optimizer="vit"),
+    "deberta-v3-fp32": Model("deberta-v3", optimizer="bert", infers_shapes=False),
+    "vit-huge-fp16": Model("vit-huge", optimizer="vit", infers_shapes=False),
     "swin-tiny-fp16": Model("swin-tiny", optimizer="swin"),
     "convnext-tiny-fp32": Model("convnext-tiny", optimizer="vit", convolves=True),
     "efficientnet-v2-fp32": Model("efficientnet-v2", convolves=True),
@@ -62,7 +63,7 @@ MODELS = {
     "piper-fp32": Model("piper", convolves=True, sized_by_data=True),
     "mobilenet-v2-fp32": Model("mobilenet-v2", convolves=True),
     "mobilenet-v3-fp32": Model("mobilenet-v3", convolves=True),
-    "unet-fp16": Model("unet-fp16", fixed={"tokens": 77}, optimizer="unet", convolves=True),
+    "unet-fp16": Model("unet-fp16", fixed={"tokens": 77}, optimizer="unet", infers_shapes=False, convolves=True),
     "minilm-dynamic-int8": Model(quantized=("minilm-fp32", "dynamic")),
     "bert-dynamic-int8": Model(quantized=("bert-base-fp32", "dynamic")),
     "resnet50-qdq-int8": Model(quantized=("resnet50-fp16", "qdq")),

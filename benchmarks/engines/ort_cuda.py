@@ -30,11 +30,12 @@ _graph_ids = itertools.count(1)
 
 
 @cache
-def optimized(path: Path, model_type: str) -> bytes:
+def optimized(name: str, path: Path) -> bytes:
     from onnxruntime.transformers.optimizer import FusionOptions, optimize_model  # slow to import
 
+    model_type = MODELS[name].optimizer
     fusions = FusionOptions(model_type)
-    fusions.enable_shape_inference &= model_type != "unet"  # it fails on that one
+    fusions.enable_shape_inference &= MODELS[name].infers_shapes
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "model.onnx")
         model = optimize_model(str(path), model_type, optimization_options=fusions, opt_level=0, use_gpu=True)
@@ -84,9 +85,7 @@ def _tuned(row: Row, path: Path, offline: bool, nhwc: bool, graph: bool) -> Runn
     model, feed, default = MODELS[row.model], feeds.random_feed(row, path), _default(row, path)
     outputs = dict(zip((each.name for each in default.get_outputs()), default.run(None, feed), strict=True))
     provider = {**_precision(row), "prefer_nhwc": int(nhwc), "enable_cuda_graph": int(graph)}
-    session = open_session(
-        optimized(path, model.optimizer) if offline else path, provider, {}, sizes=feeds.sizes(row, path)
-    )
+    session = open_session(optimized(row.model, path) if offline else path, provider, {}, sizes=feeds.sizes(row, path))
     runner = _on_host(session) if model.sized_by_data else gpu.device_runner(feed, outputs, partial(bind, session))
     found = measure.warmed(runner, feed).fetch(runner.run(runner.place(feed)))
     if max(map(relative_error, found, outputs.values())) > 5 * LOOSE_LIMIT:
@@ -154,9 +153,9 @@ def ways(row: Row, path: Path) -> dict[str, Prepare]:
     found = {"ort-numpy": partial(timing, lambda: _on_host(_default(row, path)))}
     if row.kind == "forward":
         found |= {way: partial(_fastest, row, path, way != "ort-best") for way in ("ort-best", "ort-numpy-tuned")}
-    elif optimizer := MODELS[row.model].optimizer:
+    elif MODELS[row.model].optimizer:
         found["ort-numpy-tuned"] = partial(
-            timing, lambda: _on_host(open_session(optimized(path, optimizer), _precision(row), {}))
+            timing, lambda: _on_host(open_session(optimized(row.model, path), _precision(row), {}))
         )
     return found
 

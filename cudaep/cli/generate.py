@@ -34,15 +34,15 @@ def command(arguments: argparse.Namespace) -> int:
         else:
             completion = generator.generate(prompt, arguments.max_new_tokens, **settings)
         pieces: list[str] = []
-        first = 0.0, 0  # when the first piece came, and after how many tokens
+        steady = 0.0, 0  # the time and the tokens at the second piece, before which the decoding step is planned
         for piece in completion:
-            if not pieces:
-                first = time.perf_counter(), len(completion.tokens)
+            if len(pieces) == 1:
+                steady = time.perf_counter(), len(completion.tokens)
             pieces.append(piece)
             if not arguments.json:
                 print(piece, end="", flush=True)
         tokens = completion.tokens
-        rate = (len(tokens) - first[1]) / (time.perf_counter() - first[0]) if pieces[1:] else None
+        rate = (len(tokens) - steady[1]) / (time.perf_counter() - steady[0]) if pieces[2:] else None
     if arguments.json:
         result = {"text": "".join(pieces), "tokens": tokens, "finish_reason": completion.finish_reason}
         print(as_json(result | {"tokens_per_second": rate}))

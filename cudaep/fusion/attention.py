@@ -1,12 +1,13 @@
 """Rewrites softmax(q @ k + mask) @ v as `Attention`.
 
-Takes constant scales on q, k or their product, a `Where` that replaces scores by a constant, then one additive
-mask, casts around the softmax, a `Where(IsNaN(p), 0, p)` after it, and heads of k and v that are repeated for
-groups of queries. Heads that were folded into the batch, for three-dimensional products, are unfolded.
+Takes constant scales on q, k or the scores, several terms that are added to the scores, one `Where` among those that
+replaces scores by a constant, casts around the softmax, a `Where(IsNaN(p), 0, p)` after it, and heads of k and v that
+are repeated for groups of queries. The leading axes may be regrouped on the way, as for three-dimensional products.
 Leaves alone sizes that the kernels lack.
 """
 
 import dataclasses
+import functools
 import math
 
 from cudaep import dtypes
@@ -14,12 +15,15 @@ from cudaep.dtypes import DType
 from cudaep.fusion.rewrite import either_way, is_map, rewrite
 from cudaep.ir import functions as fn
 from cudaep.ir import views
+from cudaep.ir.compute import apply, retype, widen
 from cudaep.ir.fold import uniform
-from cudaep.ir.values import Attention, AttentionRules, MatMul, Reshape, Softmax, Value, View
+from cudaep.ir.values import Attention, AttentionRules, MatMul, Reshape, Softmax, Value, View, credit
 from cudaep.kernels.attention import supports
 from cudaep.plan.layout import reshape_groups
 from cudaep.plan.sizes import Shape, product, same, same_shape
 from cudaep.plan.traits import Traits
+
+MOST_TERMS = 4  # added to the scores
 
 
 class _Match:
@@ -28,7 +32,7 @@ class _Match:
     def __init__(self) -> None:
         self.scale = 1.0
         self.taken: list[Value] = []
-        self.regrouped = False
+        self.terms: list[Value] = []
         self.choices: Value | None = None
         self.filler, self.fills_if = 0.0, False
 
@@ -43,22 +47,44 @@ class _Match:
         return value
 
     def unfold(self, value: Value) -> Value:
-        """Past a reshape that only regroups the batch and the heads."""
+        """Past a reshape that only regroups the leading axes."""
         if isinstance(value, Reshape) and _regroups(value):
-            self.regrouped = True
             return self.enter(value, value.inputs[0])
         return value
 
     def unfill(self, value: Value) -> Value:
-        if is_map(value, fn.WHERE):
+        if is_map(value, fn.WHERE) and self.choices is None and self.scale == 1:
             for fills_if, (filler, scores) in zip((True, False), (value.inputs[1:], value.inputs[:0:-1]), strict=True):
                 if (number := uniform(filler)) is not None:
                     self.choices, self.filler, self.fills_if = value.inputs[0], float(number), fills_if
                     return self.enter(value, scores)
         return value
 
+    def unadd(self, value: Value) -> Value:
+        """The kernel adds the terms last, so each takes on the scale and the choice that follow it."""
+        if not is_map(value, fn.ADD) or len(self.terms) == MOST_TERMS:
+            return value
+        scores, term = min(either_way(value), key=lambda pair: _distance(pair[0], MOST_TERMS))
+        if uniform(term) != 0:
+            if self.scale != 1:
+                term = retype(apply(fn.MULTIPLY, widen(term), self.scale), term.dtype)
+            if self.choices is not None:
+                cases = (0, term) if self.fills_if else (term, 0)
+                term = apply(fn.WHERE, views.reshape(self.choices, term.shape), *cases)
+            self.terms.append(term)
+        return self.enter(value, scores)
+
     def product(self, scores: Value) -> Value:
-        return self.unscale(self.unfold(self.unscale(self.unfill(scores))))
+        while (inner := self.unadd(self.unscale(self.unfill(self.unfold(scores))))) is not scores:
+            scores = inner
+        return scores
+
+    def mask(self) -> Value | None:
+        """The sum of the terms, in the shape of the one with most axes, to which the others' strides can be split."""
+        if not self.terms:
+            return None
+        shape = max((term.shape for term in self.terms), key=len)
+        return functools.reduce(functools.partial(apply, fn.ADD), (views.reshape(term, shape) for term in self.terms))
 
     def unscale(self, value: Value) -> Value:
         if isinstance(value, View):
@@ -71,8 +97,16 @@ class _Match:
 
 
 def _regroups(value: Reshape) -> bool:
-    source = value.inputs[0]
-    return {value.rank, source.rank} <= {3, 4} and same_shape(value.shape[-2:], source.shape[-2:])
+    return value.rank > 2 and same_shape(value.shape[-2:], value.inputs[0].shape[-2:])
+
+
+def _distance(scores: Value, most: int) -> float:
+    """How many additions lie between them and a product."""
+    match = _Match()
+    scores = match.unscale(match.unfold(match.unscale(match.unfill(match.unfold(scores)))))
+    if isinstance(scores, MatMul):
+        return 0
+    return 1 + min(_distance(part, most - 1) for part in scores.inputs) if most and is_map(scores, fn.ADD) else math.inf
 
 
 def _batch_and_heads(value: Value, *operands: Value | None) -> Shape:
@@ -120,22 +154,16 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     if not isinstance(value, MatMul) or value.rank > 4 or value.alpha != 1:
         return None
     match = _Match()
-    weights = match.uncast(match.enter(value, value.inputs[0]), value.dtype)
+    weights = match.uncast(match.unfold(match.enter(value, value.inputs[0])), value.dtype)
     zero_nan_rows = _zeroes_nan(weights)
     if zero_nan_rows:
         weights = match.uncast(match.enter(weights, weights.inputs[2]), value.dtype)
     if not isinstance(weights, Softmax) or weights.axis != weights.rank - 1:
         return None
-    scores = match.unfold(match.uncast(match.enter(weights, weights.inputs[0]), value.dtype))
-    mask = None
-    if is_map(scores, fn.ADD):
-        added = scores
-        scores, mask = min(either_way(added), key=lambda pair: not isinstance(_Match().product(pair[0]), MatMul))
-        match.enter(added, scores)
-    scores = match.product(scores)
+    scores = match.product(match.uncast(match.enter(weights, weights.inputs[0]), value.dtype))
     if not isinstance(scores, MatMul) or scores.dtype != value.dtype:
         return None
-    if match.regrouped and not same_shape(scores.shape, weights.shape):
+    if not same_shape(scores.shape[:-2], value.shape[:-2]):
         return None
     match.taken.append(scores)
     q, k = map(match.unscale, scores.inputs)
@@ -145,6 +173,7 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
         return None
     if not supports(value.dtype, head_size, value_size, traits):
         return None
+    mask = match.mask()
     leading = _batch_and_heads(value, mask, match.choices, v)
 
     def by_heads(x: Value) -> Value:
@@ -153,10 +182,12 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     q, k, v = (by_heads(views.broadcast(x, (*value.shape[:-2], *x.shape[-2:]))) for x in (q, views.swap_last(k), v))
     if same_shape(_key_heads(k).shape[:2], _key_heads(v).shape[:2]):
         k, v = _key_heads(k), _key_heads(v)
-    more = {"mask": mask if mask and uniform(mask) != 0 else None, "choices": match.choices}
+    more = {"mask": mask, "choices": match.choices}
     given = {role: by_heads(operand) for role, operand in more.items() if operand}
     rules = AttentionRules(scale, filler=match.filler, fills_if=match.fills_if, zero_nan_rows=zero_nan_rows)
     origins = tuple(node for part in reversed(match.taken) for node in part.origins)
+    if mask:
+        credit(given["mask"], origins)
     fused = Attention(
         value.dtype, (*q.shape[:3], value_size), (q, k, v, *given.values()), rules, tuple(given), origins=origins
     )

@@ -9,7 +9,7 @@ from cudaep.ir.compute import apply, cast, require, retype
 from cudaep.ir.fold import dims
 from cudaep.ir.values import AttentionRules, Value
 from cudaep.ops.registry import operator
-from cudaep.ops.windowed_cache import WindowedCache
+from cudaep.ops.windowed_cache import WindowedCache, overflows
 from cudaep.plan.sizes import Dim, Shape, hint, hints, product
 
 
@@ -118,7 +118,7 @@ def group_query_attention(
     last_keys, counts = _integers(seqlens_k, "seqlens_k", (batch,)), _integers(query_seqlens, "query_seqlens", (batch,))
     rotary = _tables(cos, sin, head_size) if do_rotary else {}
     window = None
-    if sliding_window_cache and past_k and last_keys:
+    if sliding_window_cache and past_k and last_keys and overflows(past_k.shape[2], local_window_size, total):
         window = WindowedCache(past_k.shape[2], local_window_size, queries, last_keys, counts)
         capacity, last_keys = window.capacity, window.last_keys
         rotary |= {"positions": window.positions} if do_rotary else {}

@@ -10,14 +10,19 @@ from cudaep.ir.values import Value
 from cudaep.plan.sizes import Dim, hint
 
 
+def overflows(rows: Dim, window: int, total: Dim) -> bool:
+    """Until it does, the cache is an ordinary one, which is updated in place."""
+    if rows < window:
+        raise InputError(
+            f"with sliding_window_cache, the past is a buffer of at least {window} rows, and not of {hint(rows)}"
+        )
+    return not rows >= total
+
+
 class WindowedCache:
     """A step is ordinary attention over a copy with room for the new rows, which then loses its oldest ones."""
 
     def __init__(self, rows: Dim, window: int, queries: Dim, last_keys: Value, counts: Value | None) -> None:
-        if rows < window:
-            raise InputError(
-                f"with sliding_window_cache, the past is a buffer of at least {window} rows, and not of {hint(rows)}"
-            )
         self._rows, self.capacity = rows, rows + queries
         at_once = known(rows - window + 1)
 

@@ -134,3 +134,28 @@ def test_heads_that_are_folded_into_the_batch(masked):
     y, steps = explained(body, inputs, **constants(FLOAT32))
     assert [step.split(":")[0] for step in steps] == ["flash attention"]
     assert_allclose(y, reference(inputs), atol=2e-5)
+
+
+SEVERAL_TERMS = {
+    "scaled after a bias": "b = Add(bias, s) c = Mul(b, half) a = Add(c, mask)",
+    "replaced between": "b = Add(s, bias) c = Where(keep, b, four) a = Add(mask, c)",
+    "replaced last": "b = Add(s, mask) c = Add(b, bias) hide = Not(keep) a = Where(hide, four, c)",
+    "replaced twice": "b = Where(keep, s, half) c = Add(b, bias) d = Where(keep, c, four) a = Add(d, mask)",
+    "replaced and then scaled": "b = Add(s, bias) c = Where(keep, b, four) d = Mul(c, half) a = Add(d, mask)",
+    "by windows": "b = Add(s, bias) c = Reshape(b, windows) d = Add(c, shift) e = Shape(s) a = Reshape(d, e)",
+    "a second product": "t = MatMul(vh, kt) b = Add(s, t) a = Mul(b, half)",
+}
+
+
+@pytest.mark.parametrize("spelling", SEVERAL_TERMS)
+def test_scores_may_have_several_terms(spelling):
+    inputs = feeds(FLOAT32, -3, batch=4) | {"bias": draw(2, 7, 7), "keep": draw(4, 1, 7, 7) > -0.5}
+    inputs["shift"] = draw(2, 1, 7, 7, seed=1)
+    start = f"{HEADS} {SCORES['scaled scores']} {SEVERAL_TERMS[spelling]}"
+    given = {**constants(FLOAT32), "windows": [-1, 2, 2, 7, 7]}
+    y, steps = explained(f"{start} p = Softmax(a) {MERGE}", inputs, **given)
+    scores, _ = explained(f"{start} y = Identity(a)", inputs, **given)
+
+    assert any("flash attention" in step for step in steps) == (not spelling.endswith(("twice", "scaled")))
+    powers, v = np.exp(scores), inputs["v"].reshape(4, 7, 2, 16).swapaxes(1, 2)
+    assert_allclose(y, (powers / powers.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(y.shape), atol=2e-5)

@@ -177,7 +177,9 @@ def test_what_is_not_implemented_is_refused_at_load():
         cudaep.Session(node_model(OP, SLOTS, step(1, [3], 16), 3, **HEADS, k_quant_type="PER_TENSOR"))
 
 
-@pytest.mark.parametrize(("rows", "window", "padded"), [(8, 8, False), (11, 8, False), (11, 8, True), (80, 4, False)])
+@pytest.mark.parametrize(
+    ("rows", "window", "padded"), [(8, 8, False), (11, 8, False), (11, 8, True), (80, 4, False), (70, 8, True)]
+)
 def test_a_windowed_cache_evicts(path, rows, window, padded):
     given = typed(step(*path, capacity=rows), FLOAT16)
     counts = np.full_like(given["last"], path[0] - padded)
@@ -190,6 +192,17 @@ def test_a_windowed_cache_evicts(path, rows, window, padded):
         assert_close(got[0][row, :count], want[0][row, :count])
         for part in (1, 2):
             assert_close(got[part][row, :, :held], want[part][row, :, :held])
+
+
+def test_a_windowed_cache_is_an_ordinary_one_until_it_overflows():
+    attributes = {**HEADS, "do_rotary": 1, "local_window_size": 8}
+
+    def steps(length, **more):
+        given = step(1, [length], 32, capacity=12)
+        with cudaep.Session(node_model(OP, SLOTS, given, 3, **attributes, **more)) as session:
+            return [each.label for each in cudaep.profile(session, given, 1).steps]
+
+    assert steps(12, sliding_window_cache=1) == steps(12) != steps(13, sliding_window_cache=1)
 
 
 def test_a_windowed_cache_must_hold_its_window():
