@@ -8,34 +8,27 @@ from cudaep.cancellation import checkpoint
 from cudaep.ir.fold import uniform
 from cudaep.ir.integer import IntegerProduct
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
-from cudaep.kernels.expression import Affine, Expression, Load, moved, parts, reshaped
+from cudaep.kernels.expression import Expression, Load, parts
 from cudaep.kernels.generator import Generated
 from cudaep.kernels.integer_product import IntegerJob
-from cudaep.kernels.tiling import memory_order
 from cudaep.plan.layout import row_major
 from cudaep.plan.sizes import product, same, same_shape
 from cudaep.plan.steps import Buffer, Kernel, Launch, Step, buffers_of
 from cudaep.plan.traits import Traits
+from cudaep.schedule.readers import over_matrix
 from cudaep.schedule.tensors import Tensors, dense_load, describe
 
 _UNWRITTEN = Kernel("unwritten", "")
 
 
 def _with_epilogue(job: IntegerJob, reader: Generated) -> IntegerJob | None:
-    """If the reader maps the sums element by element, whichever order its axes have."""
+    """If the reader maps the sums element by element."""
     shape = product(job.value.shape[:-1]), job.value.shape[-1]
     if not same(product(reader.shape), product(shape)) or not fits_epilogue(reader.root):
         return None
-    first = next(part for part in parts(reader.root) if isinstance(part, Load) and part.buffer is job.out.buffer)
-    order = memory_order(first.at.strides, range(len(reader.shape)))
-
-    def as_matrix(expression: Expression) -> Expression | None:
-        turned = moved(expression, lambda at: Affine(at.offset, tuple(at.strides[axis] for axis in order)))
-        return reshaped(turned, tuple(reader.shape[axis] for axis in order), shape)
-
-    root, out = as_matrix(reader.root), as_matrix(reader.out)
-    if root is None or not isinstance(out, Load):
+    if not (found := over_matrix(reader, job.out.buffer, shape)):
         return None
+    root, out = found
     new: dict[Expression, Expression] = {}
     for part in parts(root):
         if not (isinstance(part, Load) and part.buffer is job.out.buffer):
