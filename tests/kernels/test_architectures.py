@@ -44,6 +44,10 @@ FAMILIES = {
                  's = ScatterND(x, i, u) y = ScatterND<reduction="mean">(s, i, u)'),
     "scatters in one kernel": ("float16[9, 8] x, int64[N, 1] i, float16[N, 8] u",
                                's = ScatterND(x, i, u) y = ScatterND<reduction="add">(s, i, u)'),
+    "experts": ("float16[N, 32] x, float16[N, 4] r, uint8[4, 32, 16] w, float16[4, 32] s",
+                'y = com.microsoft.QMoE<weights_prepacked=0>(x, r, w, s, "", w, s)'),
+    "linear attention": ("float16[1, N, 64] x, float16[1, N, 2] g",
+                         'y, s = com.microsoft.LinearAttention<q_num_heads=2, kv_num_heads=2>(x, x, x, "", g, g)'),
     "determinants": ("float[N, 20, 20] x", "y = Det(x)"),
     "long columns": ("float[1000, 64] x", "y = Softmax<axis=0>(x)"),
 }  # fmt: skip
