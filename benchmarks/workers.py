@@ -2,6 +2,7 @@
 
 import importlib
 import multiprocessing
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -46,6 +47,8 @@ def _serve(job: Job, pipe: Connection) -> None:
         return
     ways = {row: engine.ways(row, path) for row, path in job.rows.items()}
     ready = {row: {way: _attempt(prepare) for way, prepare in ways[row].items()} for row in job.rows}
+    while compiling := [thread for thread in threading.enumerate() if thread.name == "cudaep-compile"]:
+        compiling[0].join()  # kernels for other sizes, which would disturb the timings
     pipe.send(_attempt(engine.facts))
     while True:
         measures = ready[pipe.recv()]

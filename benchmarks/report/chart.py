@@ -8,7 +8,7 @@ from benchmarks.report.lines import Line
 
 Sections = Mapping[str, Sequence[Line]]
 
-WIDTH, NAMES, STEP, TOP = 470, 236, 15, 62  # of a column, of its names, of a line, and above the first
+WIDTH, NAMES, STEP, TOP = 490, 250, 15, 62  # of a column, of its names, of a line, and above the first
 TICKS = (1, 1.5, 2, 3, 4)
 LEAST, MOST = 0.7, 5.0  # a bar beyond these is cut there
 MET, MISSED, SLOWER = "#1f6fb5", "#e39b2d", "#c5372c"
@@ -58,6 +58,7 @@ def picture(title: str, *columns: Sections) -> str:
     for x, (colour, width, meaning) in zip((12, 135, 220, 290), legend, strict=True):
         parts.append(f'<rect x="{x}" y="28" width="{width}" height="10" fill="{colour}"/>')
         parts.append(f'<text x="{x + width + 4}" y="37">{meaning}</text>')
+    parts.append(f'<text x="350" y="37" fill="#555">Bars are cut at {MOST:g}x.</text>')
     for index, (own, _) in enumerate(drawn):
         parts += [f'<g transform="translate({index * WIDTH})">', *own, "</g>"]
     return "\n".join([*parts, "</svg>", ""])

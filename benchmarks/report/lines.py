@@ -71,7 +71,7 @@ def tabulated(lines: Iterable[Line]) -> str:
 
 
 def label(row: Row) -> str:
-    kind = "" if row.kind in ("forward", "requests", "call") else f" {row.kind}"
+    kind = {"forward": "", "call": "", "requests": " up to"}.get(row.kind, f" {row.kind}")
     return f"{row.model}{kind} {'x'.join(map(str, row.shape))}{' TF32' * row.tf32}"
 
 

@@ -1,5 +1,6 @@
 """The tables of `python -m benchmarks`."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 
@@ -47,16 +48,25 @@ def _mean(ratios: Sequence[float | None], target: float | None) -> str:
     return f"**{times(mean)}**" + " **missed**" * bool(target and mean < target)
 
 
-def _wide_ways(results: Record) -> Iterator[dict[str, str]]:
+def _wide_ways(results: Record) -> str:
     measured = _measured(results, *COMPARED["wide"])
-    found = [{way: lines.of_way(row, engines, {}, way) for way in WAYS if way in engines} for row, engines in measured]
-    for (row, _), own in zip(measured, found, strict=True):
-        cells = {way: times(line.ratio) + " **missed**" * line.missed for way, line in own.items()}
-        yield {"speed-up": label(row), **{title: cells.get(way, "") for way, title in WAYS.items() if way != "cudaep"}}
-    if found:
-        means = {way: _mean([own[way].ratio for own in found if way in own], WIDE_TARGET) for way in WAYS}
-        title = f"geometric mean (target {times(WIDE_TARGET)}; with device arrays, above: {means.pop('cudaep')})"
-        yield {"speed-up": title, **{WAYS[way]: mean for way, mean in means.items()}}
+    found = {
+        label(row): {way: lines.of_way(row, engines, {}, way) for way in WAYS if way in engines}
+        for row, engines in measured
+    }
+    ratios = {way: [own[way].ratio for own in found.values() if way in own] for way in WAYS}
+    cells = {
+        name: {way: times(line.ratio) + " **missed**" * line.missed for way, line in own.items()}
+        for name, own in found.items()
+    }
+    cells["geometric mean"] = {way: _mean(own, None) for way, own in ratios.items()}
+    others = {way: title for way, title in WAYS.items() if way != "cudaep"}
+    made = table(
+        {"speed-up": name, **{title: own.get(way, "") for way, title in others.items()}} for name, own in cells.items()
+    )
+    device, overall = (_mean(own, WIDE_TARGET) for own in (ratios["cudaep"], list(itertools.chain(*ratios.values()))))
+    means = f"It is {device} with device arrays, and {overall} over both tables."
+    return f"{made}\nThe target for the geometric mean is {times(WIDE_TARGET)}. {means}\n" if found else ""
 
 
 def _numpy(results: Record) -> Iterator[dict[str, str]]:
@@ -150,7 +160,7 @@ def tables(results: Record) -> dict[str, str]:
     return {
         "machine": _machine(results),
         **{name: tabulated(compared(results, name)) for name in COMPARED},
-        "wide-ways": table(_wide_ways(results)),
+        "wide-ways": _wide_ways(results),
         "numpy": table(_numpy(results)),
         "call": table(_call(*each) for each in main("call")),
         "memory": table(line for each in main("requests") for line in _memory(*each)),

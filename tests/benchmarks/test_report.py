@@ -70,7 +70,7 @@ def test_each_way_in_meets_its_own_peer_and_has_its_own_mean():
     made = speed.tables(results(deberta=outcomes(8), convnext=outcomes(1)))["wide-ways"]
 
     assert "| 0.50x **missed** |" in made and "| 4.00x |" in made
-    assert "above: **2.00x**" in made and "| **1.41x** **missed** |" in made
+    assert "| **1.41x** |" in made and "**2.00x** with device arrays, and **1.68x** over both" in made
 
 
 def test_the_generator_is_compared_with_the_bare_step_and_with_its_use_of_memory():
