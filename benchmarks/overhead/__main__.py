@@ -38,7 +38,7 @@ class Pair:
     plain: Call
     call: Call
     read: Callable[[Any], np.ndarray]
-    judged: bool = True  # False for what only shows a library's own cost, without cudaep
+    judged: bool = True  # False for what only shows a part of another row
 
 
 @dataclass(frozen=True)
@@ -93,14 +93,16 @@ def pairs(layer: ort.InferenceSession, session: cudaep.Session, packages: list[s
         yield Pair(f"{name}: input", into_new, lambda: session.run(inputs)["y"], numpy)
         yield Pair(f"{name}: input, and from_dlpack", into_new, lambda: take(session.run(inputs)["y"]), read)
         if name != "DeviceArray":
-            yield Pair(
-                f"{name}: its own array, by from_dlpack",
-                lambda: None,
-                lambda: take(source),
-                lambda a: 2 * read(a),
-                False,
-            )
+            yield Pair(f"{name}: from_dlpack, with no call", lambda: None, lambda: take(doubled), read, False)
 
+    doubled = cudaep.DeviceArray.from_numpy(2 * X)
+
+    def exported() -> cudaep.DeviceArray:
+        doubled.__dlpack_device__()
+        doubled.__dlpack__(stream=1, max_version=(1, 0))
+        return doubled
+
+    yield Pair("cudaep's part of any from_dlpack", lambda: None, exported, numpy, False)
     yield from through_dlpack("DeviceArray", lambda array: array, numpy)
     libraries = {
         "torch": ("PyTorch", "torch", lambda tensor: tensor.cpu().numpy()),

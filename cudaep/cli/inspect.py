@@ -156,6 +156,7 @@ def command(arguments: argparse.Namespace) -> int:
         if memory:
             _print_memory(memory, arguments.weights)
         elif not problem:
-            print("\nThe memory that it needs beside its weights depends on the inputs. `cudaep bench` measures it.")
+            print("\nThe memory that it needs beside its weights depends on the inputs.")
+            print("Give their sizes with --dim or --shape. If their values matter too, `cudaep bench` measures it.")
         print_lines(f"\n{problem or 'No node is refused.'}")
     return FAILED if problem or (memory and not memory["fits"]) else OK

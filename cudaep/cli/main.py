@@ -30,6 +30,8 @@ class _Parser(argparse.ArgumentParser):
         if unknown:
             word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
             close = get_close_matches(word, self._option_string_actions, 1, 0.7)
+            if not word.startswith("-"):
+                close = [option for option in ("--prompt", "--input") if option in self._option_string_actions]
             kind = "option" if word.startswith("-") else "use for the argument"
             self.error(f"there is no {kind} {word!r}" + (f", but there is {close[0]}" if close else ""))
         return parsed, unknown

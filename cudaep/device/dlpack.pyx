@@ -81,9 +81,9 @@ cdef class Borrowed:
     cdef int take_from_method(self, array, stream_handle) except -1:
         stream = stream_handle or 1  # DLPack forbids 0, and calls the legacy default stream 1
         is_jax = type(array).__module__.startswith(("jax.", "jaxlib."))
-        if stream is NO_STREAM or (is_jax and array.platform() == "gpu" and array.sharding.memory_kind == "device"):
-            pass  # JAX takes several microseconds to answer __dlpack_device__
-        elif on_host(array.__dlpack_device__()[0]):
+        if is_jax and array.is_ready():
+            stream = None  # it then waits on the host, for nothing. Given a stream, it would queue a fence
+        elif stream is not NO_STREAM and on_host(array.__dlpack_device__()[0]):
             stream = None
         try:
             exported = array.__dlpack__(stream=stream, max_version=(1, 0))

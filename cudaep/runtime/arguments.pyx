@@ -3,7 +3,7 @@
 
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libcpp.algorithm cimport sort
 from libcpp.utility cimport pair
 from libcpp.vector cimport vector
@@ -56,15 +56,6 @@ cdef Slot slot_of(Borrowed array) noexcept:
 @cython.final
 cdef class Collector:
     """Makes the `Arguments` of one session's calls."""
-
-    cdef list roles
-    cdef dict outputs
-    cdef list partners  # for each output, the input that was the same object when last it was any
-    cdef tuple device
-    cdef int32_t device_type, device_id
-    cdef object stream_handle
-    cdef object elsewhere
-    cdef Borrower borrower
 
     def __init__(self, list roles, dict outputs, device, stream_handle, elsewhere):
         self.roles, self.outputs, self.stream_handle, self.elsewhere = roles, outputs, stream_handle, elsewhere
@@ -133,7 +124,10 @@ cdef class Arguments:
             return 0
         self.on_device = True
         self.slots[index] = slot_of(<Borrowed>array)
-        stream = (<Borrowed>array).producer_stream
+        return self.note_stream(index)
+
+    cdef int note_stream(self, Py_ssize_t index) except -1:
+        stream = (<Borrowed>self.arrays[index]).producer_stream
         if stream is None and isinstance(self.given[index], Exportable):
             if DEFAULT_STREAM in <set?>(<Exportable>self.given[index])._block.readers:
                 stream = 0  # whoever it was exported to may have written it there
@@ -193,7 +187,7 @@ cdef class Arguments:
             if isinstance(given, Exportable):
                 (<Exportable>given).ready = done
 
-    def note_finished(self, stream_handle):
+    cpdef note_finished(self, stream_handle):
         cdef Py_ssize_t index
         for index in range(len(self.given)):
             if self.slots[index].way != UNWANTED and isinstance(self.given[index], Exportable):

@@ -4,8 +4,8 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from libcpp.vector cimport vector
 
-from cudaep.device.dlpack cimport Borrowed
-from cudaep.runtime.arguments cimport Arguments, way_of
+from cudaep.device.dlpack cimport Borrowed, Tensor
+from cudaep.runtime.arguments cimport Arguments, Collector, way_of
 
 from cudaep.memory.results import result_pool
 from cudaep.runtime.arrays import DeviceArray
@@ -46,44 +46,153 @@ cdef class Checked:
             address = arguments.usable_address(self.small[at])
             if address != self.addresses[at]:
                 self.addresses[at], self.repeats, self.settled_ways = address, 0, None
-        if self.settled_ways is None:
-            self.repeats += 1
-            if self.repeats <= self.patience:
-                return self.ways
+        if not self.count_repeat():
             ways = list(self.ways)
             for at in range(self.small.size()):
                 ways[self.small[at]] = self.addresses[at] or Way.STAGED
             self.settled_ways = tuple(ways)
-        return self.settled_ways
+        return self.ways if self.settled_ways is None else self.settled_ways
+
+    cdef bint count_repeat(self) noexcept:
+        """False if the addresses have now settled, and the call needs other ways."""
+        self.repeats += 1
+        return self.settled_ways is not None or self.repeats <= self.patience
+
+
+cdef inline int64_t kind_of(Borrowed array) noexcept:
+    cdef const Tensor* tensor = array.tensor
+    return <int64_t>tensor.ndim << 18 | array.dense << 17 | array.read_only << 16 | tensor.code << 8 | tensor.bits
+
+
+@cython.final
+cdef class Repetition:
+    """A call on dense device arrays. If the next has the same addresses, types and shapes, so has all that follows."""
+
+    cdef Checked checked
+    cdef object route, selection
+    cdef int64_t version  # of the launcher's routes
+    cdef dict wanted
+    cdef list names
+    cdef Arguments arguments  # it holds arrays only during a call
+    cdef vector[int64_t] words  # of each array its address, kind and shape
+    cdef vector[int] indices, partners  # the arrays that were given, and the earlier one that each was, or -1
+
+    cdef bint describe(self, Arguments arguments) except -1:
+        """False if the call is not one that can be repeated."""
+        cdef Borrowed array
+        cdef int index, axis
+        for index in range(len(arguments.given)):
+            if arguments.given[index] is None:
+                continue
+            if type(arguments.arrays[index]) is not Borrowed or not (<Borrowed>arguments.arrays[index]).dense:
+                return False
+            array = arguments.arrays[index]
+            self.indices.push_back(index)
+            self.partners.push_back(arguments.slots[index].twin if index >= arguments.inputs else -1)
+            self.words.push_back(array.address)
+            self.words.push_back(kind_of(array))
+            for axis in range(array.tensor.ndim):
+                self.words.push_back(array.tensor.shape[axis])
+        self.arguments = Arguments.__new__(Arguments)
+        self.arguments.inputs, self.arguments.slots, self.arguments.streams = arguments.inputs, arguments.slots, set()
+        self.arguments.given, self.arguments.arrays = [None] * len(self.names), [None] * len(self.names)
+        return True
+
+    cdef bint take(self, Collector collector, dict inputs, dict out) except -1:
+        """Fills the arguments, and tells whether they are as before."""
+        cdef Arguments arguments = self.arguments
+        cdef const int64_t* words = self.words.data()
+        cdef Borrowed array
+        cdef size_t at
+        cdef int axis
+        if len(inputs) != arguments.inputs or <size_t>(len(inputs) + len(out)) != self.indices.size():
+            return False
+        collector.borrower.producer_stream = arguments.latest_stream = None
+        arguments.streams.clear()
+        for at in range(self.indices.size()):
+            index, partner = self.indices[at], self.partners[at]
+            given = (inputs if index < arguments.inputs else out).get(self.names[index])
+            if given is None:
+                return False
+            if partner >= 0 and given is arguments.given[partner]:
+                found = arguments.arrays[partner]
+            else:
+                found = collector.take(index, given, index < arguments.inputs)
+            if type(found) is not Borrowed:
+                return False
+            array = found
+            if words[0] != <int64_t>array.address or words[1] != kind_of(array):
+                return False
+            for axis in range(array.tensor.ndim):
+                if words[2 + axis] != array.tensor.shape[axis]:
+                    return False
+            words += 2 + array.tensor.ndim
+            arguments.given[index], arguments.arrays[index] = given, array
+            arguments.note_stream(index)
+        return True
+
+    cdef int release(self) except -1:
+        for index in self.indices:
+            self.arguments.given[index] = self.arguments.arrays[index] = None
+        return 0
 
 
 @cython.final
 cdef class DeviceCalls:
-    """Arrays are numbered as in `Shaped.arrays`, and `roles` names them in errors."""
+    """Arrays are numbered as in `Shaped.arrays`, and so are their `names`."""
 
-    cdef object roles, device, plans, launcher, ordering, results, handle
+    cdef Collector collector
+    cdef list names
+    cdef Repetition repetition  # of the latest call
+    cdef object routes, device, plans, launcher, ordering, results, handle
     cdef object checked  # by key
     cdef list loose  # each way in which plans leave axes out of keys, latest first
     cdef tuple latest_key
     cdef Checked latest
 
-    def __init__(self, roles, device, plans, launcher):
-        self.roles, self.device, self.plans, self.launcher = roles, device, plans, launcher
+    def __init__(self, list names, Collector collector not None, device, plans, launcher):
+        self.names, self.collector, self.device, self.plans = names, collector, device, plans
+        self.launcher, self.routes = launcher, launcher.routes
         self.ordering, self.results, self.handle = launcher.ordering, result_pool(device), launcher.stream.handle
         self.checked, self.loose = Recent(CACHED_SHAPES), []
 
+    def repeat(self, inputs, selection, out):
+        cdef Repetition repetition = self.repetition
+        if repetition is None or type(inputs) is not dict or type(out) is not dict:
+            return None
+        if selection is not None and type(selection) is not list or selection != repetition.selection:
+            return None
+        cdef Arguments arguments = repetition.arguments
+        self.repetition = None
+        try:
+            if not repetition.take(self.collector, inputs, out):
+                return None
+            if repetition.version != self.routes.version or not repetition.checked.count_repeat():
+                return None
+            self.ordering.follow(arguments.streams)
+            self.launcher.launch(repetition.route, arguments.arrays, False)
+            outputs = self.finish(arguments, repetition.wanted)
+        except BaseException:
+            self.ordering.wait()  # what was queued may use arrays that are about to go
+            raise
+        finally:
+            repetition.release()
+        self.repetition = repetition
+        return outputs
+
     def run(self, Arguments arguments not None, dict wanted not None, bint wants_all, caller, warming):
         cdef list arrays = arguments.arrays
-        launcher, done = self.launcher, None
+        launcher, done, self.repetition = self.launcher, None, None
         if caller is not None:
             arguments.streams.add(caller)
             done = self.device.event()
         if arguments.any_shared:
-            check_sharing(self.roles, arguments.shared_targets(), arrays)
+            check_sharing(self.collector.roles, arguments.shared_targets(), arrays)
         selection = None if wants_all else tuple(wanted.values())
         checked = self.recall(arguments, selection)
         if checked is None or (route := self.route(checked, arguments, done)) is None:
-            route = self.route(self.check(arguments, wanted, selection), arguments, done)
+            checked = self.check(arguments, wanted, selection)
+            route = self.route(checked, arguments, done)
             assert route is not None, "a route serves the shapes that it was made for"
         # Only now, since another thread may have queued a read of a fresh array's block just before it let go.
         self.ordering.follow(arguments.streams)
@@ -94,19 +203,33 @@ cdef class DeviceCalls:
         launcher.launch(route, arrays, warming)
         for index in <list>route.strided_out:
             launcher.copier.restride(arrays[index], route.near[index], inward=False)
-        outputs = {name: arguments.given[index] for name, index in wanted.items()}  # while the GPU works
         if done is not None:
             self.ordering.hand_over(caller, done, (arguments, route))
             arguments.note_pending(done)
-        else:
-            arguments.let_go()  # now, since it would otherwise delay the return
-            launcher.wait()
-            arguments.note_finished(self.handle)
+            return {name: arguments.given[index] for name, index in wanted.items()}
+        if checked.repeats > 2 and not (checked.fresh or arguments.any_shared or launcher.holder.paging):
+            self.expect_again(checked, route, arguments, wanted, wants_all)
+        return self.finish(arguments, wanted)
+
+    cdef dict finish(self, Arguments arguments, dict wanted):
+        """It does what it can while the GPU works."""
+        outputs = {name: arguments.given[index] for name, index in wanted.items()}
+        arguments.let_go()
+        self.launcher.wait()
+        arguments.note_finished(self.handle)
         return outputs
+
+    cdef expect_again(self, Checked checked, route, Arguments arguments, dict wanted, bint wants_all):
+        cdef Repetition repetition = Repetition.__new__(Repetition)
+        repetition.checked, repetition.route, repetition.version = checked, route, self.routes.version
+        repetition.names, repetition.wanted = self.names, wanted
+        repetition.selection = None if wants_all else list(wanted)
+        if repetition.describe(arguments):
+            self.repetition = repetition
 
     def clear(self):
         self.checked.entries.clear()
-        self.latest = self.latest_key = None
+        self.latest = self.latest_key = self.repetition = None
 
     cdef Checked recall(self, Arguments arguments, selection):
         for loose in self.loose:
@@ -154,7 +277,7 @@ cdef class DeviceCalls:
         shaped = self.plans.find(feeds, to_host, {index: twin - inputs for index, twin in twins.items()})
         for index in range(inputs, len(ways)):
             if ways[index] != Way.UNWANTED:
-                check_target(self.roles[index], arrays[index], *shaped.arrays[index][:2])
+                check_target(self.collector.roles[index], arrays[index], *shaped.arrays[index][:2])
         for index, twin in twins.items():
             if twin - inputs not in shaped.linked.plan.updated:
                 ways[index], ways[twin] = way_of(arrays[index].address, arrays[index].nbytes), Way.STAGED

@@ -12,9 +12,7 @@ from cudaep.runtime.capture import Capturer
 from cudaep.runtime.copier import Copier
 from cudaep.runtime.linked import Shaped
 from cudaep.runtime.ordering import Ordering
-from cudaep.runtime.route import Route
-
-CACHED_ROUTES: int
+from cudaep.runtime.route import Route, Routes
 
 class Launcher:
     stream: Stream
@@ -22,6 +20,7 @@ class Launcher:
     copier: Copier
     holder: Holder
     capturer: Capturer
+    routes: Routes
     fault: memoryview[int]
     draws: memoryview[int]
     def __init__(

@@ -2,7 +2,6 @@
 
 cimport cython
 
-import functools
 from contextlib import ExitStack
 
 import numpy as np
@@ -16,29 +15,20 @@ from cudaep.residency.workspace import Workspace
 from cudaep.runtime.capture import Capturer
 from cudaep.runtime.copier import Copier
 from cudaep.runtime.ordering import Ordering
-from cudaep.runtime.recent import Recent
-from cudaep.runtime.route import MAILBOX_BYTES, Route, Way, arena_offsets, least_arena_bytes
-
-CACHED_ROUTES = 128
-
-
-def _forget(routes, metrics):
-    metrics.invalidations += sum(route.graph is not None for route in routes.entries.values())
-    routes.entries.clear()
+from cudaep.runtime.route import MAILBOX_BYTES, Route, Routes, Way, arena_offsets, least_arena_bytes
 
 
 @cython.final
 cdef class Launcher:
     """Owns the stream, the graphs, and the memory whose addresses the graphs hold."""
 
-    cdef readonly object stream, ordering, copier, holder, capturer, fault, draws, close
+    cdef readonly object stream, ordering, copier, holder, capturer, fault, draws, routes, close
     cdef object _faults, _metrics, _pinned, _arena, _workspace, _mailbox
-    cdef object _routes  # by shapes and ways
     cdef bint _limited
 
     def __init__(self, device, account, loader, options, faults, metrics):
         self._faults, self._metrics = faults, metrics
-        self._routes = Recent(CACHED_ROUTES)
+        self.routes = Routes(metrics)
         self._pinned, self._limited = pinned_pool(device), account.limit is not None
         self.capturer = Capturer(options, metrics)
         with ExitStack() as undo:
@@ -49,15 +39,13 @@ cdef class Launcher:
             undo.callback(self._arena.close, stream)
             self.holder = Holder(device, account, stream, loader, options)
             undo.callback(self.holder.close)
-            self._workspace = Workspace(
-                self._arena, stream, self.holder, functools.partial(_forget, self._routes, metrics)
-            )
+            self._workspace = Workspace(self._arena, stream, self.holder, self.routes.forget)
             self._mailbox = self.copier.pinned(MAILBOX_BYTES)
             undo.callback(self._mailbox.release)
             self.fault = self._mailbox.array[:8].data.cast("q")  # not 0 once a kernel has met a bad index
             self.draws = self._mailbox.array[8:16].data.cast("q")  # the random streams that kernels have started
             self.fault[0] = self.draws[0] = 0
-            undo.callback(self._routes.entries.clear)
+            undo.callback(self.routes.entries.clear)
             undo.callback(self.ordering.wait)
             self.close = undo.pop_all().close
 
@@ -74,17 +62,19 @@ cdef class Launcher:
     def route(self, shaped, ways):
         if self.holder.paging:
             self._workspace.review()
-        route = self._routes.get((shaped, ways))
+        self.routes.version += 1
+        route = self.routes.get((shaped, ways))
         if route is not None:
             return route
         offsets = arena_offsets(shaped, ways)
         arena = self._workspace.address(offsets[-1])
-        return self._routes.put((shaped, ways), Route(shaped, ways, offsets, arena, self._mailbox))
+        return self.routes.put((shaped, ways), Route(shaped, ways, offsets, arena, self._mailbox))
 
     cpdef launch(self, route, list feeds, bint warming):
         """A route's first call launches its steps, and its second captures them."""
         if route.epoch != self.holder.epoch:
             self._metrics.invalidations += route.graph is not None
+            self.routes.version += 1
             route.graph, route.uncapturable = None, False
             route.epoch = route.linked.bind(route.registers)
         if self.holder.paging:

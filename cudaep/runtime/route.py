@@ -10,13 +10,16 @@ from cudaep.device.interface import Graph
 from cudaep.dtypes import Array, DType
 from cudaep.kernels.transfer import blocks_for
 from cudaep.memory.pinned import PinnedBlock
+from cudaep.observe.metrics import Metrics
 from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.sizes import round_up
 from cudaep.runtime.linked import Shaped
+from cudaep.runtime.recent import Recent
 
 MAILBOX_BYTES = 1 << 20  # a session's fixed pinned memory: the fault word, then small host arrays
 SMALL_OUTPUT_BYTES = 32 << 10  # above this, lending pinned memory beats copying out of the mailbox
 IN_PLACE_BYTES = 4 << 20  # below this a copy takes a few microseconds, and frees the graph from the address
+CACHED_ROUTES = 128
 LEAST_ROOM = 256 << 10  # holds a mask of 32,768 tokens
 
 
@@ -128,3 +131,17 @@ class Route:
         self._loose_shapes = shapes
         self._fits = self.linked.stretch(self._shaped, registers, shapes)
         return self._fits
+
+
+class Routes(Recent[tuple[Shaped, tuple[int, ...]], Route]):
+    """By shapes and ways. While `version` stands still, the latest route is as its call left it."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        super().__init__(CACHED_ROUTES)
+        self._metrics, self.version = metrics, 0
+
+    def forget(self) -> None:
+        """The memory whose addresses they hold has moved."""
+        self._metrics.invalidations += sum(route.graph is not None for route in self.entries.values())
+        self.entries.clear()
+        self.version += 1

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,7 @@ import cudaep
 from cudaep.runtime.device_calls import LEAST_REPEATS
 from cudaep.runtime.route import IN_PLACE_BYTES
 from tests.models import draw
-from tests.runtime.cases import DOUBLE, RESHAPE, View, host, on_device, ramp
+from tests.runtime.cases import DOUBLE, GATHER, RESHAPE, View, host, on_device, ramp
 
 LAYER = "(float[N, 16] x) => (y) { product = MatMul(x, w)  y = Softmax(product) }"
 REVERSAL = {"last": np.array([-1]), "before": np.array([-(2**62)]), "axis": np.array([0])}
@@ -139,6 +141,61 @@ def test_small_arrays_that_keep_their_addresses_get_a_graph_of_their_own(session
         s.run({"x": source}, out={"y": target})
         assert np.array_equal(target.numpy(), 2 * ramp(5, call))
     assert s.metrics().captures == 2
+
+
+def test_a_repeated_call_notices_whatever_is_different(session):
+    s, values = session("(float[N, M] x) => (y, z) { y = Add(x, x)  z = Neg(x) }"), draw(4, 4)
+    x, y, z = (on_device(values) for _ in range(3))
+    inputs, out = {"x": x}, {"y": y, "z": z}
+
+    def after_repeats(given, targets, names=None):
+        for _ in range(5):
+            s.run(inputs, out=out)
+        y.write(values)
+        return s.run(given, names, targets)
+
+    for given, targets, named in (
+        (inputs | {"w": x}, out, "no input 'w'"),
+        ({"w": x}, out, "'x' is missing"),
+        (inputs, {"y": y, "w": z}, "no output 'w'"),
+        (inputs, {"y": y, "z": y}, "shares memory"),
+        ({"x": View(values, lambda a: a.view(np.int32), x)}, out, "int32"),
+        ({"x": View(values, lambda a: a.reshape(2, 8), x)}, out, r"\[2, 8\]"),
+        (inputs, out | {"y": View(values, np.asarray, y, read_only=True)}, "read-only"),
+    ):
+        with pytest.raises(cudaep.InputError, match=named):
+            after_repeats(given, targets)
+    for given, seen in (View(values, np.transpose, x), values.T), (-values, -values), (on_device(-values), -values):
+        assert np.array_equal(after_repeats({"x": given}, out)["y"].numpy(), 2 * seen)
+    assert list(after_repeats(inputs, out, ["z"])) == ["z"]
+    assert after_repeats(inputs, {"z": z})["y"] is not y and np.array_equal(y.numpy(), values)
+
+
+@pytest.mark.parametrize("allocator", ["plain", "vmm"])
+def test_a_repeated_call_follows_memory_that_has_moved(session, allocator):
+    s, x, y = session(LAYER, {"w": draw(16, 16)}, allocator=allocator), on_device(draw(2, 16)), on_device(draw(2, 16))
+    expected = s.run({"x": draw(2, 16)})["y"]
+    for move in (s.sleep, lambda: s.run({"x": draw(40_000, 16)}), s.sleep):
+        for _ in range(5):
+            s.run({"x": x}, out={"y": y})
+        move()
+        y.write(0 * expected)
+        assert np.array_equal(s.run({"x": x}, out={"y": y})["y"].numpy(), expected)
+
+
+def test_a_repeated_call_holds_no_array_and_still_reports_bad_indices(session):
+    s, rows, y = session(GATHER), on_device([0]), on_device(draw(1, 2))
+    table = View(draw(3, 2), np.asarray)
+    for _ in range(5):
+        s.run({"table": table, "rows": rows}, out={"y": y})
+    rows.write(np.array([3]))
+    with pytest.raises(cudaep.InputError, match="index 3"):
+        s.run({"table": table, "rows": rows}, out={"y": y})
+    rows.write(np.array([2]))
+    for _ in range(3):
+        assert np.array_equal(s.run({"table": table, "rows": rows}, out={"y": y})["y"].numpy(), draw(3, 2)[2:])
+    table = weakref.ref(table)
+    assert table() is None
 
 
 def test_arrays_that_move_share_one_graph(session):

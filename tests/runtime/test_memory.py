@@ -7,9 +7,9 @@ import pytest
 import cudaep
 from cudaep.device import open_device
 from cudaep.memory.governor import Role, Tier, governor_for
-from cudaep.runtime import launcher, plans
+from cudaep.runtime import plans
 from cudaep.runtime.linked import Linked, Shaped
-from cudaep.runtime.route import Route
+from cudaep.runtime.route import CACHED_ROUTES, Route
 from tests.models import draw, model
 from tests.runtime.cases import DOUBLE, RESHAPE, host, on_device, ramp
 
@@ -99,7 +99,7 @@ def test_memory_is_flat_over_many_shapes(no_collector, session):
     for count in range(1, 2 * plans.CACHED_SHAPES):
         for _ in range(2):
             assert s.run({"x": ramp(count)})["y"][-1] == 2 * (count - 1)
-    assert alive(Route) - routes == launcher.CACHED_ROUTES
+    assert alive(Route) - routes == CACHED_ROUTES
     assert alive(Shaped) - shapes == plans.CACHED_SHAPES
     assert s.metrics().device_bytes == held
     assert s.metrics().plans <= 3

@@ -81,8 +81,9 @@ def test_a_result_that_is_dropped_during_a_call_is_not_overwritten_before_it_is_
 
 def test_an_array_that_was_exported_is_read_after_the_default_stream_has_written_it(session, device):
     s, x, default = session(DOUBLE), on_device(ramp(4)), open_device(device).borrow_stream(1)
+    y = on_device(ramp(4))
     for call in ROUNDS:
-        source, y = on_device(ramp(4, call)), on_device(ramp(4))
+        source = on_device(ramp(4, call))
         copy_slowly(default, x, source)
         assert np.array_equal(s.run({"x": x}, out={"y": y})["y"].numpy(), 2 * ramp(4, call))
 
