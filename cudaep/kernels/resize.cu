@@ -1,5 +1,6 @@
 // Resizes the last two axes of x[planes, height, width]. Along the last, each result has taps of its own, so loads
 // cannot be vectors. So a thread goes down ROWS rows of VECTOR columns, and keeps each input row that it has resized.
+#include "mma.cuh"
 
 struct Tap { f32 index, weight; };
 
@@ -19,11 +20,16 @@ resize(const T* x, const Tap* rows, const Tap* columns, T* out, i64 planes, i64 
         EACH(j, ALONG) offsets[l][j] = taps.v[j].index, weights[l][j] = taps.v[j].weight;
     }
     x += plane * height * width, out += (plane * new_height + top) * new_width + first;
+    // Or each row would wait for memory in its turn. Four neighbours share a line, and a band that skips rows is left alone.
+    const u32 end = min(top + ROWS, u32(new_height)), lowest = rows[top * DOWN].index, highest = rows[end * DOWN - 1].index;
+#pragma unroll 1
+    for (u32 line = lowest + thread % 4; DOWN > 1 && highest - lowest < ROWS * DOWN && line <= highest; line += 4)
+        prefetch_line(x + line * u32(width) + offsets[0][0]);
     f32 held[DOWN][VECTOR] = {}, held_rows[DOWN];
     EACH(i, DOWN) held_rows[i] = -1;
     Pack<T, VECTOR> results;
 #pragma unroll 1
-    for (u32 row = top; row < min(top + ROWS, u32(new_height)); ++row, out += new_width) {
+    for (u32 row = top; row < end; ++row, out += new_width) {
         const auto taps = load<DOWN>(rows + row * DOWN);
         f32 sums[VECTOR] = {};
         EACH(i, DOWN) {

@@ -9,11 +9,11 @@ from cudaep.ir import views
 from cudaep.ir.compute import apply, matmul, require, require_alike
 from cudaep.ir.fold import known
 from cudaep.ir.values import Conv, Value
-from cudaep.ops.convolution_planar import convolve_planes, suits_planes
 from cudaep.ops.integer_windows import convolve_dequantized
 from cudaep.ops.registry import operator
+from cudaep.ops.window_planes import suits_planes, window_planes
 from cudaep.ops.windows import Windows, windows
-from cudaep.plan.sizes import hints, product, round_up, same, same_shape
+from cudaep.plan.sizes import hints, product, same, same_shape
 
 LEAST_BANK = 32  # taps
 
@@ -61,8 +61,8 @@ def conv(
         return with_bias(exact, bias)
     if group == 1 and (_cuts_patches(x, geometry) or _is_filter_bank(w)):
         return _on_patches(x, w, bias, geometry)
-    if suits_planes(x, w, geometry, group):
-        return convolve_planes(x, w, bias, geometry)
+    if x.shape[1] == w.shape[0] == group and suits_planes(x, geometry):
+        return window_planes(x, geometry, w, bias)
     return with_bias(_convolve(x, w, geometry, group), bias)
 
 
@@ -92,8 +92,4 @@ def _convolve(x: Value, w: Value, geometry: Windows, group: int) -> Value:
     shape = (x.shape[0], w.shape[0], *geometry.counts)
     if x.empty or w.empty:
         return views.full(shape, 0, x.dtype)
-    if group == 1 and 1 < x.shape[1] < 8:
-        # Tensor-core kernels want 4 or 8 channels, and would otherwise pad on every run.
-        extra = round_up(x.shape[1], 4) - x.shape[1]
-        x, w = (views.pad(operand, 1, 0, extra, known(0, x.dtype)) for operand in (x, w))
     return Conv(x.dtype, shape, (x, w), geometry.before, geometry.after, geometry.strides, geometry.dilations)

@@ -14,6 +14,7 @@ from cudaep.ir.values import Value
 from cudaep.ops.elementwise import FLOAT_POWER
 from cudaep.ops.registry import operator
 from cudaep.ops.scatters import scatter
+from cudaep.ops.window_planes import suits_planes, window_planes
 from cudaep.ops.windows import Windows, checked_steps, windows
 from cudaep.plan.sizes import hints, product
 
@@ -38,6 +39,8 @@ def max_pool(
     outputs: int,
 ) -> list[Value]:
     geometry = windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if outputs == 1 and suits_planes(x, geometry):
+        return [window_planes(x, geometry)]
     results = [_pool(fn.MAXIMUM, x, geometry, None)]
     if outputs > 1:
         results.append(_first_places(x, results[0], geometry, bool(storage_order)))

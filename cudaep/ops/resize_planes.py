@@ -28,7 +28,7 @@ def suits_planes(x: Value, height: Dim, width: Dim) -> bool:
 def _launch(site: Site) -> list[Launch]:
     x, rows, columns = site.call.inputs
     planes, (height, down, _), (width, along, _) = product(x.shape[:-2]), rows.shape, columns.shape
-    vector = 4 if along == 4 else 16 // x.dtype.itemsize
+    vector = 16 // x.dtype.itemsize if along == 1 else 4
     source = sources.configured(
         "resize.cu", T=dtypes.c_name(x.dtype), THREADS=THREADS, ROWS=ROWS, VECTOR=vector,
         DOWN=concrete(down), ALONG=concrete(along),

@@ -4,15 +4,21 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from cudaep import dtypes
 from cudaep.errors import InputError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.fold import known
-from cudaep.ir.values import Conv
+from cudaep.ir.values import Conv, Value
+from cudaep.kernels import convolution_image
 from cudaep.kernels.convolution import NARROW_COUNTS, Axis, OwnConvolution
 from cudaep.kernels.convolution_epilogue import Ending
+from cudaep.kernels.convolution_image import image_launch, suits_image
+from cudaep.kernels.convolution_large import large_launches
+from cudaep.kernels.convolution_narrow import narrow_launch
+from cudaep.kernels.convolution_small import is_small, small_launches
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, moved, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated
@@ -31,12 +37,35 @@ NARROW_GROUP = 16
 SHALLOW = 1152
 
 
+class _Bulk(Enum):
+    """What runs at the sizes that convolution_small.cu does not take."""
+
+    NARROW = auto()
+    IMAGE = auto()
+    LARGE = auto()
+    CUDNN = auto()
+    CUDNN_UNLESS_JOINED = auto()  # convolution_large.cu, where that spares a pass over the result
+
+
 @dataclass(frozen=True, eq=False)
 class _Queued:
     convolution: OwnConvolution
     ending: Ending
     label: str
-    steps: list[Step]  # that run unless it takes in a reader
+    bulk: _Bulk
+    small: Dim  # 1 at the sizes for convolution_small.cu, and else 0
+    x_strides: Shape
+
+    def launches(self, ending: Ending, traits: Traits, label: str) -> list[Launch]:
+        convolution, small, rest = self.convolution, self.small, 1 - self.small
+        if self.bulk is _Bulk.NARROW:
+            return [narrow_launch(convolution, ending, label)]
+        if self.bulk is _Bulk.IMAGE:
+            return [image_launch(convolution, self.x_strides, ending, traits, label)]
+        found = [] if same(small, 0) else small_launches(convolution, ending, traits, label)
+        if self.bulk is _Bulk.LARGE and not same(rest, 0):
+            found += large_launches(convolution, rest, ending, traits, label)
+        return found
 
 
 def _by_tokens(part: Expression, old: Shape, order: Order, new: Shape) -> Expression | None:
@@ -64,49 +93,68 @@ def _with_reader(ending: Ending, reader: Generated) -> Ending | None:
     return dataclasses.replace(ending, root=substituted(root, dict.fromkeys(loads, result)), out=out)
 
 
+def _bulk_of(value: Conv, traits: Traits, tf32: bool) -> _Bulk | None:
+    """None where no kernel of ours can serve."""
+    x, w = value.inputs[:2]
+    channels = concrete(w.shape[1])
+    groups, aligned = concrete(x.shape[1]) // channels, channels * value.dtype.itemsize % 16 == 0
+    if channels == 1 or (groups > 1 and channels < NARROW_GROUP):
+        return _Bulk.NARROW
+    if value.dtype == dtypes.FLOAT64 or not (aligned or groups == 1):
+        return None
+    window = [concrete(taps) for taps in w.shape[2:]]
+    if groups == 1 and traits.arch >= 80 and suits_image(channels, window, value.strides, value.dilations):
+        return _Bulk.IMAGE
+    # cuDNN would take 10 ms to plan for each new length of a sound, and has slow engines for the other two cases.
+    if value.rank == 3 or (groups > 1 and channels.bit_count() > 1) or (value.dtype == dtypes.FLOAT32 and not tf32):
+        return _Bulk.LARGE
+    joins = traits.arch == 90 and product(w.shape[1:]) <= SHALLOW
+    return _Bulk.CUDNN_UNLESS_JOINED if joins else _Bulk.CUDNN
+
+
 class Convolutions:
     def __init__(self, tensors: Tensors, traits: Traits, tf32: bool) -> None:
         self._tensors, self._traits, self._tf32 = tensors, traits, tf32
-        self._queued: list[_Queued] = []
+        self._queued: list[tuple[_Queued, list[Launch], list[Convolution]]] = []
 
     def emit(self, value: Conv) -> None:
+        tensors, bulk = self._tensors, _bulk_of(value, self._traits, self._tf32)
         x, w = value.inputs[:2]
-        channels = concrete(w.shape[1])
-        groups = concrete(x.shape[1]) // channels
-        aligned = channels * value.dtype.itemsize % 16 == 0
-        if channels == 1 or (groups > 1 and channels < NARROW_GROUP):
-            self._emit_own(value, groups, narrow=True)
-        elif value.dtype == dtypes.FLOAT64 or not (aligned or groups == 1):
-            _emit_cudnn(self._tensors, value, self._tf32)
-        elif self._beats_cudnn(value, groups, channels):
-            self._emit_own(value, groups)
-        elif aligned and self._traits.arch == 90 and product(w.shape[1:]) <= SHALLOW:
-            self._emit_own(value, groups, only_with_reader=True)
-        else:
-            _emit_cudnn(self._tensors, value, self._tf32)
-
-    def _beats_cudnn(self, value: Conv, groups: int, channels: int) -> bool:
-        """It would take 10 ms to plan for each new length of a sound, and has slow engines for the other two cases."""
-        odd_groups = groups > 1 and channels.bit_count() > 1
-        return value.rank == 3 or odd_groups or (value.dtype == dtypes.FLOAT32 and not self._tf32)
-
-    def _emit_own(self, value: Conv, groups: int, narrow: bool = False, only_with_reader: bool = False) -> None:
-        tensors, dtype, order = self._tensors, value.dtype, channels_last(value.rank)
-        x, w = value.inputs[:2]
-        if not narrow and (extra := -concrete(w.shape[1]) % (16 // dtype.itemsize)):
-            x, w = (views.pad(operand, 1, 0, extra, known(0, dtype)) for operand in (x, w))
-        features, channels, *window = map(concrete, w.shape)
-        fields = x.shape[2:], value.shape[2:], window, value.strides, value.dilations, value.pads_before
-        axes = tuple(Axis(*each) for each in zip(*fields, strict=True))
-        if any(
-            sum(each) >= NARROW_COUNTS for each in zip(x.shape[2:], value.pads_before, value.pads_after, strict=True)
+        if bulk not in (None, _Bulk.NARROW, _Bulk.IMAGE) and (
+            extra := -concrete(w.shape[1]) % (16 // w.dtype.itemsize)
         ):
-            raise InputError(f"{describe('convolution', value.origins)}: an axis of {hints(x.shape)} exceeds 2**30")
-        convolution = OwnConvolution(
-            dtype, tensors.dense(x, order).address, tensors.dense(w, (*order[1:], 0) if narrow else order).address,
-            x.shape[0], axes, groups, channels, features // groups, narrow, self._tf32,
-        )  # fmt: skip
-        shape = x.shape[0], product(value.shape[2:]), features
+            x, w = (views.pad(operand, 1, 0, extra, known(0, value.dtype)) for operand in (x, w))
+        out = tensors.allocate(value, channels_last(value.rank))
+        if bulk is None:
+            tensors.steps.append(_in_cudnn(tensors, value, x, w, out, 1, self._tf32))
+            return
+        x_at = tensors.in_memory(x) if bulk is _Bulk.IMAGE else tensors.dense(x, channels_last(value.rank))
+        convolution, ending = self._own(value, x_at.address, x.shape, w, bulk), self._ending(value, out)
+        small = 0 if bulk in (_Bulk.NARROW, _Bulk.IMAGE) else is_small(convolution, self._traits)
+        queued = _Queued(convolution, ending, describe("own convolution", value.origins), bulk, small, x_at.at.strides)
+        needs_cudnn = bulk in (_Bulk.CUDNN, _Bulk.CUDNN_UNLESS_JOINED) and not same(small, 1)
+        library = [_in_cudnn(tensors, value, x, w, out, 1 - small, self._tf32)] if needs_cudnn else []
+        launches = queued.launches(ending, self._traits, queued.label)
+        tensors.steps += [*launches, *library]
+        self._queued.append((queued, launches, library))
+
+    def _own(self, value: Conv, x_at: Address, shape: Shape, w: Value, bulk: _Bulk) -> OwnConvolution:
+        tensors, order = self._tensors, channels_last(value.rank)
+        features, channels, *window = map(concrete, w.shape)
+        groups = concrete(shape[1]) // channels
+        fields = shape[2:], value.shape[2:], window, value.strides, value.dilations, value.pads_before
+        axes = tuple(Axis(*each) for each in zip(*fields, strict=True))
+        if any(sum(each) >= NARROW_COUNTS for each in zip(shape[2:], value.pads_before, value.pads_after, strict=True)):
+            raise InputError(f"{describe('convolution', value.origins)}: an axis of {hints(shape)} exceeds 2**30")
+        split = value.dtype == dtypes.FLOAT32 and not self._tf32 and self._traits.arch >= 80
+        if bulk is _Bulk.IMAGE:
+            w = views.pad(w, 1, 0, convolution_image.CHANNELS - channels, known(0, value.dtype))
+        w_at = tensors.dense(w, (*order[1:], 0) if bulk is _Bulk.NARROW else order).address
+        return OwnConvolution(value.dtype, x_at, w_at, shape[0], axes, groups, channels, features // groups, split)
+
+    def _ending(self, value: Conv, out: Load) -> Ending:
+        tensors, dtype, order = self._tensors, value.dtype, channels_last(value.rank)
+        shape = value.shape[0], product(value.shape[2:]), concrete(value.shape[1])
 
         def by_tokens(load: Load) -> Load:
             found = _by_tokens(load, value.shape, order, shape)
@@ -122,15 +170,7 @@ class Convolutions:
             result = Apply(dtype, (result, by_tokens(tensors.dense(value.residual, order))), fn.ADD)
         if value.relu:
             result = Apply(dtype, (result,), fn.RELU)
-        label = describe("own convolution", value.origins)
-        if only_with_reader:
-            _emit_cudnn(tensors, value, self._tf32)
-            ending, steps = Ending(result, by_tokens(tensors.in_memory(value)), shape), tensors.steps[-1:]
-        else:
-            ending = Ending(result, by_tokens(tensors.allocate(value, order)), shape)
-            steps = [*convolution.launches(ending, self._traits, label)]
-            tensors.steps += steps
-        self._queued.append(_Queued(convolution, ending, label, steps))
+        return Ending(result, by_tokens(out), shape)
 
     def take_in_readers(self, outputs: Container[Buffer]) -> None:
         """Where one generated kernel alone reads a convolution, that takes its place and does its work."""
@@ -140,16 +180,25 @@ class Convolutions:
             for buffer in buffers_of(step):
                 users[buffer][step] = None
         replaced: dict[Step, list[Launch]] = {}
-        for queued in reversed(self._queued):
+        for queued, launches, library in reversed(self._queued):
             buffer = queued.ending.out.buffer
-            others = [step for step in users[buffer] if step not in queued.steps]
+            others = [step for step in users[buffer] if step not in (*launches, *library)]
             if len(others) != 1 or others[0] not in tensors.generated or buffer in outputs:
                 continue
-            if ending := _with_reader(queued.ending, tensors.generated[others[0]]):
-                label = f"{queued.label}; then {others[0].label}"
-                replaced |= {step: [] for step in queued.steps}
-                replaced[others[0]] = queued.convolution.launches(ending, self._traits, label)
-                del tensors.generated[others[0]]
+            (reader,) = others
+            if queued.bulk is _Bulk.CUDNN_UNLESS_JOINED:
+                queued = dataclasses.replace(queued, bulk=_Bulk.LARGE)
+            elif queued.bulk is _Bulk.CUDNN and not launches:
+                continue
+            if ending := _with_reader(queued.ending, tensors.generated[reader]):
+                assert isinstance(reader, Launch) and isinstance(reader.blocks, Dim)
+                del tensors.generated[reader]
+                replaced |= {step: [] for step in launches}
+                replaced[reader] = queued.launches(ending, self._traits, f"{queued.label}; then {reader.label}")
+                if library and queued.bulk is _Bulk.CUDNN:
+                    replaced[reader].append(dataclasses.replace(reader, blocks=reader.blocks * (1 - queued.small)))
+                else:
+                    replaced |= {step: [] for step in library}
         tensors.steps[:] = [new for step in tensors.steps for new in replaced.get(step, [step])]
 
 
@@ -160,35 +209,32 @@ def _bias(tensors: Tensors, value: Conv) -> Address | None:
     return tensors.dense(bias, (0,)).address if bias else None
 
 
-def _emit_cudnn(tensors: Tensors, value: Conv, tf32: bool) -> None:
+def _in_cudnn(tensors: Tensors, value: Conv, x: Value, w: Value, out: Load, when: Dim, tf32: bool) -> Convolution:
+    """It is skipped where `when` is 0."""
     order = channels_last(value.rank)
-    x, w = value.inputs[:2]
     x_at, w_at = (tensors.dense(operand, order).address for operand in (x, w))
     bias, residual = _bias(tensors, value), tensors.dense(value.residual, order).address if value.residual else None
     height = value.rank == 3  # cuDNN has no convolution along one axis, so it gets a second of size 1
-
-    def planar(shape: Shape) -> Shape:
-        return (*shape[:2], *[1] * height, *shape[2:])
-
-    tensors.steps.append(
-        Convolution(
-            value.dtype, x_at, planar(x.shape), w_at, planar(w.shape),
-            tensors.allocate(value, order).address, planar(value.shape),
-            (0,) * height + value.pads_before, (0,) * height + value.pads_after,
-            (1,) * height + value.strides, (1,) * height + value.dilations,
-            *_convolution_workspace(value), bias, residual, value.relu,
-            tf32 and value.dtype == dtypes.FLOAT32, describe("cuDNN, channels last", value.origins),
-        )
+    x_shape, w_shape, out_shape = (
+        (each.shape[0] * factor, each.shape[1], *[1] * height, *each.shape[2:])
+        for each, factor in ((x, when), (w, 1), (value, when))
+    )
+    workspace_bytes = when * _workspace_bytes(x, w, value)
+    return Convolution(
+        value.dtype, x_at, x_shape, w_at, w_shape, out.address, out_shape,
+        (0,) * height + value.pads_before, (0,) * height + value.pads_after,
+        (1,) * height + value.strides, (1,) * height + value.dilations,
+        Address(Scratch(workspace_bytes)), workspace_bytes, bias, residual, value.relu,
+        tf32 and value.dtype == dtypes.FLOAT32, describe("cuDNN, channels last", value.origins),
     )  # fmt: skip
 
 
-def _convolution_workspace(value: Conv) -> tuple[Address, Dim]:
+def _workspace_bytes(x: Value, w: Value, value: Conv) -> Dim:
     """cuDNN's tensor-core engines copy tensors whose channels are not aligned, and need room to pad them."""
-    x, w = value.inputs[:2]
     nbytes: Dim = WORKSPACE_BYTES
     if not (multiple_of(x.shape[1], 4) and multiple_of(value.shape[1], 8)):
         for tensor in x, w, value:
             nbytes += (
                 product(size + 7 * (axis == 1) for axis, size in enumerate(tensor.shape)) * 2 * tensor.dtype.itemsize
             )
-    return Address(Scratch(nbytes)), nbytes
+    return nbytes

@@ -7,8 +7,9 @@ from tests.kernels.test_architectures import generated
 
 FAMILIES = {
     "convolve": ("float[N, 64, L] x, float[32, 64, 7] w", "y = Conv(x, w)"),
+    "convolve_image": ("float16[N, 3, H, W] x, float16[64, 3, 7, 7] w", "y = Conv(x, w)"),
     "convolve_narrow": ("bfloat16[N, 8, H, W] x, bfloat16[8, 1, 3, 3] w", "y = Conv<group=8>(x, w)"),
-    "convolve_planes": ("float16[N, 8, H, 16] x, float16[8, 1, 3, 3] w", "y = Conv<group=8, pads=[1, 1, 1, 1]>(x, w)"),
+    "window_planes": ("float16[N, 8, H, 16] x, float16[8, 1, 3, 3] w", "y = Conv<group=8, pads=[1, 1, 1, 1]>(x, w)"),
     "resize": ("float16[N, 3, H, W] x", 'n = Constant<value_ints=[9, 99]>() y = Resize<axes=[2, 3]>(x, , , n)'),
     "moments": ("float16[N, 8, L] x, float16[8, 8, 1] w, float16[8] s",
                 "c = Conv(x, w) y = InstanceNormalization(c, s, s)"),
@@ -24,5 +25,5 @@ FAMILIES = {
 def test_every_family_compiles(arch):
     steps = [step for inputs, body in FAMILIES.values() for step in generated(inputs, body, arch)]
     kernels = [step.kernel for step in steps if hasattr(step, "kernel")]
-    assert {kernel.name for kernel in kernels} >= FAMILIES.keys()
+    assert {kernel.name for kernel in kernels} >= FAMILIES.keys() - {"convolve_image" * (arch < 80)}
     assert all(cubin.startswith(b"\x7fELF") for cubin in compile_kernels(kernels, arch)[0])

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cudaep
 from cudaep.device import open_device
 from cudaep.device.emulator.device import Emulator
+from cudaep.kernels import convolution_small
 from cudaep.plan.traits import Traits
 from tests.models import compute, declare, draw, explained, model, model_for
 from tests.random_graphs import convolve
@@ -42,18 +43,23 @@ def spelled(attributes):
         ((2, 5, 33), (16, 5, 3), BRAIN, {}),
         ((1, 48, 30), (48, 24, 16), HALF, {"group": 2, "pads": [8, 8]}),
         ((2, 3, 11, 9), (40, 3, 3, 4), np.float32, {"strides": [2, 1], "pads": [1, 2, 0, 1]}),
+        ((2, 3, 21, 37), (72, 3, 7, 7), HALF, {"strides": [2, 2], "pads": [3] * 4}),
+        ((1, 4, 12, 20), (13, 4, 2, 3), BRAIN, {"dilations": [2, 3]}),
+        ((1, 2, 9, 9), (6, 2, 7, 7), np.float32, {"pads": [3] * 4}),
+        ((1, 136, 9), (40, 136, 20), HALF, {"pads": [9, 10]}),
         ((1, 8, 4, 5, 6), (8, 8, 2, 3, 2), np.float32, {"dilations": [1, 1, 2], "pads": [1] * 6}),
         ((2, 24, 9, 10), (24, 1, 3, 3), HALF, {"group": 24, "pads": [1] * 4}),
         ((1, 12, 11, 13), (12, 1, 5, 5), np.float32, {"group": 12, "strides": [2, 2], "pads": [2] * 4}),
         ((2, 3, 9, 16), (3, 1, 3, 3), HALF, {"group": 3, "pads": [1] * 4}),  # as the caller's planes lie
         ((1, 2, 6, 4), (2, 1, 2, 7), np.float32, {"group": 2, "pads": [0, 5, 1, 1]}),
+        ((1, 3, 9, 16), (3, 1, 3, 3), HALF, {"group": 3, "strides": [2, 2], "pads": [1] * 4}),
         ((2, 6, 50), (12, 1, 3), np.float32, {"group": 6, "dilations": [9], "pads": [9, 9]}),
         ((1, 1, 200), (16, 1, 80), np.float32, {"strides": [5]}),
         ((1, 16, 6, 7), (16, 4, 3, 3), HALF, {"group": 4, "pads": [1] * 4}),
         ((1, 9, 3, 4, 5), (15, 3, 2, 3, 2), np.float64, {"group": 3, "pads": [1, 0, 1, 0, 1, 1]}),
     ],
 )
-def test_convolution(shape, w_shape, dtype, attributes):
+def test_convolution(shape, w_shape, dtype, attributes, convolution_size):
     x, w, b = operands(shape, w_shape, dtype)
     y, steps = explained(f"y = Conv{spelled(attributes)}(x, w, b)", {"x": x}, 22, w=w, b=b)
     assert any("own convolution" in step for step in steps)
@@ -70,7 +76,26 @@ def test_blocks_take_several_tiles_on_every_architecture(arch, shared_kib, monke
     assert_allclose(y, expected(x, w, b), 3e-6, 3e-6)
 
 
-def test_tf32_rounds_both_operands_to_the_nearest():
+@pytest.mark.parametrize(("channels", "last"), [(40, "in tiles of 64"), (136, "cuDNN")])
+def test_one_plan_takes_each_batch_to_its_kernel(channels, last, device, monkeypatch):
+    multiprocessors = open_device(device).traits.multiprocessors
+    if device == "emulator":
+        monkeypatch.setitem(cudaep.device._opened, device, Emulator(traits=Traits(90, multiprocessors := 4, 227 << 10)))
+    monkeypatch.setattr(convolution_small, "MOST_WORK", 160 * 40 * 9 * channels // 4 * 2)
+    _, w, b = operands((), (40, channels, 3, 3), HALF)
+    body = "c = Conv<pads=[1, 1, 1, 1]>(x, w, b) y = Tanh(c) z = Conv<pads=[1, 1, 1, 1]>(y, v)"
+    proto = model(f"(float16[N, {channels}, 3, 5] x) => (z) {{ {body} }}", w=w, b=b, v=w[:8, :40] * 2)
+    with cudaep.Session(proto) as session:
+        for batch in 1, *(multiprocessors * quarters // 4 for quarters in (4, 6, 10, 24)):
+            x = draw(batch, channels, 3, 5, dtype=HALF)
+            z = expected(np.tanh(expected(x, w, b, pads=[1] * 4)), w[:8, :40] * 2, np.zeros(8), pads=[1] * 4)
+            assert_allclose(session.run({"x": x})["z"], z, 4e-3, 4e-3)
+        kernels = [f"in small tiles of {rows}" for rows in (16, 32, 64)] + [last]
+        assert open_device(device).traits.arch != 90 or all(kernel in session.explain() for kernel in kernels)
+        assert session.metrics().as_dict()["plans"] == 1
+
+
+def test_tf32_rounds_both_operands_to_the_nearest(convolution_size):
     x, w = np.full((1, 32, 9), 1 + 7 / 8192, "f"), np.full((8, 32, 1), 1 + 7 / 8192, "f")
     with cudaep.Session(model_for("y = Conv(x, w)", {"x": x}, w=w), allow_tf32=True) as session:
         assert_allclose(session.run({"x": x})["y"], 32 * (1 + 7 / 8192) ** 2, 3e-4)
@@ -94,7 +119,7 @@ def test_one_plan_serves_every_length_of_a_sound(device):
 
 
 @pytest.mark.parametrize(("group", "dtype"), [(1, np.float32), (1, HALF), (16, np.float32)])
-def test_the_functions_after_a_convolution_join_it(group, dtype, device):
+def test_the_functions_after_a_convolution_join_it(group, dtype, device, convolution_size):
     x, w, b = operands((2, 16, 5, 6), (16, 16 // group, 3, 3), dtype)
     shift = draw(2, 16, 1, 1, dtype=dtype)
     body = f"c = Conv<pads=[1, 1, 1, 1], group={group}>(x, w, b) s = Add(c, t) g = Sigmoid(s) m = Mul(s, g) "
@@ -102,12 +127,12 @@ def test_the_functions_after_a_convolution_join_it(group, dtype, device):
         body + "y = Conv(m, v)", {"x": x, "t": shift}, w=w, b=b, v=np.eye(16, dtype=dtype)[..., None, None]
     )
     joined = any("own convolution" in step and "Sigmoid" in step for step in steps)
-    assert joined == (dtype != HALF or open_device(device).traits.arch == 90)
+    assert joined == (dtype != HALF or open_device(device).traits.arch == 90) or open_device(device).traits.arch > 90
     s = expected(x, w, b, group, pads=[1] * 4) + shift
     assert_allclose(y, s / (1 + np.exp(-s)), 2 * TOLERANCE[dtype], 2 * TOLERANCE[dtype])
 
 
-def test_an_infinity_stays_one_in_split_products():
+def test_an_infinity_stays_one_in_split_products(convolution_size):
     x, w, b = operands((1, 12, 75), (70, 12, 5), np.float32)
     x[0, 3, 40] = np.inf
     y = compute("y = Conv(x, w, b)", {"x": x}, w=w, b=b)

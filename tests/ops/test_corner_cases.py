@@ -94,7 +94,7 @@ def test_nan_passes_relu_behind_gemm(fed, dtype):
     ],
     ids=["dense", "pointwise", "image", "odd", "groups", "wide groups", "depthwise", "1d", "3d"],
 )
-def test_nan_passes_relu_behind_conv(shape, filters, group, taps, residual, dtype):
+def test_nan_passes_relu_behind_conv(shape, filters, group, taps, residual, dtype, convolution_size):
     rank = len(shape) - 2
     x, w = np.sign(draw(*shape)), np.sign(draw(filters, shape[1] // group, *[taps] * rank))
     x.flat[0] = nan

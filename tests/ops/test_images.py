@@ -98,6 +98,26 @@ def test_pooled_indices_name_the_first_of_equals_and_unpool(order):
     agree(body + " s = Shape(x) y = MaxUnpool<kernel_shape=[2, 2]>(p, i, s)", *feeds, outputs="i, y", shapes=VARYING)
 
 
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]",
+        "kernel_shape=[3, 2], strides=[2, 2], ceil_mode=1",
+        "kernel_shape=[2, 5], pads=[1, 3, 1, 1]",
+    ],
+)
+def test_the_greatest_of_windows_over_planes(attributes):
+    feeds = [{"x": -abs(draw(*shape))} for shape in [(2, 3, 22, 16), (1, 3, 5, 4), (1, 3, 6, 7)]]
+    agree(f"y = MaxPool<{attributes}>(x)", *feeds, shapes={"x": ["N", 3, "H", "W"]})
+
+
+def test_a_nan_is_the_greatest_of_its_windows():
+    x = draw(1, 2, 4, 16, dtype=np.float16)
+    x[0, 1, 1, 7] = np.nan
+    y = compute("y = MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>(x)", {"x": x})
+    assert np.argwhere(np.isnan(y)).tolist() == [[0, 1, 0, 3], [0, 1, 0, 4], [0, 1, 1, 3], [0, 1, 1, 4]]
+
+
 def test_pooled_indices_find_a_nan_and_never_the_padding():
     x = np.float32([[[-np.inf, -np.inf, 5, np.nan]]])
     y = compute("p, y = MaxPool<kernel_shape=[3], pads=[1, 1]>(x)", {"x": x})

@@ -10,38 +10,16 @@ constexpr int TILES = COLUMNS / 8, LINE = 128 / sizeof(T), CHUNK = 16 / sizeof(T
 constexpr int STRIP = 32, PITCH = STRIP + 8;  // the columns that a warp finishes at once
 constexpr int LOWS_AT = STAGES * SLOT, STRIPS_AT = LOWS_AT + 2 * SPLIT * COLUMNS;
 constexpr bool TENSOR_CORES = __CUDA_ARCH__ >= 800 || detail::same<T, f16>;
-static_assert(STRIPS_AT * 128 + ROWS * PITCH * 4 <= SHARED_BYTES, "convolution.py counts shared memory differently");
+static_assert(STRIPS_AT * 128 + ROWS * PITCH * 4 <= SHARED_BYTES, "convolution_large.py counts shared memory differently");
 
 using Line = T[LINE];
 
 // Starts sums += left * (32 bytes of each line of `right`). Unless it `adds`, it overwrites the sums.
-#if __CUDA_ARCH__ == 900 && !defined(CUDAEP_EMULATOR)
-
-#define PRODUCT(TYPE, SHAPE, N, NAMES, SUMS, OTHERS, ADDS, FLAGS)                                          \
-    if constexpr (detail::same<T, TYPE> && COLUMNS == N)                                                   \
-    asm volatile("{.reg .pred p; setp.ne.b32 p, " ADDS ", 0; wgmma.mma_async.sync.aligned.m64n" #N SHAPE   \
-                 " {" NAMES "}, " OTHERS ", p, 1, 1" FLAGS ";}"                                            \
-                 : SUMS : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(tile), "r"(u32(adds)))
-#define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define PRODUCTS(TYPE, SHAPE, FLAGS)                                                                       \
-    PRODUCT(TYPE, SHAPE, 32, NAMES_32, CUDAEP_16(0), "{%16, %17, %18, %19}, %20", "%21", FLAGS);           \
-    PRODUCT(TYPE, SHAPE, 64, CUDAEP_NAMES_64, CUDAEP_SUMS_64, "{%32, %33, %34, %35}, %36", "%37", FLAGS);  \
-    PRODUCT(TYPE, SHAPE, 128, CUDAEP_NAMES_128, CUDAEP_SUMS_128, "{%64, %65, %66, %67}, %68", "%69", FLAGS)
+#if __CUDA_ARCH__ == 900
 
 template <int COUNT>
 __device__ __forceinline__ void multiply(f32 (&sums)[COUNT][4], const u32 (&left)[4], Line* right, int step, bool adds) {
-    const u64 tile = Descriptor<T, LINE>(right).at(0, 0) + 2 * step;
-    PRODUCTS(f16, "k16.f32.f16.f16", ", 0");
-    PRODUCTS(bf16, "k16.f32.bf16.bf16", ", 0");
-    PRODUCTS(f32, "k8.f32.tf32.tf32", "");
-}
-
-// Two sets of sums need more than an equal share of the registers, and copiers need less.
-template <bool MULTIPLIES> __device__ __forceinline__ void move_registers() {
-    constexpr int MORE = ROWS == 128 ? 200 : COLUMNS == 128 ? 184 : 160, FEWER = ROWS == 128 ? 104 : 256 - MORE;
-    constexpr bool SHORT = SPLIT && RESIDENT_BLOCKS * ROWS == 128 && COLUMNS >= ROWS;
-    if constexpr (SHORT && MULTIPLIES) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MORE));
-    else if constexpr (SHORT) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEWER));
+    start_product<T, true>(sums, left, Descriptor<T, LINE>(right).at(0, 2 * step * CHUNK), adds);
 }
 
 #else
@@ -50,39 +28,30 @@ template <bool MULTIPLIES> __device__ __forceinline__ void move_registers() {
 #define commit_products()
 #define wait_for_products(sums)
 #define publish_tiles()
-template <bool> __device__ __forceinline__ void move_registers() {}
 
 template <int COUNT, class Element>
 __device__ __forceinline__ void multiply(f32 (&sums)[COUNT][4], const u32 (&left)[4], Element (*right)[LINE], int step,
                                          bool adds) {
     const int lane = threadIdx.x % 32;
     if (!adds) EACH(i, 4 * COUNT) sums[i / 4][i % 4] = 0;
-#if __CUDA_ARCH__ == 900  // the emulator's twin, with far fewer switches between threads than the lines below
-    const auto read = [](Element x) { return bit_cast<f32>(bit_cast<u32>(convert<f32>(x)) & ~0x1fffu); };
-    const Pack<Element, CHUNK>* lanes = warp_exchange(bit_cast<Pack<Element, CHUNK>>(left)) + lane / 4 * 4;
-    f64 rows[2][2 * CHUNK];
-    for (int i = 0, each = CHUNK / 4; i < 4 * CHUNK; ++i)
-        rows[i % 2][i / 2] = read(lanes[i / 2 % CHUNK / each].v[(i / 2 / CHUNK * 2 + i % 2) * each + i / 2 % each]);
-    for (int n = 0; n < 2 * COUNT; ++n) {
-        f32* const pair = &sums[n / 2][n % 2];
-        f64 upper = pair[0], lower = pair[2];
-        for (int half = 0; half < 2; ++half) {
-            const Element* filter = place_in(right, n / 2 * 8 + lane % 4 * 2 + n % 2, (2 * step + half) * CHUNK);
-            for (int i = 0; i < CHUNK; ++i)
-                upper += rows[0][half * CHUNK + i] * read(filter[i]), lower += rows[1][half * CHUNK + i] * read(filter[i]);
-        }
-        pair[0] = detail::truncated(upper), pair[2] = detail::truncated(lower);
-    }
-#else
     EACH(n, COUNT / 2) {
         u32 words[4];
         load_matrices(words, place_in(right, 16 * n + lane / 16 * 8 + lane % 8, (2 * step + lane / 8 % 2) * CHUNK));
         EACH(half, 2) mma<Element>(sums[2 * n + half], left, words + 2 * half);
     }
-#endif
 }
 
 #endif
+
+// Two sets of sums need more than an equal share of the registers, and copiers need less.
+template <bool MULTIPLIES> __device__ __forceinline__ void move_registers() {
+#if __CUDA_ARCH__ == 900 && !defined(CUDAEP_EMULATOR)
+    constexpr int MORE = ROWS == 128 ? 200 : COLUMNS == 128 ? 184 : 160, FEWER = ROWS == 128 ? 104 : 256 - MORE;
+    constexpr bool SHORT = SPLIT && RESIDENT_BLOCKS * ROWS == 128 && COLUMNS >= ROWS;
+    if constexpr (SHORT && MULTIPLIES) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MORE));
+    else if constexpr (SHORT) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEWER));
+#endif
+}
 
 // The value of one of the eight lanes that this one is among.
 template <class Value> __device__ __forceinline__ Value from_neighbour(Value value, int which) {

@@ -1,0 +1,93 @@
+"""Launches of convolution_small.cu, and the sizes that it takes."""
+
+import math
+from dataclasses import dataclass
+
+from cudaep.kernels.convolution import OwnConvolution
+from cudaep.kernels.convolution_epilogue import Ending
+from cudaep.plan.sizes import Dim, at_least, maximum, minimum, same
+from cudaep.plan.steps import Launch
+from cudaep.plan.traits import Traits
+
+# Multiplications of narrow floats for each multiprocessor, up to which it beats the other kernels on an H100. cuDNN
+# has faster ones for a plain matrix product than for windows.
+MOST_WORK, MOST_PLAIN_WORK, MOST_SPLIT_WORK = 2_700_000, 1_200_000, 500_000
+LEAST_SHARED_DEPTH = 9  # stages: below, adding partial sums costs more than it saves
+LEAST_SHARE = 2  # the stages that a block keeps where several share the depth
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The kernel's constants. A warp has 32 columns."""
+
+    rows: int
+    columns: int
+    warp_rows: int
+    slices: int
+    stage_bytes: int
+    stages: int
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.warp_rows * self.columns * self.slices
+
+    def shared_bytes(self, stages: int) -> int:
+        ring = min(self.stages, stages) * (self.rows + self.columns) * self.stage_bytes
+        return max(ring, self.slices * self.rows * (self.columns + 8) * 4)
+
+
+TINY, SMALL = Tile(16, 32, 16, 8, 512, 4), Tile(32, 32, 16, 4, 512, 3)
+SQUARE, THIN = Tile(64, 64, 32, 1, 128, 4), Tile(128, 32, 32, 1, 128, 3)
+
+
+def _most_tokens(conv: OwnConvolution, traits: Traits) -> int:
+    plain = all(axis.taps == axis.stride == 1 for axis in conv.axes)
+    work = MOST_SPLIT_WORK if conv.split else (MOST_PLAIN_WORK if plain else MOST_WORK) * 2 // conv.dtype.itemsize
+    return work * traits.multiprocessors // (conv.features * conv.depth)
+
+
+def is_small(conv: OwnConvolution, traits: Traits) -> Dim:
+    """1 or 0. Its gain comes from dependent launch."""
+    able = traits.arch >= 90 and SMALL.shared_bytes(SMALL.stages) <= traits.shared_bytes
+    exact = conv.depth * max(conv.channels, *(axis.taps for axis in conv.axes)) < 1 << 30  # for its `Divisor`
+    return at_least(_most_tokens(conv, traits), conv.tokens) if able and exact else 0
+
+
+def _choices(conv: OwnConvolution, traits: Traits) -> list[tuple[Tile, Dim]]:
+    """Each tile, and 1 at the sizes that it takes. The less a block must read, the sooner it is done, so that is the
+    smallest whose blocks all run at once."""
+    deep = conv.depth * conv.dtype.itemsize > SMALL.stage_bytes // 2
+    largest = THIN if conv.filters <= THIN.columns else SQUARE
+    found: list[tuple[Tile, Dim]] = []
+    taken, most = 0, _most_tokens(conv, traits)
+    for tile, resident in [(TINY, 1), (SMALL, 2)] * deep + [(largest, most)]:
+        across = -(-conv.filters // tile.columns) * conv.groups
+        limit = most if tile is largest else min(resident * traits.multiprocessors // across * tile.rows, most)
+        if limit > taken:
+            found.append((tile, at_least(limit, conv.tokens) - at_least(taken, conv.tokens)))
+            taken = limit
+    return found
+
+
+def small_launches(conv: OwnConvolution, ending: Ending, traits: Traits, label: str) -> list[Launch]:
+    """Their grids are empty but for one, and all are unless `is_small`."""
+    launches, itemsize = [], conv.dtype.itemsize
+    for tile, chosen in _choices(conv, traits):
+        if same(chosen, 0):
+            continue
+        count, stages = conv.count(tile.rows, tile.columns), -(-conv.depth * itemsize // tile.stage_bytes)
+        splits: Dim = 1
+        if tile is TINY and stages >= LEAST_SHARED_DEPTH:
+            splits = maximum(minimum(traits.multiprocessors // count, stages // LEAST_SHARE), 1)
+        operands, adding = conv.shared_depth(splits if same(splits, 1) else chosen * splits, ending, label)
+        constants = {name.upper(): value for name, value in vars(tile).items()} | {
+            "SPATIAL": len(conv.axes), "SPLIT": conv.split,
+            "VECTOR": math.gcd(conv.filters, 16 // itemsize, max(tile.rows * tile.columns // tile.threads, 4)),
+        }  # fmt: skip
+        kernel, arguments = conv.kernel("convolve_small", "convolution_small.cu", constants, ending, operands)
+        blocks, text = chosen * count * splits, f"in small tiles of {tile.rows}: {label}"
+        launch = Launch(
+            kernel, blocks, tile.threads, arguments, tile.shared_bytes(stages), label=text, flops=conv.flops
+        )
+        launches += [launch, *adding]
+    return launches
