@@ -12,6 +12,7 @@ from cudaep.cancellation import checkpoint
 from cudaep.dtypes import FLOAT32, INT64
 from cudaep.errors import ModelError
 from cudaep.graph.inline import Functions, body_for, function_key, functions_of, inlined
+from cudaep.graph.limits import require_few_nodes, require_shallow
 from cudaep.graph.model import Model, Node, Stored, Subgraph, TensorInfo
 from cudaep.graph.order import Links, needed_order
 from cudaep.graph.overrides import replacements
@@ -33,8 +34,7 @@ def convert(proto: onnx.ModelProto, tensors: TensorReader, overrides: Mapping[st
     inputs = tuple(_info(value) for value in graph.input if value.name not in initializers)
     outputs = tuple(_info(value) for value in graph.output)
 
-    protos = graph.node[:]
-    links = [_links(node) for node in protos]
+    links, protos = _links_of(graph, 0), graph.node[:]
     needed = {info.name for info in outputs}
     order = needed_order(links, [*initializers, *(info.name for info in inputs)], [info.name for info in outputs])
     needed.update(*(links[index].reads for index in order))
@@ -100,13 +100,23 @@ def _typed(name: str, declared: onnx.TypeProto) -> TensorInfo:
     return TensorInfo(name, dtype_of(tensor.elem_type), shape if tensor.HasField("shape") else None)
 
 
-def _links(node: onnx.NodeProto) -> Links:
-    reads, defines = node.input[:], node.output[:]
+def _links_of(graph: onnx.GraphProto, depth: int) -> list[Links]:
+    require_shallow(depth)
+    require_few_nodes(len(graph.node))
+    links = [_links(node, depth) for node in graph.node]
+    require_few_nodes(sum(each.nodes for each in links))
+    return links
+
+
+def _links(node: onnx.NodeProto, depth: int) -> Links:
+    reads, defines, nodes = node.input[:], node.output[:], 1
     for attribute in node.attribute:
         if attribute.type in _SUBGRAPHS:
             for graph in (attribute.g, *attribute.graphs):
-                reads += _outer(graph, [_links(inner) for inner in graph.node])
-    return Links(node.name or next(filter(None, defines), node.op_type), reads, defines)
+                inner = _links_of(graph, depth + 1)
+                reads += _outer(graph, inner)
+                nodes += sum(each.nodes for each in inner)
+    return Links(node.name or next(filter(None, defines), node.op_type), reads, defines, nodes)
 
 
 def _outer(graph: onnx.GraphProto, links: Sequence[Links]) -> list[str]:
@@ -170,7 +180,7 @@ class Converter:
         initializers, protos = _initializers(graph), graph.node[:]
         inputs = tuple(_info(value) for value in graph.input if value.name not in initializers)
         outputs = tuple(map(_info, graph.output))
-        links = [_links(node) for node in protos]
+        links = _links_of(graph, 0)
         own = {*initializers, *(info.name for info in inputs)}
         outer = _outer(graph, links)
         order = needed_order(links, [*own, *outer], [info.name for info in outputs])

@@ -7,10 +7,8 @@ from typing import TypeAlias
 import onnx
 
 from cudaep.errors import ModelError
+from cudaep.graph.limits import DEEPEST, require_few_nodes, require_shallow
 from cudaep.graph.model import Node, Subgraph
-
-DEEPEST_CALL = 64
-MOST_INLINED_NODES = 1_000_000
 
 Functions: TypeAlias = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
@@ -24,21 +22,25 @@ def functions_of(model: onnx.ModelProto) -> Functions:
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
     measures: dict[tuple[str, str, str], tuple[int, int]] = {}
 
-    def measure(nodes: Sequence[onnx.NodeProto], callers: int) -> tuple[int, int]:
-        """How many nodes they come to, and how deep their calls go."""
+    def measure(nodes: Sequence[onnx.NodeProto], above: int) -> tuple[int, int]:
+        """How many nodes they come to, and how deep their calls and subgraphs go."""
+        require_shallow(above)
         count = depth = 0
-        for key in map(function_key, _all_nodes(nodes)):
-            if key in functions and key not in measures and callers < DEEPEST_CALL:
-                inner, below = measure(functions[key].node, callers + 1)
-                measures[key] = inner, below + 1
-            inner, below = measures.get(key, (1, int(key in functions)))
-            count, depth = count + inner, max(depth, below)
-            if callers + depth > DEEPEST_CALL:
-                raise ModelError(f"the function {key[1]!r} calls itself, or calls nest over {DEEPEST_CALL} deep.")
+        for node in nodes:
+            if (key := function_key(node)) in functions and key not in measures:
+                if above >= DEEPEST:
+                    raise ModelError(f"the function {key[1]!r} calls itself, or calls nest over {DEEPEST} deep.")
+                measures[key] = measure(functions[key].node, above + 1)
+            inner = [measure(each.g.node, above + 1) for each in node.attribute if each.HasField("g")]
+            inner += [measures[key]] if key in functions else []
+            count += 1 + sum(size for size, _ in inner)
+            depth = max([depth, *(below + 1 for _, below in inner)])
+            require_few_nodes(count)
+        require_shallow(above + depth)
         return count, depth
 
-    if functions and measure(model.graph.node, 0)[0] > MOST_INLINED_NODES:
-        raise ModelError(f"with its functions inlined, the model has over {MOST_INLINED_NODES:,} nodes.")
+    if functions:
+        measure(model.graph.node, 0)
     return functions
 
 

@@ -12,6 +12,7 @@ class Links(NamedTuple):
     name: str
     reads: Sequence[str]
     defines: Sequence[str]
+    nodes: int  # itself, and those of its subgraphs
 
 
 def needed_order(nodes: Sequence[Links], given: Iterable[str], outputs: Iterable[str]) -> list[int]:
@@ -29,7 +30,7 @@ def needed_order(nodes: Sequence[Links], given: Iterable[str], outputs: Iterable
     while pending:
         index = pending.pop()
         if index not in parents:
-            name, reads, _ = nodes[index]
+            name, reads, *_ = nodes[index]
             parents[index] = [found for value in reads if value and (found := producer(value, name)) is not None]
             pending += parents[index]
     return _parents_first(nodes, parents)

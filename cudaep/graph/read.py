@@ -34,6 +34,7 @@ class OpenModel:
     model: Model
     files: Sequence[File]  # the .onnx file first, if there is one
     _folder: str | None  # set if the model was given as a folder
+    only_files: bool = False  # nothing of the model came from memory
 
     def changed(self) -> bool:
         """Whether opening the same `graph` again might give another model."""
@@ -95,7 +96,7 @@ def open_model(
         undo.callback(data.close)
         model = convert(proto, TensorReader(data, serialised), initializers or {})
         undo.pop_all()
-    return OpenModel(model, (*files, *data.opened.values()), model_folder)
+    return OpenModel(model, (*files, *data.opened.values()), model_folder, bool(files) and not initializers)
 
 
 def identity(graph: GraphLike) -> Hashable:
@@ -126,7 +127,11 @@ def parse_model(source: Source, size: int, label: str) -> onnx.ModelProto:
     refuse_lfs_pointer(source, size, label)
     try:
         proto: onnx.ModelProto = onnx.ModelProto.FromString(without_weights(source, size))
-    except (WireError, DecodeError, RecursionError):
+    except (WireError, DecodeError, RecursionError) as error:
+        if "depth" in str(error).lower():
+            raise ModelError(
+                f"{label} has subgraphs that nest deeper than protobuf reads, which is about 30."
+            ) from None
         raise not_onnx(source, size, label) from None
     if not proto.HasField("graph"):
         raise not_onnx(source, size, label)

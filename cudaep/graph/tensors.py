@@ -10,6 +10,7 @@ import onnx
 from cudaep.dtypes import UINT8, DType, bits
 from cudaep.errors import ModelError, UnsupportedError
 from cudaep.graph.external import DataFiles
+from cudaep.graph.limits import MOST_SPARSE_BYTES
 from cudaep.graph.model import MemorySource, PackedSource, Source, Stored
 from cudaep.graph.wire import EMBEDDED
 
@@ -30,12 +31,13 @@ def dtype_of(code: int) -> DType | None:
         return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class TensorReader:
     """`serialised` is what the model was parsed from, if anything: `EMBEDDED` ranges lie in it."""
 
     files: DataFiles
     serialised: Source | None = None
+    sparse_bytes: int = 0  # that it has made dense
 
     def read(self, tensor: onnx.TensorProto | onnx.SparseTensorProto, name: str) -> Stored:
         try:
@@ -83,6 +85,12 @@ class TensorReader:
         values, shape = self._dense(tensor.values, name), tuple(tensor.dims)
         if isinstance(values.source, _Irregular):
             return replace(values, shape=shape, source=_Irregular(name, str(values.dtype)))
+        self.sparse_bytes += abs(math.prod(shape)) * values.dtype.itemsize
+        if self.sparse_bytes > MOST_SPARSE_BYTES:
+            raise ModelError(
+                f"made dense, the model's sparse tensors take over {MOST_SPARSE_BYTES >> 30} GiB. Save them dense, "
+                "as external data."
+            )
         indices, entries = self._dense(tensor.indices, name).read(), values.read()
         try:
             dense = np.zeros(shape, values.dtype)

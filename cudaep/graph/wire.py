@@ -8,6 +8,7 @@ value is "offset length field". Everything else is copied as it is, for protobuf
 from collections.abc import Mapping
 from typing import TypeAlias
 
+from cudaep.graph.limits import require_few_nodes
 from cudaep.graph.model import Source
 
 EMBEDDED = "cudaep.embedded"
@@ -22,7 +23,8 @@ _FIXED_BYTES = {1: 8, 5: 4}
 _Routes: TypeAlias = Mapping[int, "_Routes | None"]
 _TENSOR: _Routes = {4: None, 9: None, 10: None}  # float_data, raw_data, double_data
 _GRAPH: dict[int, _Routes | None] = {5: _TENSOR}  # initializer
-_GRAPH[1] = {5: {5: _TENSOR, 6: _GRAPH}}  # node, attribute, then t or g
+_NODE = 1
+_GRAPH[_NODE] = {5: {5: _TENSOR, 6: _GRAPH}}  # node, attribute, then t or g
 _MODEL: _Routes = {7: _GRAPH}
 _EXTERNAL_DATA, _KEY, _VALUE = 13, 1, 2
 
@@ -48,7 +50,7 @@ class _Walker:
         self._source = source
         self._size = size
         self._window = bytearray()
-        self._window_start = 0
+        self._window_start = self._nodes = 0
 
     def message(self, start: int, end: int, routes: _Routes) -> bytes:
         parts: list[bytes | bytearray] = []
@@ -57,6 +59,9 @@ class _Walker:
             number, payload, after = self._field_at(at)
             if after > end:
                 raise WireError
+            if number == _NODE and routes is _GRAPH:  # parsed, a node takes up to a hundred times its bytes
+                self._nodes += 1
+                require_few_nodes(self._nodes)
             if after - payload >= _LARGE and number in routes:
                 parts += self._read(copied, at), self._replacement(number, payload, after, routes[number])
                 copied = after

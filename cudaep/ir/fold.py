@@ -101,7 +101,7 @@ def folded(value: Value) -> Value:
 
 def uniform(value: Value) -> Array | None:
     """The one number that fills `value`, as an array of rank 0, if that is known."""
-    while isinstance(value, View | Reshape):
+    while isinstance(value, View):  # reshaping a uniform value makes a view
         value = value.inputs[0]
     if not isinstance(value, Known) or value.array.dtype == object or value.empty:
         return None

@@ -7,7 +7,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from cudaep.device.interface import Device
 from cudaep.errors import OptionError, OutOfMemoryError
-from cudaep.memory.governor import Account, Lease, Role, Tier, spelled
+from cudaep.memory.governor import Account, Lease, Role, Tier, insisting, spelled
 from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.sizes import round_up
 
@@ -54,6 +54,7 @@ class Arena(ABC):
             self._resize(needed, stream)
         return self.address != before
 
+    @insisting
     def close(self, stream: Users) -> None:
         if self.nbytes:
             stream.wait()
@@ -95,10 +96,10 @@ class _PlainArena(Arena):
         self.nbytes = nbytes
 
     def _empty(self) -> None:
-        address, self.address, self.nbytes = self.address, 0, 0
-        if address:
-            with self._leases.pop():
-                self._device.free(address)
+        if self.address:
+            with self._leases[0]:
+                self._device.free(self.address)
+            self.address, self.nbytes, self._leases = 0, 0, []
 
 
 class _MappedArena(Arena):
@@ -139,16 +140,17 @@ class _MappedArena(Arena):
 
     def _unmap_past(self, nbytes: int) -> None:
         while self.nbytes > nbytes:
-            lease = self._leases.pop()
-            self.nbytes -= lease.nbytes
-            with lease:
-                self._device.unmap(self.address + self.nbytes, lease.nbytes)
+            size = self._leases[-1].nbytes
+            with self._leases[-1]:
+                self._device.unmap(self.address + self.nbytes - size, size)
+            self._leases.pop()
+            self.nbytes -= size
 
     def _empty(self) -> None:
         self._unmap_past(0)
-        address, reserved, self.address, self._reserved = self.address, self._reserved, 0, 0
-        if reserved:
-            self._device.unreserve(address, reserved)
+        if self._reserved:
+            self._device.unreserve(self.address, self._reserved)
+        self.address = self._reserved = 0
 
 
 def unit_of(device: Device, allocator: Allocator) -> int:

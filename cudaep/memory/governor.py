@@ -6,11 +6,12 @@ from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from cudaep.device.interface import Device
-from cudaep.errors import OutOfMemoryError
+from cudaep.errors import Error, OutOfMemoryError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -47,6 +48,21 @@ def one_per_device(make: Callable[[Device], T]) -> Callable[[Device], T]:
     return shared
 
 
+def insisting(free: Callable[P, None]) -> Callable[P, None]:
+    """For cleaning up, which nobody will ask for again. It gets a second try, and goes on from where it failed."""
+
+    @functools.wraps(free)
+    def twice(*arguments: P.args, **named: P.kwargs) -> None:
+        try:
+            free(*arguments, **named)
+        except Error:
+            with suppress(Error):
+                free(*arguments, **named)
+            raise
+
+    return twice
+
+
 class Lease:
     """The right to hold `nbytes`. It is released by whoever frees them."""
 
@@ -61,10 +77,11 @@ class Lease:
         return [Lease(self.account, self.tier, self.role, nbytes) for nbytes in sizes]
 
     def __enter__(self) -> None:
-        """Around the freeing. Until that has ended, nobody else may lease the bytes."""
+        """Around the freeing. Until that has succeeded, nobody else may lease the bytes."""
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            self.release()
 
     def release(self) -> None:
         # The garbage collector can call this at any point, inside the governor too, so it takes no
@@ -90,6 +107,22 @@ class Account:
         self.press: Callable[[Role, int], AbstractContextManager[None]] | None = None
         self._held: Counter[tuple[Tier, Role]] = Counter()
         self._members: list[Account] = []
+        self._asleep = False
+
+    @property
+    def asleep(self) -> bool:
+        """What it has joined is then there for the others alone, and is not `charged`."""
+        return self._asleep
+
+    @asleep.setter
+    def asleep(self, asleep: bool) -> None:
+        with self.governor._lock:
+            self._asleep = asleep
+            self._note_peak()
+
+    def charged(self) -> int:
+        with self.governor._lock:
+            return self.held(Tier.DEVICE) - sum(common.held(Tier.DEVICE) for common in self.joined if self._asleep)
 
     @property
     def limit(self) -> int | None:
@@ -152,7 +185,7 @@ class Account:
             ledger[tier, role] += nbytes
 
     def _note_peak(self) -> None:
-        self.peak = max(self.peak, self.held(Tier.DEVICE))
+        self.peak = max(self.peak, self.charged())
 
     def _acquire(self, tier: Tier, role: Role, nbytes: int, allocate: Callable[[], T]) -> tuple[T, Lease]:
         governor = self.governor

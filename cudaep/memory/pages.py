@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaep.device.interface import Device, Stream
-from cudaep.memory.governor import Account, Lease, Role, Tier
+from cudaep.memory.governor import Account, Lease, Role, Tier, insisting
 from cudaep.memory.tenants import landlord_for
 from cudaep.plan.sizes import round_up
 
@@ -47,9 +47,10 @@ class PagedBuffers:
             self._stream.wait()
             page.saved = saved
             self.lacking += self._page_bytes
-            for buffer in page.owners:
-                self._device.unmap(self._at(buffer, offset), self._page_bytes)
-            self._release(page)
+            with ExitStack() as steps:  # all of them, even if one fails
+                steps.callback(self._release, page)
+                for buffer in page.owners:
+                    steps.callback(insisting(self._device.unmap), self._at(buffer, offset), self._page_bytes)
 
     def restore(self) -> None:
         for page, offset in self._offsets().items() if self.lacking else ():
@@ -62,6 +63,7 @@ class PagedBuffers:
                     self._device.map_page(self._at(buffer, offset), page.handle)
                     undo.callback(self._device.unmap, self._at(buffer, offset), self._page_bytes)
                 self._stream.upload(self._at(min(page.owners), offset), page.saved.ctypes.data, self._page_bytes)
+                self._stream.wait()
                 undo.pop_all()
             page.saved = None
             self.lacking -= self._page_bytes
@@ -101,6 +103,7 @@ class PagedBuffers:
         mapped = [page for pages in self._pages for page in pages.values()]
         return (len(mapped) - len(set(mapped))) * self._page_bytes
 
+    @insisting
     def close(self) -> None:
         for buffer in range(len(self._pages)):
             self.trim(buffer, 0)
@@ -152,6 +155,7 @@ class PagedBuffers:
         else:
             self.lacking -= self._page_bytes
 
+    @insisting
     def _release(self, page: _Page) -> None:
         with page.lease:
             self._device.release_page(page.handle)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from cudaep.device.interface import Device, Event
 from cudaep.dtypes import Array, DType
 from cudaep.errors import DeviceError, OutOfMemoryError
-from cudaep.memory.governor import Lease, Role, Tier, governor_for, one_per_device
+from cudaep.memory.governor import Lease, Role, Tier, governor_for, insisting, one_per_device
 from cudaep.memory.shelf import Shelf, size_class
 
 LENDING_BUDGET = 256 * 2**20
@@ -120,7 +120,7 @@ class PinnedPool:
 
     def discard(self, block: PinnedBlock) -> None:
         """The device must have finished with it."""
-        self._free([block._buffer])
+        insisting(self._free)([block._buffer])
 
     def _take(self, nbytes: int, size: int, role: Role) -> PinnedBlock:
         buffer = self._shelf.take(size, self._is_free)
@@ -160,8 +160,8 @@ class PinnedPool:
 
     def _free(self, buffers: list[_Buffer]) -> None:
         for buffer in [buffer for buffer in buffers if self._is_free(buffer)]:
-            buffers.remove(buffer)
             self._device.unpin(buffer.address)
+            buffers.remove(buffer)
             self._leases.pop(buffer).release()
 
 

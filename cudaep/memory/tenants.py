@@ -60,10 +60,11 @@ class Tenant:
         self.calls: threading.RLock | None = None
         self.thread = threading.get_ident()  # of the latest call
         self.callee: Tenant | None = None  # another session, which a callback of the present call has called
-        self.flagged = self.asleep = self.loading = False
+        self.flagged = self.loading = False
         self.used = self.stays_until = time.monotonic()
         self.offer: Offer | None = None  # while it is in the queue
         self.deferred = self.ousted = False
+        self.after_loads = False  # it waits for every load, and not just for its family's
         self.began: float | None = None  # of the present call, for as long as that can start over
 
     @property
@@ -81,6 +82,10 @@ class Tenant:
             return True
         lock.release()
         return False
+
+    @property
+    def gives_way(self) -> bool:
+        return self.evictable or self.account.asleep
 
     @property
     def lacking(self) -> int:
@@ -127,6 +132,7 @@ class Landlord:
         self._threads = threading.local()
         self._queue: list[Tenant] = []
         self._head: Tenant | None = None
+        self._opening: list[int] = []  # threads
         self._chores: deque[Callable[[], None]] = deque()
         self.governor.gate = self.lock
 
@@ -163,6 +169,17 @@ class Landlord:
         while self._chores:
             self._chores.popleft()()
 
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """Around the opening of a session, which relies on the limit that it finds."""
+        with self.lock():
+            self._opening.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            with self.lock():
+                self._opening.remove(threading.get_ident())
+
     def admit(self, account: Account, evictable: bool) -> Tenant:
         with self.lock():
             tenant = Tenant(self, account, evictable)
@@ -183,7 +200,7 @@ class Landlord:
         with self.lock():
             if tenant in self.tenants:
                 self.tenants.remove(tenant)
-                sleepers = {other for other in self.kin(tenant) if other.asleep}
+                sleepers = {other for other in self.kin(tenant) if other.account.asleep}
                 for weights in filter(None, (other.weights for other in sleepers)):
                     weights.evict(EVERYTHING, sleepers)  # those that only this one kept on the device
             tenant.weights, tenant.scratch, tenant.caches = None, [], []
@@ -202,8 +219,8 @@ class Landlord:
 
     def put_to_sleep(self, tenant: Tenant) -> None:
         with self.lock():
-            tenant.flagged = tenant.asleep = True
-            tenant.evict(EVERYTHING, {each for each in self.tenants if each.asleep})
+            tenant.flagged = tenant.account.asleep = True
+            tenant.evict(EVERYTHING, {each for each in self.tenants if each.account.asleep})
 
     def headroom(self, total: int) -> int:
         return min(HEADROOM_BYTES, total // 16)
@@ -215,7 +232,7 @@ class Landlord:
             if other is tenant:
                 continue
             held = other.account.held
-            if other.evictable and not self._is_stuck(other):
+            if other.gives_way and not self._is_stuck(other):
                 fixed += max(held(Tier.DEVICE, Role.ACTIVATIONS) - sum(each.nbytes for each in other.scratch), 0)
             else:
                 fixed += held(Tier.DEVICE) - held(Tier.DEVICE, Role.WEIGHTS)
@@ -271,8 +288,9 @@ class Landlord:
             yield
 
     def set_limit(self, limit: int | None) -> None:
-        """A refusal leaves the old limit."""
+        """It waits for the loads that are under way. A refusal leaves the old limit."""
         governor, guest = self.governor, self._guest()
+        guest.after_loads = True
         with self.turn(guest, Offer.ALL):
             before, governor.limit = governor.limit, limit
             try:
@@ -318,7 +336,7 @@ class Landlord:
 
     def _line_up(self, tenant: Tenant) -> None:
         self._queue.append(tenant)
-        while self._head or tenant is not next((each for each in self._queue if not self._loading_kin(each)), None):
+        while self._head or tenant is not next((each for each in self._queue if self._may_lead(each)), None):
             if any(map(self._is_stuck, self._loading_kin(tenant))):
                 raise Error("a model cannot be used from a progress callback of another session of the same file.")
             self._wait()
@@ -340,6 +358,11 @@ class Landlord:
 
     def _loading_kin(self, tenant: Tenant) -> list[Tenant]:
         return [other for other in self.kin(tenant) if other.loading]
+
+    def _may_lead(self, tenant: Tenant) -> bool:
+        if tenant.after_loads:
+            return {*self._opening, *(other.thread for other in self.tenants if other.loading)} <= {tenant.thread}
+        return not self._loading_kin(tenant)
 
     def _is_stuck(self, other: Tenant) -> bool:
         """Whether its call has led to another session's, by a callback, and that one waits."""
@@ -365,7 +388,7 @@ class Landlord:
         end. False if neither is left to do."""
         before, willing, busy = self.governor.charged(), set(), []
         for other in sorted(self.tenants, key=lambda each: (each.offer is not None, each.used)):
-            if other is tenant or not (other.evictable or other.asleep) or other.offer is Offer.NOTHING:
+            if other is tenant or not other.gives_way or other.offer is Offer.NOTHING:
                 continue
             if not self._is_busy(other):
                 willing.add(other)

@@ -31,7 +31,7 @@ def measured(counted: M, device: Device, account: Account, holder: Holder) -> M:
     figures: dict[str, Any] = {
         "resident_bytes": kept - (absent := holder.store.absent_bytes),
         "absent_bytes": absent,
-        "shared_bytes": holder.store.heaps.shared_bytes,
+        "shared_bytes": 0 if account.asleep else holder.store.heaps.shared_bytes,
         "refills": holder.refills,
         "streamed_bytes": streamed,
         "mapped_bytes": mapped,
@@ -45,7 +45,7 @@ def measured(counted: M, device: Device, account: Account, holder: Holder) -> M:
         "moves": holder.moves,
         "link_bytes_per_second": moved * 10**9 // max(streaming_ns, 1),
         "weight_wait_microseconds": waited_ns // 1000,
-        "device_bytes": account.held(Tier.DEVICE),
+        "device_bytes": account.charged(),
         "peak_device_bytes": account.peak,
         "overhead_bytes": overhead,
         "htod_bytes": counted.htod_bytes + holder.htod_bytes + moved,

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError
+from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, matmul, reduce, require, require_alike
@@ -14,6 +14,7 @@ from cudaep.ir.values import Value
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, hint, hints, product, same
 
+MOST_OPERANDS = 256
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
 
 
@@ -75,6 +76,8 @@ def _contract(a: _Term, b: _Term, needed: set[str], sizes: dict[str, Dim]) -> _T
 @operator("Einsum")
 def einsum(first: Value, *rest: Value, equation: str) -> Value:
     operands = first, *rest
+    if len(operands) > MOST_OPERANDS:
+        raise UnsupportedError(f"it has {len(operands)} inputs, where up to {MOST_OPERANDS} are supported")
     require(first, dtypes.NUMBERS)
     require_alike(*operands)
     left, arrow, right = "".join(equation.split()).partition("->")

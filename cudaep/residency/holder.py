@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import NamedTuple, TypeAlias
 
 from cudaep.device.interface import Device, Stream
@@ -157,19 +157,18 @@ class Holder:
             except BaseException:
                 self.account.own_limit = before
                 raise
-            if not self.tenant.asleep:
+            if not self.account.asleep:
                 self._place(choice)
-        self.account.peak = self.account.held(Tier.DEVICE)
+        self.account.peak = self.account.charged()
 
     def close(self) -> None:
         self.account.reclaim = self.account.press = None
-        with self._landlord.lock():
+        with closing(self.stopwatch), self._landlord.lock():
             self.placement, self.paging, self._sound = Placement({}), False, False
             try:
                 self.store.close()
             finally:
                 self._landlord.dismiss(self.tenant)
-        self.stopwatch.close()
 
     @property
     def _step(self) -> int:
@@ -348,7 +347,7 @@ class Holder:
         else:
             self._chosen = self._chosen._replace(room=choice.room)
         tenant.restore()
-        tenant.flagged = tenant.asleep = False
+        tenant.flagged = self.account.asleep = False
 
     def _fill(self) -> None:
         if (choice := self._coming) is None:

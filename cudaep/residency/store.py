@@ -10,7 +10,7 @@ from cudaep import watch
 from cudaep.device.interface import Device, Event, Stream
 from cudaep.errors import OutOfMemoryError
 from cudaep.kernels.clock import RUN_BYTES
-from cudaep.memory.governor import Role, Tier, one_per_device
+from cudaep.memory.governor import Role, Tier, insisting, one_per_device
 from cudaep.memory.host import host_memory
 from cudaep.memory.tenants import STAY_SECONDS_PER_BYTE, Tenant
 from cudaep.options import Options
@@ -106,7 +106,8 @@ class Store:
         self.evicted_bytes += sum(w.nbytes for w in self._kept if placement.places.get(w) is not Place.KEEP)
         self._kept = dict.fromkeys(placement.weights(Place.KEEP))
         self.heaps.arrange(self.wanted(placement, shares))
-        if not self._is_landing(placement):
+        # Plain memory, which serves where no more addresses can be reserved, has no address until it is backed.
+        if not (self._is_landing(placement) and all(heap.arena.grows_in_place for heap in self.heaps.heaps)):
             self.heaps.restore()
 
     def fill(self, placement: Placement, uses: Sequence[Use]) -> None:
@@ -149,6 +150,7 @@ class Store:
         self.wait()
         self.heaps.retreat()
 
+    @insisting
     def close(self) -> None:
         self.wait()
         self._kept = {}

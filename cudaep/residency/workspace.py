@@ -43,6 +43,7 @@ class Workspace:
         self._arena.grow(self._wanted, self._stream, slack=False)
         if self._spilled is not None:
             self._stream.upload(self._arena.address, self._spilled.ctypes.data, self._spilled.nbytes)
+            self._stream.wait()
         self._wanted, self._spilled = 0, None
 
     def spill(self) -> None:

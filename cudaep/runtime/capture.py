@@ -21,7 +21,7 @@ class Capturer:
             graph = program.capture(registers)
         except CaptureError as error:
             if str(error) not in self.fallback_reasons:
-                watch.log.warning("not captured: %s", error)
+                watch.log.warning("not captured: %s", str(error))  # a kept record must not hold the call's arrays
             self.fallback_reasons.add(str(error))
             if self._required:
                 raise CaptureError(f"{error} Pass capture='preferred' to launch them one by one.") from error

@@ -10,6 +10,7 @@ from cudaep.device.interface import Device, Program, Stream
 from cudaep.dtypes import Array, DType
 from cudaep.errors import InputError
 from cudaep.kernels import transfer
+from cudaep.memory.governor import insisting
 from cudaep.memory.pinned import PinnedBlock, pinned_pool
 from cudaep.observe.metrics import Metrics
 from cudaep.runtime.spread import Spread
@@ -53,7 +54,7 @@ class Copier:
                 self._stream.wait()
 
     def _upload_round(self, target: int, source: Array) -> None:
-        block, fence = self.pinned(source.size), self._device.event()
+        fence, block = self._device.event(), self.pinned(source.size)
         copy, sent = _spread(block.address, source.ctypes.data, source.size, for_device=True), 0
         try:
             while sent < source.size:
@@ -62,8 +63,10 @@ class Copier:
                 sent = ready
         finally:
             copy.through(source.size)
-            self._stream.record(fence)
-            block.release(fence)
+            try:
+                insisting(self._stream.record)(fence)
+            finally:
+                block.release(fence)
 
     def download(self, array: Array, source: int) -> Array:
         """Fills a dense array, and waits."""

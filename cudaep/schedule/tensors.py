@@ -125,8 +125,14 @@ class Tensors:
         return self._copies[value, order]
 
     def expression(self, value: Value) -> Expression:
-        if value not in self._expressions:
-            self._expressions[value] = self._build(value)
+        chain, link = [], value  # views of views may go on for longer than Python can recurse
+        while link not in self._expressions:
+            chain.append(link)
+            if not isinstance(link, View | Reshape) or uniform(link) is not None:
+                break
+            link = link.inputs[0]
+        for link in reversed(chain):
+            self._expressions[link] = self._build(link)
         return self._expressions[value]
 
     def _build(self, value: Value) -> Expression:

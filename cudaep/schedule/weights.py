@@ -12,6 +12,7 @@ from cudaep.plan.sizes import Shape, hint, hints, same
 from cudaep.plan.weights import Piece, Weight
 
 MOST_PARTS = 4096  # joins of joins could otherwise double them with every node
+DEEPEST = 32  # of joins within joins. Those above are computed in each run
 
 
 def is_zero(value: Value) -> bool:
@@ -21,18 +22,18 @@ def is_zero(value: Value) -> bool:
 
 def is_weight(value: Value) -> bool:
     """Constants, perhaps transposed, joined and padded with zeros."""
-    parts = [value]
-    for part in parts:
-        if len(parts) > MOST_PARTS or not all(isinstance(size, int) for size in part.shape):
+    parts = [(value, 0)]
+    for part, depth in parts:
+        if len(parts) > MOST_PARTS or depth > DEEPEST or not all(isinstance(size, int) for size in part.shape):
             return False
         if isinstance(part, Concat | View) and part.rank > scatter.RANK:
             return False
         if isinstance(part, Concat):
-            parts += [each for each in part.inputs if not is_zero(each)]
+            parts += [(each, depth + 1) for each in part.inputs if not is_zero(each)]
         elif part.rank == 1 and is_zero(part) and hint(part.size) <= FOLDED_ELEMENTS:
             continue
         elif isinstance(part, View) and part.permutes:
-            parts.append(part.inputs[0])
+            parts.append((part.inputs[0], depth + 1))
         elif not (isinstance(part, Constant) or (isinstance(part, Known) and part.array.dtype != object)):
             return False
     return True

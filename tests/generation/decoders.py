@@ -5,7 +5,6 @@ import re
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 
 from tests.models import model
 
@@ -151,6 +150,8 @@ def feeds(graph, tokens, cached=0):
 
 @functools.cache
 def _reference(graph):
+    import onnxruntime as ort
+
     return ort.InferenceSession(graph, providers=["CPUExecutionProvider"])
 
 

@@ -109,6 +109,12 @@ CASES = {
     "float32 products": _raw("float", 392, 776, (1, 7, 77, 1100)),
     "packed float32 products": _packed("float", 256, 520, (1, 77)),
     "small int8 products": quantized(896, 136, (1, 7, 21, 77), bits=8),
+    "experts": session(
+        "float16[N, 136] x; float16[N, 5] r",
+        'y = com.microsoft.MoE<k=2, activation_type="silu">(x, r, up, "", down)',
+        "float16[5, 200, 136] up; float16[5, 136, 200] down",
+        (1, 77),
+    ),
     "paged decode": generation("grouped", allocator="plain", placement=everywhere(Place.STREAM, 60_000)),
     "partly paged decode": generation("concat", placement=at_random(1, (Place.KEEP, Place.STREAM))),
     "resident decode": generation("grouped", allocator="plain", capture="off"),

@@ -1,11 +1,16 @@
 """A damaged or absurd model gets one of our errors, soon."""
 
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import cudaep
-from tests.models import model
-from tests.reliability import mutations
+from tests.models import draw
+from tests.reliability import absurd, mutations
 
 
 def test_mutated_node_tests_are_planned_or_refused():
@@ -13,22 +18,32 @@ def test_mutated_node_tests_are_planned_or_refused():
         mutations.plan(mutations.mutated(case, 0))
 
 
-def chain(count, node, first="float[N, 4] x0", **constants):
-    nodes = " ".join(node.format(x=f"x{i}", y=f"x{i + 1}") for i in range(count))
-    return model(f"({first}) => (x{count}) {{ {nodes} }}", **constants)
+def test_what_passes_a_limit_is_refused_under_a_cap_on_memory_and_time():
+    lines = subprocess.check_output([sys.executable, "-m", absurd.__name__], cwd=Path(__file__).parents[2])
+    refusals = {name: message for name, _, message in map(json.loads, lines.splitlines())}
+    assert [name for name in absurd.MODELS if name not in refusals.get(name, "")] == []
 
 
-@pytest.mark.parametrize(
-    ("proto", "message"),
-    [
-        (chain(70, "{y} = Unsqueeze({x}, axis)", axis=np.array([0])), "33 axes, where up to 32"),
-        (chain(40, "s{y} = Size({x}) p{y} = Mul(s{y}, s{y}) v{y} = Reshape(p{y}, one) {y} = ConstantOfShape(v{y})",
-               one=np.array([1])), "a product of sizes has over"),
-        (chain(1000, "t{y} = Transpose({x}) {y} = Reshape(t{y}, shape)", "float[6, 10] x0", shape=np.array([6, 10])),
-         "only rearrange"),
-    ],
-    ids=["rank", "sizes", "views"],
-)  # fmt: skip
-def test_growth_is_refused(proto, message):
-    with pytest.raises(cudaep.UnsupportedError, match=message):
-        cudaep.Session(proto)
+def test_branches_as_deep_as_the_limit_run():
+    with cudaep.Session(absurd.branches(64)) as session:
+        assert session.run({"x": np.float32([2]), "c": np.array(True)})["y"] == -2
+
+
+def test_a_file_that_nests_too_deep_for_protobuf_is_told_so():
+    with pytest.raises(cudaep.ModelError, match="nest deeper than protobuf reads"):
+        cudaep.Session(absurd.branches(40).SerializeToString())
+
+
+def test_a_long_chain_of_views_runs():
+    x = expected = draw(6, 10)
+    for _ in range(1200):
+        expected = expected.T.reshape(6, 10)
+    proto = absurd.chain(1200, "t{y} = Transpose({x}) {y} = Reshape(t{y}, shape)", "float[6, 10] x0", shape=[6, 10])
+    with cudaep.Session(proto) as session:
+        assert np.array_equal(session.run({"x0": x})["x1200"], expected)
+
+
+def test_joins_of_weights_that_go_deeper_than_the_loader_takes_run():
+    weight = draw(100)
+    with cudaep.Session(absurd.chain(40, "{y} = Concat<axis=0>({x}, x0)", "float u", x0=weight)) as session:
+        assert np.array_equal(session.run({"u": np.float32(0)})["x40"], np.tile(weight, 41))

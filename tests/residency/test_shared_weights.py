@@ -112,3 +112,14 @@ def test_generators_share_weights_and_not_caches(opened, tmp_path):
     found = zip(*(each.generate(prompt, 4) for each, prompt in zip(generators, prompts, strict=True)), strict=True)
     assert list(map(list, zip(*found, strict=True))) == expected
     assert generators[1].metrics().shared_bytes > 0
+
+
+def test_a_sleeping_session_is_not_charged_for_what_it_shares(opened, saved):
+    sleeper, other = (opened(saved[0]) for _ in range(2))
+    sleeper.sleep()
+    assert (sleeper.metrics().device_bytes, sleeper.metrics().shared_bytes) == (0, 0)
+    other.sleep()
+    sleeper.set_memory_limit(14 * MIB)
+    assert saved[0].check(other).device_bytes == cudaep.memory_usage().device_bytes > 14 * MIB
+    assert sleeper.metrics().peak_device_bytes == 0
+    assert saved[0].check(sleeper).peak_device_bytes <= 14 * MIB

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cudaep.errors import CaptureError, DeviceError, Error, OptionError, OutOfMemoryError
 
@@ -34,6 +34,10 @@ class Calls:
         with LOCK:
             self._planned[name][nth - 1] = error or _FAILURES[name](f"{name} failed, as the emulator was asked to.")
 
+    def heal(self) -> None:
+        with LOCK:
+            self._planned = {name: {} for name in _FAILURES}
+
     @contextlib.contextmanager
     def enter(self, name: str) -> Iterator[None]:
         with LOCK:
@@ -62,6 +66,14 @@ class Handle:
             if not self._closed:
                 with self._calls.enter(f"{self._kind}_close"):
                     self._closed = True
+
+    def _wait(self, name: str, wait: Callable[[], None]) -> None:
+        """On a GPU, a wait that fails tells of work that has ended badly. None of it is still to come."""
+        with LOCK:
+            self.require_open()
+            wait()
+            with self._calls.enter(name):
+                pass
 
     @contextlib.contextmanager
     def _call(self, name: str) -> Iterator[None]:

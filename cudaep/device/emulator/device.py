@@ -51,6 +51,10 @@ class Emulator:
         """Make the `nth` call of `name` from now do nothing, and raise `error` or what a GPU would raise."""
         self._calls.fail(name, nth, error)
 
+    def heal(self) -> None:
+        """Forget the failures that have not happened yet."""
+        self._calls.heal()
+
     def memory_info(self) -> tuple[int, int]:
         with self._calls.enter("memory_info"):
             return self._memory.capacity - self._memory.used, self._memory.capacity

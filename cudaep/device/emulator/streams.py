@@ -105,8 +105,7 @@ class Event(Handle):
             return self._scheduler.poll(self.fence)
 
     def wait(self) -> None:
-        with self._call("event_wait"):
-            self._scheduler.wait(self.fence)
+        self._wait("event_wait", lambda: self._scheduler.wait(self.fence))
 
 
 class Stream(Handle):
@@ -161,8 +160,7 @@ class Stream(Handle):
             return self._scheduler.poll(self.queue.fence())
 
     def wait(self) -> None:
-        with self._call("stream_wait"):
-            self._scheduler.wait(self.queue.fence())
+        self._wait("stream_wait", lambda: self._scheduler.wait(self.queue.fence()))
 
     def _transfer(self, what: str, addresses: tuple[int, ...], nbytes: int, work: Work) -> None:
         def check() -> None:
