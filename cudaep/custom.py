@@ -16,6 +16,7 @@ from cudaep.kernels.spelling import literal
 from cudaep.ops import registry
 from cudaep.plan.sizes import Dim, Size, ceil_div, hints, is_empty, maximum, minimum
 from cudaep.plan.steps import Kernel, Launch
+from cudaep.runtime import stored_plans
 
 __all__ = ["Size", "Tensor", "ceil_div", "launch", "maximum", "minimum", "operator"]
 
@@ -35,6 +36,7 @@ def operator(domain: str, name: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         _own.add(key)
+        stored_plans.enabled = False
         return registry.operator(name, key[0])(function)
 
     return register

@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from cudaep.cancellation import cancellable
-from cudaep.device import start_driver
 from cudaep.options import Options
 from cudaep.runtime import process
 from cudaep.runtime.handle import Handle
-from cudaep.runtime.meanwhile import meanwhile
+from cudaep.runtime.meanwhile import starting
 from cudaep.runtime.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -32,14 +31,13 @@ class Session(Handle["Engine"]):
         process.claim()
         with ExitStack() as undo:
             with cancellable(checked.cancel):
-                with meanwhile(start_driver, checked.device):
-                    # These imports, NumPy's among them, take about as long as creating a context.
+                with starting(checked.device):
                     from cudaep.graph.read import open_model
                     from cudaep.runtime.engine import Engine
 
                     self._source = open_model(graph, checked.data_folder, checked.initializers)
                     undo.callback(self._source.close)
-                engine = Engine(self._source.model, checked)
+                engine = Engine(self._source, checked)
                 undo.callback(engine.close)
             super().__init__("session", engine, undo.pop_all(), threading.RLock(), Recipe(graph, self._source, options))
         self.inputs, self.outputs = self._source.model.inputs, self._source.model.outputs

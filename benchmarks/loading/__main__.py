@@ -1,57 +1,26 @@
 """Time the loading of a decoder beside its peers, each in a new process, and write the results as JSON."""
 
 import argparse
-import datetime
-import functools
 import json
-import math
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
-
-import onnx
 
 from benchmarks import models
-from benchmarks.loading import disk
-from cudaep.device import open_device
-from cudaep.options import default_device
-
-Record = dict[str, Any]
+from benchmarks.loading import disk, processes
+from benchmarks.loading.processes import child
+from benchmarks.progress import save, today
+from benchmarks.results import Record
 
 ROWS = ("warm", "cold", "bytes")
 COPIERS = ("cudaep", "instanttensor", "instanttensor-mmap", "cufile")
 READY_TARGET, TOKEN_TARGET, DISK_TARGET = 1.7, 1.3, 0.95
 MOST_PACKED_COST = 1.15
 OURS = {"cudaep": "raw", "cudaep-packed": "packed", "cudaep-generator": "packed, by `Generator`"}
+UNPLANNED = "cudaep-unplanned"  # as when a model is opened for the first time
 MOST_HOST_BYTES = 1_500_000_000
-LOGITS_LIMIT = 0.2  # the relative distance from ONNX Runtime's, after up to 32 layers of bfloat16 rounding
-
-
-@functools.cache
-def _bytecode() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory()
-
-
-def child(module: str, *arguments: object) -> Record:
-    """The last line that it printed, with its `failure` if it had one."""
-    command = [sys.executable, "-m", f"benchmarks.loading.{module}", json.dumps(arguments)]
-    environment = dict(os.environ)
-    if module == "sessions":  # their imports are timed, and an installed package has its bytecode
-        environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": _bytecode().name}
-    started = time.time()
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], env=environment)
-    lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
-    found: Record = json.loads(lines[-1]) if lines else {}
-    if done.returncode:
-        found["failure"] = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
-    return found | {"started_at": started}
 
 
 def _row(name: str, times: Record, ours: str, peer: str, target: float | None) -> Record:
@@ -66,36 +35,39 @@ def _median(found: Record, key: str) -> float | str:
 
 
 def _check(found: dict[str, Record]) -> None:
-    raw, theirs = found["cudaep"].get("logits"), found.get("ort", {}).get("logits")
-    if raw and theirs and not math.dist(raw, theirs) <= LOGITS_LIMIT * math.hypot(*theirs):
-        found["cudaep"]["failure"] = "its logits are not ONNX Runtime's"
-    if found["cudaep-packed"].get("logits") != raw:
+    processes.check_against(found["cudaep"], found.get("ort", {}))
+    if found["cudaep-packed"].get("values") != found["cudaep"].get("values"):
         found["cudaep-packed"].setdefault("failure", "its logits are not those of the raw weights")
     for engine in OURS:
         if found[engine].get("peak_host_bytes", 0) > MOST_HOST_BYTES:
             found[engine]["failure"] = f"it held {found[engine]['peak_host_bytes']:,} bytes of host memory"
 
 
-def warm(path: Path, head_size: int, peers: list[str], repeats: int) -> Iterator[Record]:
+def warm(path: Path, call: str, peers: list[str], repeats: int) -> Iterator[Record]:
     disk.read_ms(f"{path}.data", direct=False)
     engines = [*OURS, *{"ort"}.intersection(peers)]
-    _bytecode()
-    with ThreadPoolExecutor(2) as threads:  # fills the kernel cache, and the page cache with the libraries
-        list(threads.map(lambda engine: child("sessions", engine, str(path), head_size, 0, False), engines))
-    found = {engine: child("sessions", engine, str(path), head_size, repeats, False) for engine in engines}
+    with ThreadPoolExecutor(2) as threads:  # fills our cache, and the page cache with the libraries
+        list(threads.map(lambda engine: child("sessions", engine, str(path), call, 0, False, True), engines))
+    found = {engine: child("sessions", engine, str(path), call, repeats) for engine in engines}
+    found[UNPLANNED] = child("sessions", UNPLANNED, str(path), call, repeats)
     _check(found)
     ready = {engine: _median(own, "ready_ms") for engine, own in found.items()}
-    yield _row("session ready, raw", ready, "cudaep", "ort", READY_TARGET)
-    yield _row("session ready, packed", ready, "cudaep-packed", "ort", None)
-    yield _row("session ready, packed against raw", ready, "cudaep-packed", "cudaep", 1 / MOST_PACKED_COST)
-    token = {name: own.get("failure") or (own["token_at"] - own["started_at"]) * 1e3 for name, own in found.items()}
+    token = {engine: processes.first_result_ms(own) for engine, own in found.items()}
+
+    def row(name: str, times: Record, ours: str, peer: str, target: float | None) -> Record:
+        return _row(name, times, ours, peer, target) | {"metrics": found[ours].get("metrics", {})}
+
+    yield row("session ready, raw", ready, "cudaep", "ort", READY_TARGET)
+    yield row("session ready, packed", ready, "cudaep-packed", "ort", None)
+    yield row("session ready, packed against raw", ready, "cudaep-packed", "cudaep", 1 / MOST_PACKED_COST)
+    yield row("session ready, raw, with no stored plan", ready, UNPLANNED, "ort", None)
     for engine, name in OURS.items():
         peaks = {"peak_host_bytes": {way: found.get(way, {}).get("peak_host_bytes") for way in (engine, "ort")}}
-        yield _row(f"new process to first token, {name}", token, engine, "ort", TOKEN_TARGET) | peaks
+        yield row(f"new process to first token, {name}", token, engine, "ort", TOKEN_TARGET) | peaks
 
 
-def cold(path: Path, head_size: int, repeats: int) -> Iterator[Record]:
-    ours = _median(child("sessions", "cudaep-packed", str(path), head_size, repeats, True), "ready_ms")
+def cold(path: Path, call: str, repeats: int) -> Iterator[Record]:
+    ours = _median(child("sessions", "cudaep-packed", str(path), call, repeats, True), "ready_ms")
     raw = statistics.median(disk.read_ms(f"{path}.data", direct=True) for _ in range(repeats))
     times = {"cudaep-packed": ours, "raw direct read": raw}
     yield _row("session ready, packed, from a cold disk", times, *times, DISK_TARGET)
@@ -123,24 +95,22 @@ def main() -> int:
     args = parser.parse_args()
 
     path = models.provide(args.model, args.models).absolute()
-    initializers = onnx.load(path, load_external_data=False).graph.initializer
-    head_size = 2 * next(tensor.dims[1] for tensor in initializers if tensor.name == "cos_cache")
+    call = processes.saved(processes.prompt_call(path))
     measures = {
-        "warm": warm(path, head_size, args.peers, args.repeats),
+        "warm": warm(path, call, args.peers, args.repeats),
         "bytes": copied(path, args.peers, args.repeats, args.scratch),
-        "cold": cold(path, head_size, args.cold_repeats),  # last, since it empties the page cache
+        "cold": cold(path, call, args.cold_repeats),  # last, since it empties the page cache
     }
     results: Record = {
-        "date": datetime.datetime.now(datetime.UTC).date().isoformat(),
-        "card": open_device(default_device()).description,
-        "cores": len(os.sched_getaffinity(0)),
+        "date": today(),
+        **processes.machine(),
         "model": args.model,
         "bytes": Path(f"{path}.data").stat().st_size,
         "loading": [],
     }
     for row in (row for name, rows in measures.items() if name in args.rows for row in rows):
         results["loading"].append(row)
-        args.output.write_text(json.dumps(results, indent=1) + "\n")
+        save(results, args.output)
         print(json.dumps(row), flush=True)
     return any(isinstance(ms, str) for row in results["loading"] for way, ms in row["ms"].items() if "cudaep" in way)
 

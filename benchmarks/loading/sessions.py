@@ -1,24 +1,27 @@
-"""Opens a decoder in this process, which the caller has just started, and prints what it found as JSON.
+"""Opens a model in this process, which the caller has just started, calls it once, and prints what it found as JSON.
 
 Imports are inside the functions, since they are part of what is timed.
 """
 
 import json
+import pickle
 import resource
 import sys
 import time
-from typing import Any
+from typing import Any, TypeAlias
+
+# The name of an output, and each input's ONNX type, NumPy type, shape and bytes. Reading one imports nothing.
+Call: TypeAlias = tuple[str, dict[str, tuple[int, str, tuple[int, ...], bytes]]]
 
 PROMPT = list(range(1000, 1008))
-ONNX_TYPES = {"tensor(float16)": 10, "tensor(bfloat16)": 16}
+SAMPLES = 256  # of an output
+COUNTS = ("captures", "fallbacks", "kernels_compiled")
 
 
-def _feeds(pasts: dict[str, tuple[int, Any]], head_size: int) -> dict[str, Any]:
+def _arrays(call: Call) -> dict[str, Any]:
     import numpy as np
 
-    ids = np.array([PROMPT])
-    empty = {name: np.zeros((1, heads, 0, head_size), dtype) for name, (heads, dtype) in pasts.items()}
-    return {"input_ids": ids, "attention_mask": np.ones_like(ids), **empty}
+    return {name: np.frombuffer(data, dtype).reshape(shape) for name, (_, dtype, shape, data) in call[1].items()}
 
 
 def _cudaep(path: str, compression: str = "auto") -> Any:
@@ -27,10 +30,16 @@ def _cudaep(path: str, compression: str = "auto") -> Any:
     return cudaep.Session(path, weight_load="required", weight_compression=compression)
 
 
-def _cudaep_token(session: Any, head_size: int) -> tuple[int, list[float]]:
-    feeds = _feeds({info.name: (info.shape[1], info.dtype) for info in session.inputs[2:]}, head_size)
-    logits = session.run(feeds, ["logits"])["logits"][0, -1].astype("f4")
-    return int(logits.argmax()), logits[:256].tolist()
+def _unplanned(path: str) -> Any:
+    from cudaep.runtime import stored_plans
+
+    stored_plans.enabled = False
+    return _cudaep(path, "off")
+
+
+def _cudaep_result(session: Any, call: Call) -> Any:
+    arrays = _arrays(call)
+    return session.run({info.name: arrays[info.name].view(info.dtype) for info in session.inputs}, [call[0]])[call[0]]
 
 
 def _generator(path: str) -> Any:
@@ -39,14 +48,13 @@ def _generator(path: str) -> Any:
     return cudaep.Generator(path, weight_load="required")
 
 
-def _generator_token(generator: Any, _: int) -> tuple[int, list[float]]:
-    return next(generator.generate(PROMPT, 1)), []
+def _generator_result(generator: Any, _: Call) -> int:
+    return int(next(generator.generate(PROMPT, 1)))
 
 
 def _ort(path: str) -> Any:
     import onnxruntime as ort
 
-    ort.preload_dlls()
     ort.set_default_logger_severity(3)
     provider = "CUDAExecutionProvider", {"arena_extend_strategy": "kSameAsRequested"}
     session = ort.InferenceSession(path, providers=[provider])
@@ -55,34 +63,52 @@ def _ort(path: str) -> Any:
     return session
 
 
-def _ort_token(session: Any, head_size: int) -> tuple[int, list[float]]:
+def _ort_result(session: Any, call: Call) -> Any:
     from onnxruntime import OrtValue
 
-    kind = ONNX_TYPES[session.get_inputs()[2].type]
-    feeds = _feeds({info.name: (info.shape[1], "u2") for info in session.get_inputs()[2:]}, head_size)
     values = {
-        name: OrtValue.ortvalue_from_numpy_with_onnx_type(array, kind if array.ndim == 4 else 7)
-        for name, array in feeds.items()
+        name: OrtValue.ortvalue_from_numpy_with_onnx_type(array, call[1][name][0])
+        for name, array in _arrays(call).items()
     }
-    [logits] = session.run_with_ort_values(["logits"], values)
-    last = logits.numpy()[0, -1].astype("f4")
-    return int(last.argmax()), last[:256].tolist()
+    return session.run_with_ort_values([call[0]], values)[0].numpy()
 
 
 ENGINES = {
-    "cudaep": (lambda path: _cudaep(path, "off"), _cudaep_token),
-    "cudaep-packed": (_cudaep, _cudaep_token),
-    "cudaep-generator": (_generator, _generator_token),
-    "ort": (_ort, _ort_token),
+    "cudaep": (lambda path: _cudaep(path, "off"), _cudaep_result),
+    "cudaep-packed": (_cudaep, _cudaep_result),
+    "cudaep-unplanned": (_unplanned, _cudaep_result),
+    "cudaep-generator": (_generator, _generator_result),
+    "ort": (_ort, _ort_result),
 }
 
 
-def measure(engine: str, path: str, head_size: int, reopenings: int, cold: bool) -> dict[str, Any]:
-    open_model, first_token = ENGINES[engine]
+def summary(result: Any) -> tuple[int, list[float]]:
+    """Where the last row is largest, which of logits is the next token, and values from all over the output."""
+    if isinstance(result, int):
+        return result, []
+    values = result.astype("f4")
+    return int(values.ravel()[-values.shape[-1] :].argmax()), values.ravel()[:: values.size // SAMPLES | 1].tolist()
+
+
+def measure(
+    engine: str, path: str, call_file: str, reopenings: int = 0, cold: bool = False, fill_cache: bool = False
+) -> dict[str, Any]:
+    """`fill_cache` stays until the kernels for other sizes are compiled too."""
+    open_model, first_result = ENGINES[engine]
+    with open(call_file, "rb") as file:
+        call = pickle.load(file)
     opened = open_model(path)
     found: dict[str, Any] = {"opened_at": time.time()}
-    found["token"], found["logits"] = first_token(opened, head_size)
-    found |= {"token_at": time.time(), "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10}
+    result = first_result(opened, call)
+    found |= {"result_at": time.time(), "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10}
+    found["token"], found["values"] = summary(result)
+    if engine != "ort":
+        metrics = opened.metrics()
+        found["metrics"] = {name: getattr(metrics, name) for name in COUNTS}
+    if fill_cache and engine != "ort":
+        from cudaep.kernels.compilers import compilers
+
+        compilers.wait()
     found["ready_ms"] = []
     for _ in range(reopenings):
         del opened
@@ -93,7 +119,7 @@ def measure(engine: str, path: str, head_size: int, reopenings: int, cold: bool)
         start = time.perf_counter()
         opened = open_model(path)
         found["ready_ms"].append((time.perf_counter() - start) * 1e3)
-    if reopenings and first_token(opened, head_size) != (found["token"], found["logits"]):
+    if reopenings and summary(first_result(opened, call)) != summary(result):
         raise ArithmeticError("the model gave another answer after it was opened again")
     return found
 

@@ -1,7 +1,6 @@
 """Serve six decoders under one limit that holds fewer, check every answer, and write the results as JSON."""
 
 import argparse
-import datetime
 import statistics
 import sys
 import tempfile
@@ -17,14 +16,15 @@ import numpy as np
 import cudaep
 from benchmarks import models
 from benchmarks.engines import gpu
-from benchmarks.loading.sessions import ENGINES, PROMPT
-from benchmarks.paging.curve import link_rate
-from benchmarks.progress import save, say
+from benchmarks.engines.limits import link_rate
+from benchmarks.loading.processes import prompt_call
+from benchmarks.loading.sessions import ENGINES, PROMPT, summary
+from benchmarks.progress import save, say, today
 from benchmarks.results import Record
 from benchmarks.sharing.report import tables
 from benchmarks.sharing.variants import variants
 
-MODEL, HEAD_SIZE, MODELS, LIMIT = "llama-1b-fp16", 64, 6, 8 << 30
+MODEL, MODELS, LIMIT = "llama-1b-fp16", 6, 8 << 30
 THREADS, REQUESTS, NEW_TOKENS = 4, 48, 16
 ROUNDS, ORT_SAMPLES = 2, 3
 
@@ -105,13 +105,13 @@ def recreated(paths: list[Path]) -> tuple[float, list[int]]:
     """ONNX Runtime closes one model, opens the next from the page cache, and gives its first token."""
     from benchmarks.engines.ort_cuda import open_session
 
-    _, its_first_token = ENGINES["ort"]
+    (_, its_result), call = ENGINES["ort"], prompt_call(paths[0])
     session, times, tokens = None, [], []
     for path in paths[: 1 + ORT_SAMPLES]:
         start = time.perf_counter()
         del session
         session = open_session(path, {"arena_extend_strategy": "kSameAsRequested"}, {})
-        tokens.append(its_first_token(session, HEAD_SIZE)[0])
+        tokens.append(summary(its_result(session, call))[0])
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:]) * 1e3, tokens
 
@@ -147,8 +147,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
     args = parser.parse_args()
 
-    today = datetime.datetime.now(datetime.UTC).date().isoformat()
-    results: Record = {"date": today, "machine": gpu.facts(), "link_bytes_per_second": link_rate()}
+    results: Record = {"date": today(), "machine": gpu.facts(), "link_bytes_per_second": link_rate()}
     with tempfile.TemporaryDirectory() as folder:
         paths = variants(models.provide(MODEL, args.models), Path(folder), MODELS)
         say("the models are written")

@@ -2,9 +2,10 @@
 
 import re
 import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from cudaep.errors import OptionError
+from cudaep.errors import DeviceError, OptionError
 
 if TYPE_CHECKING:
     from cudaep.device.cuda.context import Context
@@ -31,6 +32,16 @@ def start_driver(name: str) -> None:
         with _lock:
             if ordinal not in _contexts:
                 _contexts[ordinal] = Context(ordinal)
+
+
+def load_libraries(name: str) -> None:
+    """What every model on that device needs, and which can be loaded while the driver starts."""
+    if _ordinal(name) is not None:
+        import cudaep.device.cuda.device  # noqa: F401
+        from cudaep.kernels import nvrtc
+
+        with suppress(DeviceError):  # a missing driver is reported first
+            nvrtc.version()
 
 
 def open_device(name: str) -> "Device":

@@ -49,11 +49,12 @@ class File:
         self._close = weakref.finalize(self, os.close, self._descriptor)
         self._close.atexit = False
         self._opened = os.fstat(self._descriptor)
-        self._stamp = _stamp(self._opened)
-        self._stamp_tells = _outwait_tick(self._opened)
+        self.stamp = _stamp(self._opened)
+        self.stamp_tells = _outwait_tick(self._opened)
         self.size = self._opened.st_size
-        self._identity = self._stamp if self._stamp_tells else object()
+        self._identity = self.stamp if self.stamp_tells else object()
         self._hash = hash(self._identity)
+        self.ranges_read: set[tuple[int, int]] = set()  # by `read_into`: each one's position and bytes
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, File) and self._identity == other._identity
@@ -64,7 +65,7 @@ class File:
     def changed(self) -> bool:
         """Whether the path may now lead to other bytes than those that were opened."""
         try:
-            return not self._stamp_tells or _stamp(os.stat(self.path)) != self._stamp
+            return not self.stamp_tells or _stamp(os.stat(self.path)) != self.stamp
         except OSError:
             return True
 
@@ -86,6 +87,7 @@ class File:
 
     def read_into(self, target: memoryview, position: int) -> None:
         descriptor = self.descriptor()
+        self.ranges_read.add((position, len(target)))
         try:
             while len(target) and (count := os.preadv(descriptor, [target], position)):
                 target, position = target[count:], position + count
@@ -99,8 +101,8 @@ class File:
         now = os.fstat(self._descriptor)
         if now.st_nlink != self._opened.st_nlink:
             # Linking, removing or replacing a file moves its ctime and leaves the open bytes alone.
-            return _stamp(now)[:-1] == self._stamp[:-1]
-        return _stamp(now) == self._stamp
+            return _stamp(now)[:-1] == self.stamp[:-1]
+        return _stamp(now) == self.stamp
 
     def close(self) -> None:
         self._close()

@@ -1,6 +1,11 @@
 """How an operator asks for numbers that the host does not have."""
 
+from cudaep.errors import UnsupportedError
 from cudaep.ir.values import Value
+
+
+class NeedsSeams(UnsupportedError):
+    """The model is no single plan."""
 
 
 class NeedsValue(Exception):

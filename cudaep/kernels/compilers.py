@@ -64,6 +64,10 @@ class Compilers:
         with self._lock:
             while self._behind:
                 del self._futures[self._behind.popitem()[0]]
+        self.wait()
+
+    def wait(self) -> None:
+        with self._lock:
             threads = list(self._threads)
         for thread in threads:
             thread.join()

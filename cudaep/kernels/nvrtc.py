@@ -20,10 +20,10 @@ def compile_kernels(kernels: Sequence[Kernel], arch: int) -> tuple[list[bytes], 
 def cache_for(arch: int) -> KernelCache:
     target = "sm_90a" if arch == 90 else f"sm_{arch}"  # wgmma is in no other
     options = (f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space")
-    return KernelCache((_version(), *options), functools.partial(_compile, options=options))
+    return KernelCache((version(), *options), functools.partial(_compile, options=options))
 
 
-def _version() -> str:
+def version() -> str:
     try:
         major, minor = _checked(nvrtc.nvrtcVersion())
     except RuntimeError as error:

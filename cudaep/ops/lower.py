@@ -9,15 +9,11 @@ from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.graph.model import Model, Node, Stored, all_nodes
 from cudaep.ir import views
 from cudaep.ir.fold import FOLDED_ELEMENTS, NeedsHostValues
-from cudaep.ir.needs import NeedsValue
+from cudaep.ir.needs import NeedsSeams, NeedsValue
 from cudaep.ir.structures import kind_of
 from cudaep.ir.values import Constant, Value, credit
 from cudaep.ops import reading, registry
 from cudaep.ops.registry import Expansion, Handover
-
-
-class NeedsSeams(UnsupportedError):
-    """The model is no single plan."""
 
 
 def _is_constant(node: Node) -> bool:

@@ -26,6 +26,7 @@ from cudaep.residency.transfer import Call, Transfer, run_calls, scatter_call
 
 LEAST_MODEL_BYTES = 256 << 20  # a smaller model is read in a few milliseconds
 LEAST_TENSOR_BYTES = 1 << 18
+FIRST_BYTES = 2 << 30  # keeps the link busy while a stored plan is read and placed
 _AREA_BYTES = 256 << 20
 _LEAD_BYTES = 256 << 20  # keeps the readers busy while the rest is sorted out and submitted
 
@@ -81,8 +82,8 @@ class Landing:
         self._stream = device.stream()  # its own, so that laying out does not hold up the transfer
 
     def begin(self, transfer: Transfer, tensors: list[Stored]) -> None:
-        """Tensors that adjoin in their file land as one range."""
-        through = 0
+        """Tensors that adjoin in their file land as one range. It may be called again, with later ones."""
+        through = transfer.submitted_bytes
         for group in in_groups(tensors, _AREA_BYTES):
             ranges: list[Box] = []
             places, place = [], 0

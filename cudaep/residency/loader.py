@@ -18,14 +18,13 @@ from cudaep.memory.governor import Account, Tier, governor_for, one_per_device, 
 from cudaep.memory.tenants import landlord_for
 from cudaep.options import Options
 from cudaep.plan.collector import rarely_collecting
-from cudaep.plan.steps import Step
 from cudaep.plan.weights import Weight
 from cudaep.residency.boxes import boxes_of, is_padded
-from cudaep.residency.landing import Landing, RoomLoad, worth_landing
+from cudaep.residency.landing import FIRST_BYTES, Landing, RoomLoad, worth_landing
 from cudaep.residency.ordinary import load_ordinarily
 from cudaep.residency.packer import Packer
 from cudaep.residency.progress import Reporter
-from cudaep.residency.rooms import Room
+from cudaep.residency.rooms import Room, in_groups
 from cudaep.residency.staging import Batch, PoolOverflow, Staging
 from cudaep.residency.transfer import RING_BYTES, Transfer
 from cudaep.residency.uses import Use
@@ -73,6 +72,7 @@ class Loader:
         self._device, self._account, self._options = device, account, options
         self._opening = self._has_loaded = False
         self._head_start: tuple[Transfer, Landing, float] | None = None
+        self._unlanded: list[Stored] = []
         self._undo, self._while_planning = ExitStack(), ExitStack()
         self.packer: Packer | None = None
         self._proven: set[Weight] = set()
@@ -80,7 +80,7 @@ class Loader:
 
     @contextmanager
     def opening(self, tensors: Iterable[Stored]) -> Iterator[None]:
-        """Around the planning that leads to the first `load`. A large model's `tensors` are read meanwhile."""
+        """Around the planning that leads to the first `load`. A large model's first `tensors` are read meanwhile."""
         self._opening = True
         try:
             if self._options.weight_load != "off" and self._account.limit is None:
@@ -101,11 +101,11 @@ class Loader:
     def has_head_start(self) -> bool:
         return self._head_start is not None
 
-    def packing(self, model: Model) -> Callable[[list[Step]], list[Step]]:
+    def packing(self, model: Model) -> Packer:
         """The pass for the model's plans that chooses which weights are packed."""
         free = self._device.memory_info()[0] + self._account.held(Tier.DEVICE)
         self.packer = Packer(model, self._options.weight_compression, min(free, self._account.limit or free))
-        return self.packer.apply
+        return self.packer
 
     def settle(self, uses: tuple[Use, ...], admit: Callable[[tuple[Use, ...]], None]) -> tuple[Use, ...]:
         """Returns the uses as `admit` took them: a packed weight that overflowed gives way to a larger one."""
@@ -207,15 +207,32 @@ class Loader:
             return
         started = time.perf_counter()
         _yield_to_needs(self._device)
-        try:
+        first = next(in_groups(tensors, FIRST_BYTES))
+        with self._trying_head_start():
             landing = self._undo.enter_context(closing(Landing(self._device, self._account)))
             transfer = self._open_transfer(sum(tensor.nbytes for tensor in tensors), spare_cores=True)
-            landing.begin(transfer, tensors)
-            self._head_start = transfer, landing, started
+            landing.begin(transfer, first)
+            self._head_start, self._unlanded = (transfer, landing, started), tensors[len(first) :]
+
+    def read_on(self) -> None:
+        """Planning is about to take long, so the head start goes on to all of its tensors."""
+        tensors, self._unlanded = self._unlanded, []
+        if self._head_start:
+            transfer, landing, _ = self._head_start
+            with self._trying_head_start():
+                landing.begin(transfer, tensors)
+
+    @contextmanager
+    def _trying_head_start(self) -> Iterator[None]:
+        planning = _planning.set(None)  # it does not give way to itself
+        try:
+            yield
         except CancelledError:
             raise
         except Error:
             self._stop()  # only time is lost: if the cause lasts, `load` meets it again
+        finally:
+            _planning.reset(planning)
 
     def _open_transfer(self, nbytes: int, spare_cores: bool = False) -> Transfer:
         return self._undo.enter_context(closing(Transfer(self._device, nbytes, self.ring_bytes, spare_cores)))

@@ -86,8 +86,9 @@ class Packer:
         self._decoder = _is_decoder(model)
         crowded = sum(tensor.nbytes for tensor in model.stored) > CROWDED * room
         self._for_room = compression == "always" or crowded  # and not only for speed
-        self._forms: dict[Weight, dict[range, Packed]] = {}
-        self._decided: set[Weight] = set()
+        self.policy = compression, self._decoder, self._for_room  # all that it goes by, besides the weights
+        self.forms: dict[Weight, dict[range, Packed]] = {}
+        self.decided: set[Weight] = set()
 
     @property
     def why_not(self) -> str:
@@ -98,7 +99,7 @@ class Packer:
             return "no matrix holds bf16 values that are worth packing"
         return "the model is no decoder, and fits its memory"
 
-    def apply(self, steps: list[Step]) -> list[Step]:
+    def __call__(self, steps: list[Step]) -> list[Step]:
         if self._compression == "off" or not (self._for_room or self._decoder):
             return steps
         wanted = [
@@ -114,12 +115,12 @@ class Packer:
         saved = sum(part.dense_bytes - part.nbytes for part in parts)
         # An expansion needs scratch, which leaves less room for weights.
         if self._compression == "always" or self._decoder or all(part.dense_bytes < saved for part in parts):
-            self._forms |= new
-        self._decided |= readers.weights
-        return readers.with_packed(self._forms)
+            self.forms |= new
+        self.decided |= readers.weights
+        return readers.with_packed(self.forms)
 
     def _wants(self, weight: Weight, candidate: Candidate) -> bool:
-        if weight in self._decided or candidate.dtype not in _TYPES or is_padded(weight):
+        if weight in self.decided or candidate.dtype not in _TYPES or is_padded(weight):
             return False
         return self._compression == "always" or (
             weight.nbytes >= LEAST_BYTES and (self._for_room or candidate.in_registers)

@@ -9,12 +9,12 @@ import numpy as np
 
 from cudaep.device import open_device
 from cudaep.errors import InputError
-from cudaep.graph.model import Model
+from cudaep.graph.read import OpenModel
+from cudaep.ir.needs import NeedsSeams
 from cudaep.memory.governor import governor_for
 from cudaep.observe.explain import explain
 from cudaep.observe.metrics import Metrics
 from cudaep.observe.residency import explain_weights, measured
-from cudaep.ops.lower import NeedsSeams
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
 from cudaep.residency.loader import Loader
@@ -27,13 +27,15 @@ from cudaep.runtime.ordering import stream_handle
 from cudaep.runtime.planner import Planner
 from cudaep.runtime.plans import Plans
 from cudaep.runtime.route import Way
+from cudaep.runtime.stored_plans import StoredPlans
 
 if TYPE_CHECKING:
     from cudaep.runtime.seams.calls import SeamedCalls
 
 
 class Engine:
-    def __init__(self, model: Model, options: Options) -> None:
+    def __init__(self, source: OpenModel, options: Options) -> None:
+        model = source.model
         self._model, self._options = model, options
         self._device = device = open_device(options.device)
         self._outputs = {info.name: index for index, info in enumerate(model.outputs, len(model.inputs))}
@@ -42,9 +44,9 @@ class Engine:
         self._account = governor_for(device).account(options.limit_bytes(device.memory_info()[1]))
         self._loader = Loader(device, self._account, options)
         with self._loader.opening(model.stored), ExitStack() as undo:
-            self._planner = Planner(
-                model, device.traits, options.allow_tf32, self._loader.packing(model), options.host_fallback
-            )
+            packer = self._loader.packing(model)
+            planner = Planner(model, device.traits, options.allow_tf32, packer, options.host_fallback)
+            self._planner = planner
             launcher = Launcher(device, self._account, self._loader, options, self._planner.faults, metrics)
             self._launcher = launcher
             self._holder = launcher.holder
@@ -59,8 +61,9 @@ class Engine:
             self._later = undo.enter_context(ExitStack())
             self._has_seams = False
             try:
-                if nominal := self._plans.try_out():
-                    launcher.expect(nominal)
+                stored = StoredPlans(source, planner, packer, self._loader.read_on)
+                if nominal := stored.recall("nominal", planner.try_out):
+                    launcher.expect(self._plans.begin_with(*nominal))
             except NeedsSeams:
                 self._has_seams = True
             if self._has_seams:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 from cudaep.cancellation import POLL_SECONDS, checkpoint
+from cudaep.device import load_libraries, start_driver
 
 
 @contextmanager
@@ -16,3 +17,11 @@ def meanwhile(prepare: Callable[..., object], *arguments: object) -> Iterator[No
     yield
     while not wait([prepared], POLL_SECONDS).done:
         checkpoint()
+
+
+@contextmanager
+def starting(device: str) -> Iterator[None]:
+    """Around importing and parsing, which take about as long as creating a context."""
+    with meanwhile(start_driver, device):
+        yield
+        load_libraries(device)

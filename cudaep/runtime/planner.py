@@ -1,10 +1,13 @@
-"""From a model and example shapes to a plan. It needs no device, only its traits."""
+"""From a model and example shapes to a plan. It needs no device, only its traits.
+
+The operators and the scheduler are imported on first use, since a start from stored plans needs neither.
+"""
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,13 +15,12 @@ from cudaep import dtypes, watch
 from cudaep.cancellation import checkpoint
 from cudaep.dtypes import Array
 from cudaep.errors import InputError, ModelError, UnsupportedError
-from cudaep.fusion import fuse
 from cudaep.graph.model import Model, TensorInfo
 from cudaep.ir import views
 from cudaep.ir.fold import NeedsHostValues, known
+from cudaep.ir.needs import NeedsSeams
 from cudaep.ir.values import Input, Value
 from cudaep.kernels.recall import recalling
-from cudaep.ops.lower import Lowering, NeedsSeams, lower_constants
 from cudaep.plan.collector import rarely_collecting
 from cudaep.plan.faults import Faults
 from cudaep.plan.placement import place
@@ -27,7 +29,9 @@ from cudaep.plan.sizes import LARGEST, Size, Trace
 from cudaep.plan.steps import Address, Step
 from cudaep.plan.traits import Traits
 from cudaep.runtime.feeds import shared_name
-from cudaep.schedule.schedule import schedule
+
+if TYPE_CHECKING:
+    from cudaep.ops.lower import Lowering
 
 _PAST = "past_sequence_length"  # as Optimum and the onnxruntime-genai builder name it
 _SAMPLES = 16_000
@@ -69,7 +73,9 @@ class Planner:
         self._pack, self._fallback = pack, fallback
         self.faults = Faults()
         self._model, self._traits, self._tf32 = model, traits, tf32
-        self._constants = lower_constants(model)
+        self.settings = traits, tf32, fallback  # all that it goes by, besides the model and the packing
+        self.finished = 0  # how often it has set about a plan's steps
+        self._constants: dict[str, Value] | None = None
 
     def nominal(
         self, expected: Mapping[str, int] = MappingProxyType({}), switches: Container[str] = ()
@@ -190,12 +196,20 @@ class Planner:
     def lower(self, inputs: Mapping[str, Value]) -> list[Value]:
         return self.lowering(inputs).outputs()
 
-    def lowering(self, inputs: Mapping[str, Value]) -> Lowering:
+    def lowering(self, inputs: Mapping[str, Value]) -> "Lowering":
+        from cudaep.ops.lower import Lowering, lower_constants
+
+        if self._constants is None:
+            self._constants = lower_constants(self._model)
         return Lowering(self._model, self._constants, inputs, self._fallback)
 
     @rarely_collecting()
     @recalling()
     def finish(self, outputs: list[Value], input_names: Sequence[str], trace: Trace, symbols: Sequence[Size]) -> Plan:
+        from cudaep.fusion import fuse
+        from cudaep.schedule.schedule import schedule
+
+        self.finished += 1
         try:
             outputs = fuse(outputs, self._traits)
             steps, in_place, updated = schedule(outputs, input_names, self._traits, self._tf32, self.faults)

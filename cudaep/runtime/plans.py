@@ -50,12 +50,8 @@ class Plans:
         self._plans = PlanCache()
         self._shapes: Recent[Hashable, Shaped] = Recent(CACHED_SHAPES)
 
-    def try_out(self) -> Shaped | None:
-        """The nominal shapes, if they suit the model."""
-        nominal = self._planner.try_out()
-        if nominal is None:
-            return None
-        examples, plan = nominal
+    def begin_with(self, examples: list[Example], plan: Plan) -> Shaped:
+        """The nominal shapes, and their plan."""
         self.host_inputs = [index for index, example in enumerate(examples) if example.contents is not None]
         self._plans.put(self._link(plan), self._planner.pattern(examples)[0])
         return self._shape(examples)
