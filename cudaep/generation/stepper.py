@@ -25,6 +25,7 @@ from cudaep.plan.steps import FAULT
 from cudaep.residency.holder import Holder
 from cudaep.residency.workspace import Workspace
 from cudaep.runtime.capture import Capturer
+from cudaep.runtime.copier import Copier
 from cudaep.runtime.linked import Linked, Shaped
 from cudaep.runtime.plans import PlanCache
 
@@ -66,6 +67,7 @@ class Stepper:
         cache_address: int,
     ) -> None:
         self._stream, self._holder, self._metrics = stream, holder, metrics
+        self._copier = Copier(device, stream, metrics)
         self._planner, self._link, self._cache_address = planner, link, cache_address
         self._plans = PlanCache()
         self._replays: dict[int, _Bound] = {}  # by batch
@@ -177,7 +179,7 @@ class Stepper:
             self._metrics.fallbacks += self.capturer.wanted
 
     def _upload(self, target: int, array: Array) -> None:
-        self._stream.upload(target, array.ctypes.data, array.nbytes)
+        self._copier.upload(target, array)  # the driver does not promise to have read pageable memory on return
         self._metrics.htod_bytes += array.nbytes
 
     def shaped(self, pattern: Hashable, symbols: list[int], plan: Callable[[], Plan]) -> Shaped:
