@@ -15,6 +15,7 @@ from cudaep.generation.metrics import GeneratorMetrics
 from cudaep.generation.parts import Parts
 from cudaep.generation.planning import StepPlanner
 from cudaep.generation.sources import Sources, most_bytes
+from cudaep.graph.read import OpenModel
 from cudaep.memory.governor import Role, Tier, governor_for, spelled
 from cudaep.memory.pages import PagedBuffers
 from cudaep.observe.explain import explain_plan
@@ -24,6 +25,7 @@ from cudaep.residency.holder import Holder
 from cudaep.residency.loader import Loader
 from cudaep.runtime.linked import Linked
 from cudaep.runtime.planner import Planner
+from cudaep.runtime.stored_plans import StoredPlans
 
 _GROWING = "the cache has a new shape on every step, unless only GroupQueryAttention's kernels depend on its length"
 
@@ -31,7 +33,7 @@ _GROWING = "the cache has a new shape on every step, unless only GroupQueryAtten
 class Engine:
     slots = stepper.SLOTS
 
-    def __init__(self, parts: Parts, decoder: Decoder, context: int, options: Options) -> None:
+    def __init__(self, source: OpenModel, parts: Parts, decoder: Decoder, context: int, options: Options) -> None:
         model = with_whole_caches(parts.step)
         self._decoder, self._context, self._options = decoder, context, options
         self._device = device = open_device(options.device)
@@ -43,8 +45,10 @@ class Engine:
         self._account = account = governor_for(device).account(options.limit_bytes(device.memory_info()[1]))
         self._loader = Loader(device, account, options)
         with self._loader.opening(model.constants.values()), ExitStack() as undo:
-            planner = Planner(model, device.traits, options.allow_tf32, self._loader.packing(model))
-            self._layout = layout = StepPlanner(planner, decoder, context, device.traits, device.granule)
+            packer = self._loader.packing(model)
+            planner = Planner(model, device.traits, options.allow_tf32, packer)
+            stored = StoredPlans(source, planner, packer, self._loader.read_on)
+            self._layout = layout = StepPlanner(planner, decoder, context, device.traits, device.granule, stored)
             if options.capture == "required" and not layout.ragged:
                 raise CaptureError(f"Steps cannot be captured, since {_GROWING}. Pass capture='preferred'.")
             self.vocabulary = min(layout.logits, decoder.embedded_tokens or layout.logits)

@@ -8,14 +8,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from cudaep.cancellation import cancellable
-from cudaep.device import start_driver
 from cudaep.errors import Error, InputError, OptionError
 from cudaep.generation.completion import Completion
 from cudaep.graph.paths import absolute
 from cudaep.options import Options
 from cudaep.runtime import process
 from cudaep.runtime.handle import Handle
-from cudaep.runtime.meanwhile import meanwhile
+from cudaep.runtime.meanwhile import starting
 from cudaep.runtime.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -50,8 +49,7 @@ class Generator(Handle["Engine"]):
         process.claim()
         with ExitStack() as undo:
             with cancellable(checked.cancel):
-                with meanwhile(start_driver, checked.device):
-                    # These imports, NumPy's among them, take about as long as creating a context.
+                with starting(checked.device):
                     from cudaep.generation.decoder import find_decoder
                     from cudaep.generation.engine import Engine
                     from cudaep.generation.folder import Folder
@@ -62,7 +60,7 @@ class Generator(Handle["Engine"]):
                 decoder = find_decoder(parts)
                 folder = Folder(graph, checked.data_folder)
                 self.context_length = _context_length(context_length, decoder.positions, folder.context_length())
-                engine = Engine(parts, decoder, self.context_length, checked)
+                engine = Engine(source, parts, decoder, self.context_length, checked)
                 undo.callback(engine.close)
                 self._prompts = Prompts(folder, engine.encoder, engine.vocabulary, self.context_length)
             encoder = absolute(encoder) if isinstance(encoder, str | os.PathLike) else encoder

@@ -23,6 +23,7 @@ from cudaep.plan.plan import Plan, input_buffer, output_buffer
 from cudaep.plan.sizes import Dim, Shape, Size, Trace, hint, hints, round_up, same
 from cudaep.plan.traits import Traits
 from cudaep.runtime.planner import Planner
+from cudaep.runtime.stored_plans import StoredPlans
 
 TOKENS, LENGTHS = input_buffer(0), input_buffer(1)
 FIRST_PAST = 2  # the index of its input buffer; the other pasts follow, and then the memories
@@ -108,8 +109,10 @@ def _appended(past: Input, present: Value, axis: int) -> Value:
 class StepPlanner:
     """The cache is token-major: all of a token's rows lie together, `token_bytes` in all, at `offsets`."""
 
-    def __init__(self, planner: Planner, decoder: Decoder, context: int, traits: Traits, granule: int) -> None:
-        self._planner, self._decoder, self._context = planner, decoder, context
+    def __init__(
+        self, planner: Planner, decoder: Decoder, context: int, traits: Traits, granule: int, stored: StoredPlans
+    ) -> None:
+        self._planner, self._decoder, self._context, self._stored = planner, decoder, context, stored
         outputs = expand_attention(self._probe(), traits)
         # Attention kernels add to the cache by themselves, but there are none for some sizes of head.
         self._by_kernels = all(isinstance(outputs[past.present], Present) for past in decoder.pasts)
@@ -162,6 +165,12 @@ class StepPlanner:
 
     def plan(self, extent: Extent) -> Plan:
         """Its last output, if it samples, is the logits."""
+        if extent == self.first_extent or not extent.varying():  # which every generator asks for
+            request = repr((extent, self._context, self.span, self._decoder))
+            return self._stored.recall(request, lambda: self._plan(extent))
+        return self._plan(extent)
+
+    def _plan(self, extent: Extent) -> Plan:
         decoder, trace = self._decoder, Trace()
         symbols: dict[str, Size] = {name: trace.symbol(name, size) for name, size in extent.varying().items()}
         batch: Dim = symbols.get("batch", 1)
