@@ -103,14 +103,14 @@ class _Writer:
             f"EACH(u, {tiling.unroll}) y{axis}[u] = x{axis} + (live[u] ? u * {part} : 0);",
         ]
 
-    def open_walk(self, first: str) -> None:
+    def open_walk(self, first: str, known_live: str = "") -> None:
         tiling = self.tiling
         self.walk_lines += [
             f"bool live[{tiling.unroll}];",
             *(f"Index x{axis}[{tiling.unroll}];" for _, axis in tiling.reduced),
             f"EACH(u, {tiling.unroll}) {{",
             f"const Count step = {first} + u * {tiling.team};",
-            f"live[u] = step < {self.size(tiling.count(tiling.reduced), 'Count')};",
+            f"live[u] = {known_live}step < {self.size(tiling.count(tiling.reduced), 'Count')};",
             *self.coordinates("live[u] ? step : 0", tiling.reduced, "x{}[u]"),
             "}",
         ]
@@ -119,14 +119,18 @@ class _Writer:
         if not self.tiling.cached:
             self.done = {part: code for part, code in self.done.items() if not code.walks}
             self.walk_lines = []
-            self.open_walk("first")
+            self.open_walk("first", "whole || ")
 
     def end_pass(self) -> None:
         tiling = self.tiling
         if not tiling.cached:
             length = self.size(tiling.count(tiling.reduced), "Count")
-            header = f"for (Count first = member; first < {length}; first += {tiling.team * tiling.unroll}) {{"
-            self.lines += [header, *self.walk_lines, "}"]
+            # In whole batches, addresses lie a constant apart. Only the last one needs its points checked.
+            last = f" + {tiling.team * (tiling.unroll - 1)}" if tiling.long else ""
+            header = f"for (; first{last} < {length}; first += {tiling.team * tiling.unroll}) {{"
+            whole = f"constexpr bool whole = {str(tiling.long).lower()};"
+            rest = [f"if (first < {length}) {{ constexpr bool whole = false;", *self.walk_lines, "}"] * tiling.long
+            self.lines += ["{ Count first = member;", header, whole, *self.walk_lines, "}", *rest, "}"]
 
     def place(self, at: Affine, kind: str = "Index", whole_vector: bool = False) -> _Code:
         """The affine function without its offset."""

@@ -48,6 +48,11 @@ class Tiling:
             return self.count(self.kept)
         return self.count(self.kept[:-1]) * round_up(self.steps(self.kept[-1]), self.sector)
 
+    @property
+    def long(self) -> bool:
+        """Whether a row takes enough batches to be worth code that knows them to be whole."""
+        return self.team >= 32
+
     def count(self, runs: list[tuple[Dim, int]]) -> Dim:
         return product(self.steps(run) for run in runs)
 
@@ -92,12 +97,12 @@ def _along_rows(length: Dim, vector: int, itemsize: int, worth_keeping: bool) ->
     """Team, unroll and whether that caches, for rows of `length` vectors that are contiguous."""
     if length > 4096:
         if not (worth_keeping and isinstance(length, int) and length * vector <= REGISTER_ROW):
-            return (1024, 8, False) if isinstance(length, int) and vector == 1 else _WHOLE_BLOCK
+            return (512, 16, False) if isinstance(length, int) and vector == 1 else _WHOLE_BLOCK
         team = 1024 if length * vector <= 1 << 15 else 512  # half as many threads have twice as many registers each
         return team, -(-length // team), True
     if isinstance(length, int):
         step = vector * itemsize
-        least = 32 if length * step >= 1024 else min(max(64 // step, 1), 16)
+        least = 32 if length * step >= 1024 or length >= 128 else min(max(64 // step, 1), 16)
         team = max(min(least, _power_of_two(length)), _power_of_two(-(-length // min(max(32 // step, 4), 16))))
         return team, -(-length // team), True
     return (32, 8, True) if length <= 256 else (256, 4, True) if length <= 1024 else (1024, 4, True)
@@ -145,6 +150,12 @@ def _split(kept: list[tuple[Dim, int]], vector: int, parts: int) -> int | None:
     return None
 
 
+def _least_parts(main: Load, kept: list[tuple[Dim, int]]) -> int:
+    """What repeats or is looked up comes from a cache, and a thread with a single vector of it would mostly wait."""
+    still = [same(main.at.strides[axis], 0) for _, axis in kept]
+    return 4 if any(still[-1:]) else 2 if any(still) and not main.lookups else 1
+
+
 def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | None = None) -> Tiling:
     """`found` is all parts of the expression, and `shape` that of its result. `threads` sets a row's team."""
     total = next((part for part in found if isinstance(part, Total)), None)
@@ -165,6 +176,8 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
     length, rows = product(size for size, _ in reduced), product(size for size, _ in kept)
     steady = along and once and not isinstance(length, int) and rows <= STEADY_ROWS and length <= STEADY_LENGTH
     vector = _vector(size, 0 if steady else points, moving or [out.dtype.itemsize])
+    if not reduced:
+        vector = min(vector, 16 // out.dtype.itemsize)  # or each store would fill only halves of sectors
     if window:
         vector = min(vector, 2)  # each lane loads by itself, so neighbouring threads must stay close in memory
     # A row that is walked several times stays in registers, if little else needs them.
@@ -187,7 +200,8 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
         kept = [*(run for run in kept[:-1] if run is not crossing), crossing, kept[-1]]
         points = product(size for size, _ in kept[:-1]) * (size + sector * vector)
     split, in_flight = None, vector * max(main.dtype.itemsize, out.dtype.itemsize)
-    wanted = min(BYTES_IN_FLIGHT // in_flight, 8, MOST_UNROLLED_PARTS // (len(found) * vector))
+    wanted = max(min(BYTES_IN_FLIGHT // in_flight, 8), _least_parts(main, kept))
+    wanted = min(wanted, MOST_UNROLLED_PARTS // (len(found) * vector))
     # It adds no guard but the one that `_vector` has recorded.
     most = bounds(points)[1] if isinstance(size, int) or vector > 1 else points
     if not (reduced or crossing) and wanted > 1 and most >= WORTH_A_GUARD:

@@ -113,3 +113,11 @@ def test_narrow_accesses_are_unrolled_up_to_the_last_point(shape, dtype):
     x = abs(whole(*shape, dtype="i4")).astype(dtype)
     found = compute("y = Pad(x, p)", {"x": x}, p=[1] * len(shape) + [3] * len(shape))
     assert_array_equal(found, np.pad(x, (1, 3)))
+
+
+@pytest.mark.parametrize("rows", [1, 17])
+@pytest.mark.parametrize("length", [16385, 24575, 24577])
+def test_the_first_maximum_of_a_long_row_wherever_it_lies(rows, length):
+    x = whole(rows, length)
+    x[np.arange(rows), length - 1 - 1000 * np.arange(rows)] = x[:, -1] = 3
+    assert_array_equal(compute("y = ArgMax<axis=1, keepdims=0>(x)", {"x": x}), x.argmax(1))
