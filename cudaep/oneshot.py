@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +34,7 @@ def _kept(key: object) -> Session | None:
         return session
 
 
-def _lasting(options: dict[str, Any]) -> Hashable:
+def _lasting(options: dict[str, Any]) -> object:
     """What the options ask of a session, however they are spelled."""
     checked = Options.of(options)
     with cancellable(checked.cancel):  # even if there turns out to be nothing to load
@@ -44,7 +44,7 @@ def _lasting(options: dict[str, Any]) -> Hashable:
 
 
 @functools.lru_cache(64, typed=True)
-def _lasting_of_plain(_default_device: str, /, **options: Any) -> Hashable:
+def _lasting_of_plain(_default_device: str, /, **options: Any) -> object:
     return _lasting(options)
 
 

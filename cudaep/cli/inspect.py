@@ -18,9 +18,9 @@ from cudaep.errors import ModelError, OptionError, UnsupportedError
 from cudaep.graph.model import Model, TensorInfo, all_nodes
 from cudaep.graph.read import open_model
 from cudaep.ir.fold import NeedsHostValues
+from cudaep.ir.needs import NeedsSeams
 from cudaep.memory.host import host_memory
 from cudaep.observe.units import size
-from cudaep.ops.lower import NeedsSeams
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
 from cudaep.plan.sizes import hint, hints, round_up

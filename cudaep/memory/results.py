@@ -73,9 +73,9 @@ class ResultPool:
     def _free(self, buffers: list[_Buffer]) -> None:
         self._device.wait()  # the readers' streams may have been destroyed, so they cannot be asked
         while buffers:
-            buffer = buffers.pop()
-            buffer.lease.release()
-            self._device.free(buffer.address)
+            with buffers[-1].lease:
+                self._device.free(buffers[-1].address)
+            buffers.pop()
 
 
 result_pool = one_per_device(ResultPool)

@@ -36,7 +36,6 @@ def _declared(info: TensorInfo) -> str:
 class FeedReader:
     def __init__(self, model: Model, device: Device) -> None:
         self._model, self._device = model, device
-        self._branches = any(node.op == "If" for node in model.nodes)
         self._names = [info.name for info in model.inputs]
         self.roles = [*(f"input {name!r}" for name in self._names), *(f"out[{info.name!r}]" for info in model.outputs)]
 
@@ -112,9 +111,6 @@ class FeedReader:
                         f"input {info.name!r} has shape {list(shape)}, but the model takes {_declared(info)}: "
                         f"axis {axis} must be {wanted}."
                     )
-        # A branch need not read every input, and callers give it placeholders of any size for the others.
-        if not self._branches and (problem := self._disagreement(feeds)):
-            raise InputError(problem)
 
     def _disagreement(self, feeds: Sequence[Feed]) -> str:
         seen: dict[str, tuple[str, int]] = {}
@@ -128,7 +124,10 @@ class FeedReader:
         return ""
 
     def blame(self, feeds: Sequence[Feed], error: InputError) -> InputError:
-        """For an error of the nodes, whose cause may be what `check` let pass."""
+        """For an error of the nodes, whose cause may be axes of one name that differ.
+
+        Those are no error by themselves, since published models use one name for unrelated axes.
+        """
         problem = self._disagreement(feeds)
         return InputError(f"{problem} {error}") if problem else error
 

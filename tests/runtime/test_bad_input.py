@@ -42,7 +42,7 @@ def test_wrong_names(session, inputs, message):
         (GOOD.astype(np.dtypes.StringDType()), "'right' is String"),
         (GOOD[0], "'right' has rank 1.*takes rank 2"),
         (np.ones((3, 5), np.float32), "axis 1 must be 2"),
-        (GOOD[:1], "'batch' is 3 in input 'left', but 1 in input 'right'"),
+        (GOOD[:2], "'batch' is 3 in input 'left', but 2 in input 'right'"),
         (GOOD[:0], "'batch' is 3 in input 'left', but 0"),
         ([[1, 2], [3]], "'right'.*unequal length"),
         ("text", "'right' is a str"),
@@ -188,3 +188,12 @@ def test_a_closed_session(session):
 def test_what_a_device_array_cannot_hold(array):
     with pytest.raises(cudaep.InputError):
         cudaep.DeviceArray.from_numpy(array)
+
+
+@pytest.mark.parametrize("seam", ["", "i = NonZero(a) unused = Size(i)"])
+def test_axes_of_one_name_may_differ(session, seam):
+    outputs = "y, unused" if seam else "y"
+    s = session(f"(float[dyn, dyn] a, float[dyn, dyn] b) => ({outputs}) {{ y = MatMul(a, b) {seam} }}")
+    for m, k, n in (3, 3, 3), (2, 3, 4), (4, 4, 2), (3, 3, 3):
+        a, b = np.arange(m * k, dtype=np.float32).reshape(m, k), np.ones((k, n), np.float32)
+        assert np.array_equal(s.run({"a": a, "b": b})["y"], a @ b)

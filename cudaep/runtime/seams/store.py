@@ -7,7 +7,7 @@ from collections import defaultdict
 from cudaep.device.interface import Device, Stream
 from cudaep.dtypes import Array, DType
 from cudaep.memory.belongings import Pool
-from cudaep.memory.governor import Account, Lease, Role, Tier
+from cudaep.memory.governor import Account, Lease, Role, Tier, insisting
 from cudaep.memory.shelf import size_class
 from cudaep.memory.tenants import landlord_for
 from cudaep.plan.placement import ALIGNMENT
@@ -116,9 +116,11 @@ class Store(Pool):
         self._idle.clear()
         self._free(list(self._leases))
 
+    @insisting
     def _free(self, addresses: list[int]) -> None:
         if addresses:
             self._stream.wait()
-        for address in addresses:
-            with self._leases.pop(address):
+        for address in filter(self._leases.__contains__, addresses):
+            with self._leases[address]:
                 self._device.free(address)
+            del self._leases[address]
