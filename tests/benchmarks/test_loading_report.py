@@ -4,20 +4,21 @@ from benchmarks.report import lines
 
 def test_loading_results_become_a_table_that_shows_misses_and_failures(tmp_path, monkeypatch):
     ready = {"cudaep": 100.0, "cudaep-packed": 125.0, "cudaep-generator": 130.0, "ort": 200.0}
+    ready[loading.UNPLANNED] = 160.0
 
     def child(_, engine, *rest):
         peak = 2 * 10**9 if engine == "cudaep-generator" else 10**8
         return {
             "ready_ms": [ready[engine]],
-            "logits": [1.0],
+            "values": [1.0],
             "started_at": 0.0,
-            "token_at": 1.0,
+            "result_at": 1.0,
             "peak_host_bytes": peak,
         }
 
     monkeypatch.setattr(loading, "child", child)
     (tmp_path / "model.data").write_bytes(b"weights")
-    rows = list(loading.warm(tmp_path / "model", 64, ["ort"], 1))
+    rows = list(loading.warm(tmp_path / "model", "call", ["ort"], 1))
     results = {"date": "today", "card": "H100", "cores": 16, "model": "m", "bytes": 7, "loading": rows}
     text = lines.tabulated(lines.of_loading(results, {"link": 100}))
     assert "| 100.0 | ONNX Runtime | 200.0 | 2.00x | 1.70x | 70% link |" in text

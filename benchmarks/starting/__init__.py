@@ -1,0 +1,1 @@
+"""A new process, from its start to its first result."""

@@ -1,0 +1,85 @@
+"""Time a new process to its first result, with an empty and a warm cache, beside ONNX Runtime. Write it as JSON."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+
+from benchmarks import feeds, models, rows
+from benchmarks.loading import disk, processes
+from benchmarks.loading.processes import child
+from benchmarks.progress import save, say, today
+from benchmarks.results import Record
+from benchmarks.starting.report import misses
+
+IMPORTS = 5
+DECODERS = (*models.DECODERS, *models.WIDE_DECODERS)
+FIRST_ROWS = {row.model: row for row in reversed(rows.ROWS) if row.kind in ("forward", "decode")}
+_IMPORT = "import time; start = time.perf_counter(); import cudaep; print(time.perf_counter() - start)"
+
+
+def import_ms() -> float:
+    command, environment = [sys.executable, "-c", _IMPORT], processes.environment()
+    times = [float(subprocess.check_output(command, cwd=processes.ROOT, env=environment)) for _ in range(IMPORTS)]
+    return statistics.median(times) * 1e3
+
+
+def _call(model: str, path: Path) -> str:
+    if model in DECODERS:
+        return processes.saved(processes.prompt_call(path))
+    return processes.saved(processes.call_of(path, feeds.random_feed(FIRST_ROWS[model], path)))
+
+
+def prepare(model: str, path: Path) -> None:
+    """Writes both engines' bytecode, and brings their libraries into the page cache."""
+    call = _call(model, path)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda engine: child("sessions", engine, str(path), call), ("cudaep-packed", "ort")))
+
+
+def measure(model: str, path: Path) -> Record:
+    """The first process fills the cache for the second. NVRTC keeps what it compiles in the driver's cache too."""
+    for file in path.parent.glob(f"{path.name}*"):
+        disk.read_ms(str(file), direct=False)
+    arguments = str(path), _call(model, path)
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"CUDAEP_CACHE_DIR": folder, "CUDA_CACHE_PATH": folder}
+        empty = child("sessions", "cudaep-packed", *arguments, 0, False, True, variables=caches)
+        warm = child("sessions", "cudaep-packed", *arguments, variables=caches)
+    found = {"empty": empty, "warm": warm, "ort": child("sessions", "ort", *arguments)}
+    processes.check_against(empty, found["ort"])
+    if warm.get("values") != empty.get("values"):
+        warm.setdefault("failure", "it gave other bits than with an empty cache")
+    return {
+        "model": model,
+        "ms": {way: processes.first_result_ms(own) for way, own in found.items()},
+        "metrics": {way: found[way].get("metrics", {}) for way in ("empty", "warm")},
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.starting", description=__doc__)
+    parser.add_argument("--models", type=Path, metavar="FOLDER", help="where the models are, or are made")
+    parser.add_argument("--rows", nargs="+", default=["*"], metavar="PATTERN", help="models' names, or shell patterns")
+    parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
+    args = parser.parse_args()
+    names = [name for pattern in args.rows for name in reversed(FIRST_ROWS) if fnmatch(name, pattern)]
+    if not names:
+        parser.error(f"no model matches. They are {', '.join(reversed(FIRST_ROWS))}")
+
+    paths = {name: models.provide(name, args.models) for name in names}
+    prepare(names[0], paths[names[0]])
+    results: Record = {"date": today(), **processes.machine(), "import_ms": import_ms(), "starting": []}
+    for name, path in paths.items():
+        results["starting"].append(row := measure(name, path))
+        save(results, args.output)
+        say(name, str(row["ms"]), *misses(row))
+    return any(isinstance(ms, str) for row in results["starting"] for ms in row["ms"].values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
