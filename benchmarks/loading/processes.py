@@ -42,11 +42,14 @@ def prompt_call(path: Path) -> Call:
     """A decoder's first call, with an empty cache."""
     with closing(open_model(path)) as opened:
         model = opened.model
-    attention = next(node.attributes for node in model.nodes if node.op == "GroupQueryAttention")
-    empty = 1, attention["kv_num_heads"], 0, round(attention["scale"] ** -2)
-    ids = np.array([PROMPT])
-    tokens = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
-    return call_of(path, {info.name: tokens.get(info.name, np.zeros(empty, info.dtype)) for info in model.inputs})
+    feed = {"input_ids": np.array([PROMPT]), "attention_mask": np.ones((1, len(PROMPT)), np.int64)}
+    types = {info.name: info.dtype for info in model.inputs}
+    for node in (node for node in model.nodes if node.op == "GroupQueryAttention"):
+        given = node.attributes
+        rows = given["local_window_size"] if given.get("sliding_window_cache") else 0
+        shape = 1, given["kv_num_heads"], rows, round(given["scale"] ** -2)
+        feed |= {past: np.zeros(shape, types[past]) for past in node.inputs[3:5]}
+    return call_of(path, feed)
 
 
 @functools.cache
