@@ -42,6 +42,7 @@ class OwnConvolution:
     groups: int
     channels: int
     filters: int
+    pixel: int  # the elements from one position of x to the next: more than its channels if it is a slice
     split: bool  # each float32 is taken as the sum of two TF32s
 
     @functools.cached_property
@@ -77,7 +78,7 @@ class OwnConvolution:
         epilogue = ending.source(constants["VECTOR"], parameters)
         names = [[f"{field}{index}" for field in vars(axis)] for index, axis in enumerate(axes)]
         listed = ", ".join(f"{{{', '.join(f'int({name})' for name in row)}}}" for row in names)
-        most = self.images * product(axis.size for axis in self.axes) * self.groups * self.channels
+        most = self.images * product(axis.size for axis in self.axes) * self.pixel
         most += self.tokens * self.features
         source = "\n".join([
             sources.read("convolution_axes.cu"),
@@ -101,7 +102,7 @@ class OwnConvolution:
         partials = 0 if same(shared, 0) else Address(Scratch(shared * splits * self.tokens * self.features * 4))
         operands = (
             *(self.x, self.w, partials, splits, self.w_is_resident),
-            *(self.tokens, self.groups, self.channels, self.filters, self.depth),
+            *(self.tokens, self.groups, self.channels, self.pixel, self.filters, self.depth),
         )
         if same(shared, 0):
             return operands, []

@@ -86,7 +86,7 @@ __device__ __forceinline__ u32 low_part(u32 word, u32 high) {
 // The sizes of one group. `splits` tasks may share a tile's depth, and then leave their sums to add_partials.
 struct Problem {
     Count tokens;
-    u32 splits, groups, channels, filters, depth;
+    u32 splits, groups, channels, pixel, filters, depth;
 
     __device__ u32 column_tiles() const { return (filters + COLUMNS - 1) / COLUMNS; }
     __device__ u32 tasks() const { return column_tiles() * groups * splits * u32((tokens + ROWS - 1) / ROWS); }
@@ -112,7 +112,7 @@ struct Task {
 
 __device__ __forceinline__ void supply(const Problem& p, const Axis (&axes)[SPATIAL], const T* x, const T* w, bool w_is_resident) {
     Line* const ring = (Line*)swizzled_shared();
-    const u32 row = threadIdx.x % COPIERS / 8, column = threadIdx.x % 8 * CHUNK, pixel = p.groups * p.channels;
+    const u32 row = threadIdx.x % COPIERS / 8, column = threadIdx.x % 8 * CHUNK, pixel = p.pixel;
     const auto own = [&](int first_row, int pass) { return place_in(ring, row, column) + (first_row + pass * PASS) * LINE; };
 
     // Where the windows of this thread's rows begin, and the tap and channel that it copies next.
@@ -289,9 +289,9 @@ __device__ __forceinline__ void consume(const Problem& p, const Epilogue& epilog
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 convolve(const T* x, const T* w, f32* partials, i64 splits, i64 w_is_resident, i64 tokens, i64 groups, i64 channels,
-         i64 filters, i64 depth AXES_PARAMETERS PARAMETERS) {
+         i64 pixel, i64 filters, i64 depth AXES_PARAMETERS PARAMETERS) {
     start_next_kernel();
-    const Problem p = {Count(tokens), u32(splits), u32(groups), u32(channels), u32(filters), u32(depth)};
+    const Problem p = {Count(tokens), u32(splits), u32(groups), u32(channels), u32(pixel), u32(filters), u32(depth)};
     if (uniform(threadIdx.x / COPIERS) == 2 * ROWS / COPIERS) {
         move_registers<false>();
         supply(p, AXES, x, w, w_is_resident);

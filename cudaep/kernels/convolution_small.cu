@@ -33,7 +33,7 @@ struct Divisor {
 // The sizes are those of one group. `splits` blocks may share a tile's depth, and then leave their sums to add_partials.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
 convolve_small(const T* x, const T* w, f32* partials, i64 splits, i64 w_is_resident, i64 tokens, i64 groups, i64 channels,
-               i64 filters, i64 depth AXES_PARAMETERS PARAMETERS) {
+               i64 pitch, i64 filters, i64 depth AXES_PARAMETERS PARAMETERS) {
     const Epilogue epilogue = EPILOGUE;
     const Axis axes[SPATIAL] = AXES;
     Row* const ring = (Row*)dynamic_shared();
@@ -60,7 +60,7 @@ convolve_small(const T* x, const T* w, f32* partials, i64 splits, i64 w_is_resid
     };
     const u32 early = min(stages, u32(STAGES - 1));
 
-    const u32 pixel = groups * channels;
+    const u32 pixel = pitch;
     int corners[ROWS / PASS][SPATIAL];
     Count windows[ROWS / PASS];  // which wrap around where they begin in the padding
     EACH(i, ROWS / PASS) {

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from cudaep import dtypes
+from cudaep.dtypes import DType
 from cudaep.errors import InputError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
@@ -21,13 +22,14 @@ from cudaep.kernels.convolution_narrow import narrow_launch
 from cudaep.kernels.convolution_small import is_small, small_launches
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, moved, parts, reshaped, substituted
-from cudaep.kernels.generator import Generated
+from cudaep.kernels.generator import Generated, generate
 from cudaep.kernels.tiling import memory_order
-from cudaep.plan.layout import Order, channels_last
+from cudaep.plan.layout import Order, channels_last, dense_strides
 from cudaep.plan.sizes import Dim, Shape, concrete, hints, multiple_of, product, same, same_shape
 from cudaep.plan.steps import Address, Buffer, Convolution, Launch, Scratch, Step, buffers_of
 from cudaep.plan.traits import Traits
-from cudaep.schedule.tensors import Tensors, describe
+from cudaep.schedule.tensors import Tensors, dense_load, describe
+from cudaep.schedule.weights import is_weight
 
 WORKSPACE_BYTES = 4 << 20
 # For fewer channels a group, cuDNN either joins groups with zeros between them, which spreads a NaN from one to its
@@ -66,6 +68,23 @@ class _Queued:
         if self.bulk is _Bulk.LARGE and not same(rest, 0):
             found += large_launches(convolution, rest, ending, traits, label)
         return found
+
+
+def _unless(skipped: Dim, step: Step) -> Launch:
+    assert isinstance(step, Launch) and isinstance(step.blocks, Dim)
+    return dataclasses.replace(step, blocks=step.blocks * (1 - skipped))
+
+
+def _pixel_of_slice(tensors: Tensors, x: Value) -> int | None:
+    """The channels of the whole, if `x` lies in memory as an aligned range of those of a tensor with channels last."""
+    found = None if is_weight(x) else tensors.expression(x)
+    if not isinstance(found, Load) or found.operands or not multiple_of(found.address.offset, 16):
+        return None
+    pixel = found.at.strides[-1]
+    if not isinstance(pixel, int) or not concrete(x.shape[1]) < pixel < NARROW_COUNTS or pixel * x.dtype.itemsize % 16:
+        return None
+    whole = dense_strides((x.shape[0], pixel, *x.shape[2:]), channels_last(x.rank))
+    return pixel if same_shape(found.at.strides, whole) else None
 
 
 def _by_tokens(part: Expression, old: Shape, order: Order, new: Shape) -> Expression | None:
@@ -115,7 +134,7 @@ def _bulk_of(value: Conv, traits: Traits, tf32: bool) -> _Bulk | None:
 class Convolutions:
     def __init__(self, tensors: Tensors, traits: Traits, tf32: bool) -> None:
         self._tensors, self._traits, self._tf32 = tensors, traits, tf32
-        self._queued: list[tuple[_Queued, list[Launch], list[Convolution]]] = []
+        self._queued: list[tuple[_Queued, list[Launch], list[Step]]] = []
 
     def emit(self, value: Conv) -> None:
         tensors, bulk = self._tensors, _bulk_of(value, self._traits, self._tf32)
@@ -124,21 +143,28 @@ class Convolutions:
             extra := -concrete(w.shape[1]) % (16 // w.dtype.itemsize)
         ):
             x, w = (views.pad(operand, 1, 0, extra, known(0, value.dtype)) for operand in (x, w))
-        out = tensors.allocate(value, channels_last(value.rank))
+        out = tensors.allocate(value, order := channels_last(value.rank))
         if bulk is None:
-            tensors.steps.append(_in_cudnn(tensors, value, x, w, out, 1, self._tf32))
+            tensors.steps.append(_in_cudnn(tensors, value, tensors.dense(x, order), x.shape, w, out, 1, self._tf32))
             return
-        x_at = tensors.in_memory(x) if bulk is _Bulk.IMAGE else tensors.dense(x, channels_last(value.rank))
-        convolution, ending = self._own(value, x_at.address, x.shape, w, bulk), self._ending(value, out)
+        pixel = None if bulk in (_Bulk.NARROW, _Bulk.IMAGE) else _pixel_of_slice(tensors, x)
+        x_at = tensors.in_memory(x) if pixel or bulk is _Bulk.IMAGE else tensors.dense(x, order)
+        convolution, ending = self._own(value, x_at.address, x.shape, pixel, w, bulk), self._ending(value, out)
         small = 0 if bulk in (_Bulk.NARROW, _Bulk.IMAGE) else is_small(convolution, self._traits)
         queued = _Queued(convolution, ending, describe("own convolution", value.origins), bulk, small, x_at.at.strides)
-        needs_cudnn = bulk in (_Bulk.CUDNN, _Bulk.CUDNN_UNLESS_JOINED) and not same(small, 1)
-        library = [_in_cudnn(tensors, value, x, w, out, 1 - small, self._tf32)] if needs_cudnn else []
+        library: list[Step] = []
+        if bulk in (_Bulk.CUDNN, _Bulk.CUDNN_UNLESS_JOINED) and not same(small, 1):
+            if pixel:
+                job = Generated(x_at, x.shape, x_at := dense_load(x.dtype, x.shape, order))
+                library.append(_unless(small, generate(job, describe("copy, since cuDNN reads no slice", x.origins))))
+            library.append(_in_cudnn(tensors, value, x_at, x.shape, w, out, 1 - small, self._tf32))
         launches = queued.launches(ending, self._traits, queued.label)
         tensors.steps += [*launches, *library]
         self._queued.append((queued, launches, library))
 
-    def _own(self, value: Conv, x_at: Address, shape: Shape, w: Value, bulk: _Bulk) -> OwnConvolution:
+    def _own(
+        self, value: Conv, x_at: Address, shape: Shape, pixel: int | None, w: Value, bulk: _Bulk
+    ) -> OwnConvolution:
         tensors, order = self._tensors, channels_last(value.rank)
         features, channels, *window = map(concrete, w.shape)
         groups = concrete(shape[1]) // channels
@@ -150,7 +176,8 @@ class Convolutions:
         if bulk is _Bulk.IMAGE:
             w = views.pad(w, 1, 0, convolution_image.CHANNELS - channels, known(0, value.dtype))
         w_at = tensors.dense(w, (*order[1:], 0) if bulk is _Bulk.NARROW else order).address
-        return OwnConvolution(value.dtype, x_at, w_at, shape[0], axes, groups, channels, features // groups, split)
+        sizes = groups, channels, features // groups, pixel or groups * channels
+        return OwnConvolution(value.dtype, x_at, w_at, shape[0], axes, *sizes, split)
 
     def _ending(self, value: Conv, out: Load) -> Ending:
         tensors, dtype, order = self._tensors, value.dtype, channels_last(value.rank)
@@ -191,12 +218,11 @@ class Convolutions:
             elif queued.bulk is _Bulk.CUDNN and not launches:
                 continue
             if ending := _with_reader(queued.ending, tensors.generated[reader]):
-                assert isinstance(reader, Launch) and isinstance(reader.blocks, Dim)
                 del tensors.generated[reader]
                 replaced |= {step: [] for step in launches}
                 replaced[reader] = queued.launches(ending, self._traits, f"{queued.label}; then {reader.label}")
                 if library and queued.bulk is _Bulk.CUDNN:
-                    replaced[reader].append(dataclasses.replace(reader, blocks=reader.blocks * (1 - queued.small)))
+                    replaced[reader].append(_unless(queued.small, reader))
                 else:
                     replaced |= {step: [] for step in library}
         tensors.steps[:] = [new for step in tensors.steps for new in replaced.get(step, [step])]
@@ -209,19 +235,20 @@ def _bias(tensors: Tensors, value: Conv) -> Address | None:
     return tensors.dense(bias, (0,)).address if bias else None
 
 
-def _in_cudnn(tensors: Tensors, value: Conv, x: Value, w: Value, out: Load, when: Dim, tf32: bool) -> Convolution:
+def _in_cudnn(
+    tensors: Tensors, value: Conv, x: Load, shape: Shape, w: Value, out: Load, when: Dim, tf32: bool
+) -> Convolution:
     """It is skipped where `when` is 0."""
     order = channels_last(value.rank)
-    x_at, w_at = (tensors.dense(operand, order).address for operand in (x, w))
     bias, residual = _bias(tensors, value), tensors.dense(value.residual, order).address if value.residual else None
     height = value.rank == 3  # cuDNN has no convolution along one axis, so it gets a second of size 1
     x_shape, w_shape, out_shape = (
-        (each.shape[0] * factor, each.shape[1], *[1] * height, *each.shape[2:])
-        for each, factor in ((x, when), (w, 1), (value, when))
+        (each[0] * factor, each[1], *[1] * height, *each[2:])
+        for each, factor in ((shape, when), (w.shape, 1), (value.shape, when))
     )
-    workspace_bytes = when * _workspace_bytes(x, w, value)
+    workspace_bytes = when * _workspace_bytes(value.dtype, shape, w.shape, value.shape)
     return Convolution(
-        value.dtype, x_at, x_shape, w_at, w_shape, out.address, out_shape,
+        value.dtype, x.address, x_shape, tensors.dense(w, order).address, w_shape, out.address, out_shape,
         (0,) * height + value.pads_before, (0,) * height + value.pads_after,
         (1,) * height + value.strides, (1,) * height + value.dilations,
         Address(Scratch(workspace_bytes)), workspace_bytes, bias, residual, value.relu,
@@ -229,12 +256,9 @@ def _in_cudnn(tensors: Tensors, value: Conv, x: Value, w: Value, out: Load, when
     )  # fmt: skip
 
 
-def _workspace_bytes(x: Value, w: Value, value: Conv) -> Dim:
+def _workspace_bytes(dtype: DType, x: Shape, w: Shape, out: Shape) -> Dim:
     """cuDNN's tensor-core engines copy tensors whose channels are not aligned, and need room to pad them."""
-    nbytes: Dim = WORKSPACE_BYTES
-    if not (multiple_of(x.shape[1], 4) and multiple_of(value.shape[1], 8)):
-        for tensor in x, w, value:
-            nbytes += (
-                product(size + 7 * (axis == 1) for axis, size in enumerate(tensor.shape)) * 2 * tensor.dtype.itemsize
-            )
-    return nbytes
+    if multiple_of(x[1], 4) and multiple_of(out[1], 8):
+        return WORKSPACE_BYTES
+    padded = (product(size + 7 * (axis == 1) for axis, size in enumerate(shape)) for shape in (x, w, out))
+    return WORKSPACE_BYTES + sum(padded) * 2 * dtype.itemsize

@@ -22,6 +22,7 @@ from cudaep.ir.values import (
 )
 from cudaep.plan.layout import Order, channels_last, row_major
 from cudaep.plan.sizes import same_shape
+from cudaep.schedule.joins import Joins
 from cudaep.schedule.weights import is_weight
 
 MOST_OPERANDS = 96  # bounds a kernel's parameters and its time to compile
@@ -70,10 +71,13 @@ def _wanted_order(consumer: Value, operand: Value) -> Order | None:
     return row_major(operand.rank) if dense else None
 
 
-def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]:
-    """The groups, by their root. `values` has each value after its inputs."""
+def find_groups(values: list[Value], outputs: list[Value], joins: Joins) -> dict[Value, Group]:
+    """The groups, by their root. `values` has each value after its inputs. `joins` gains what needs no group."""
     follows_reduction: set[Value] = set()
+    follows_convolution: set[Value] = set()
     for value in values:
+        if isinstance(value, Conv) or (isinstance(value, Map) and not follows_convolution.isdisjoint(value.inputs)):
+            follows_convolution.add(value)
         if isinstance(value, Reduce) or (_keeps_points(value) and not follows_reduction.isdisjoint(value.inputs)):
             follows_reduction.add(value)
 
@@ -98,7 +102,11 @@ def find_groups(values: list[Value], outputs: list[Value]) -> dict[Value, Group]
             for operand in value.inputs:
                 want(operand, _wanted_order(value, operand))
             continue
-        if isinstance(value, View | Reshape):
+        if joins.admit(value, wanted.get(value), follows_convolution):
+            for piece in joins.pieces[value]:
+                want(piece, wanted[value])
+            continue
+        if isinstance(value, View | Reshape) and value not in joins.places:
             if value in wanted:
                 want(value.inputs[0], _order_below(value, wanted[value]))
         else:

@@ -18,6 +18,7 @@ from cudaep.schedule.calls import Calls, own_seeds
 from cudaep.schedule.convolution import Convolutions
 from cudaep.schedule.groups import find_groups
 from cudaep.schedule.integer import IntegerProducts
+from cudaep.schedule.joins import Joins
 from cudaep.schedule.linear import Linear, add_variants
 from cudaep.schedule.products import emit_matmul
 from cudaep.schedule.tensors import Tensors, dense_load
@@ -29,7 +30,8 @@ def schedule(
 ) -> tuple[list[Step], dict[Scratch, Given], frozenset[int]]:
     """Also gives the scratch buffers that are outputs just as they lie, and so need no copy, and `Plan.updated`."""
     values = in_order(outputs)
-    groups = find_groups(values, outputs)
+    joins = Joins()
+    groups = find_groups(values, outputs, joins)
     tensors = Tensors(faults, input_names)
     linears: list[Linear] = []
     updates = find_updates(values, outputs)
@@ -43,7 +45,14 @@ def schedule(
             emit_append(tensors, value, updates[value])
         elif value in groups:
             if value not in calls.own:
-                tensors.run(groups[value])
+                tensors.run(groups[value], place := joins.place_of(value))
+                if place:
+                    tensors.bind(value, place)
+        elif value in joins.pieces:
+            whole, rest = joins.finish(value)
+            for piece, place in rest:
+                tensors.copy(piece, place, "it is part of a concatenation")
+            tensors.bind(value, whole)
         elif isinstance(value, MatMul):
             linears += emit_matmul(tensors, value, traits, tf32)
         elif isinstance(value, IntegerProduct):

@@ -132,6 +132,34 @@ def test_the_functions_after_a_convolution_join_it(group, dtype, device, convolu
     assert_allclose(y, s / (1 + np.exp(-s)), 2 * TOLERANCE[dtype], 2 * TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, HALF])
+@pytest.mark.parametrize(
+    ("joined", "kernels"), [("l, r, m", 0), ("m, l, r", 0), ("m, r", 1), ("m, t, m", 1), ("r, l, m", 1), ("x, m", 1)]
+)
+def test_convolutions_read_and_write_slices_of_channels(joined, kernels, dtype, convolution_size):
+    x, w, b = operands((2, 16, 5, 6), (16, 16, 1, 1), dtype)
+    u = operands((), (8, 8, 3, 3), dtype)[1]
+    t = np.tanh(expected(x, w, b))
+    parts = {"x": x, "t": t, "l": t[:, :8], "r": t[:, 8:]}
+    parts["m"] = np.tanh(expected(parts["r"], u, np.zeros(8), pads=[1] * 4)) + parts["r"]
+    j = np.concatenate([parts[name] for name in joined.split(", ")], 1)
+    v = operands((), (16, j.shape[1], 1, 1), dtype)[1]
+    body = f"""c = Conv(x, w, b) t = Tanh(c) l, r = Split<axis=1, num_outputs=2>(t) d = Conv<pads=[1, 1, 1, 1]>(r, u)
+        e = Tanh(d) m = Add(e, r) j = Concat<axis=1>({joined}) y = Conv(j, v, b)"""
+    y, steps = explained(body, {"x": x}, w=w, b=b, u=u, v=v)
+    assert_allclose(y, expected(j, v, b), 2 * TOLERANCE[dtype], 2 * TOLERANCE[dtype])
+    assert dtype == HALF or sum("convolution" not in step for step in steps) == 2 + kernels  # two change the layout
+
+
+@pytest.mark.parametrize("convolution_size", ["large"], indirect=True)
+def test_cudnn_gets_a_copy_of_a_slice(convolution_size):
+    x, w, b = operands((2, 4, 5, 32), (16, 16, 3, 3), HALF)
+    body = "t = Transpose<perm=[0, 3, 1, 2]>(x) l, r = Split<axis=1, num_outputs=2>(t) y = Conv(r, w, b)"
+    y, steps = explained(body, {"x": x}, w=w, b=b)
+    assert any("cuDNN reads no slice" in step for step in steps)
+    assert_allclose(y, expected(x.transpose(0, 3, 1, 2)[:, 16:], w, b), 4e-3, 4e-3)
+
+
 def test_an_infinity_stays_one_in_split_products(convolution_size):
     x, w, b = operands((1, 12, 75), (70, 12, 5), np.float32)
     x[0, 3, 40] = np.inf
