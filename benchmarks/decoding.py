@@ -62,20 +62,20 @@ class Case:
         """The same in every process. The caches are shifted views of one draw, so clone them to write."""
         graph, total = graph_of(self.path), self.past + self.new
         seeded = torch.Generator(DEVICE).manual_seed(0)
-        pasts = graph.input[2:]
-        kind = pasts[0].type.tensor_type
-        layers = [attributes_of(node) for node in graph.node if node.op_type == "GroupQueryAttention"]
-        heads, head_size = layers[0]["kv_num_heads"], round(layers[0]["scale"] ** -2)
-        windows = [layer["local_window_size"] * layer.get("sliding_window_cache", 0) for layer in layers]
-        shapes = [(self.batch, heads, max(total, window), head_size) for window in windows for _ in ("key", "value")]
-        drawn = torch.randn(math.prod(max(shapes)) + len(pasts), generator=seeded, device=DEVICE)
-        drawn = drawn.to(TYPES[kind.elem_type])
+        shapes = {}
+        for node in (node for node in graph.node if node.op_type == "GroupQueryAttention"):
+            layer = attributes_of(node)
+            rows = max(total, layer["local_window_size"] * layer.get("sliding_window_cache", 0))
+            shape = self.batch, layer["kv_num_heads"], rows, round(layer["scale"] ** -2)
+            shapes |= dict.fromkeys(node.input[3:5], shape)
+        drawn = torch.randn(math.prod(max(shapes.values())) + len(shapes), generator=seeded, device=DEVICE)
+        drawn = drawn.to(TYPES[graph.input[2].type.tensor_type.elem_type])
         return {
             "input_ids": torch.randint(1000, 20_000, (self.batch, self.new), generator=seeded, device=DEVICE),
             "attention_mask": torch.ones(self.batch, total, dtype=torch.int64, device=DEVICE),
             **{
-                past.name: drawn[shift:][: math.prod(shape)].view(shape)
-                for shift, (past, shape) in enumerate(zip(pasts, shapes, strict=True))
+                name: drawn[shift:][: math.prod(shape)].view(shape)
+                for shift, (name, shape) in enumerate(shapes.items())
             },
         }
 

@@ -2,7 +2,6 @@
 
 import importlib
 import multiprocessing
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 from benchmarks.measure import Measurement
 from benchmarks.progress import say
 from benchmarks.rows import Row
+from cudaep.kernels.compilers import compilers
 
 T = TypeVar("T")
 Outcomes = dict[str, Measurement | str]  # by way of calling; a string says why there is no measurement
@@ -47,8 +47,7 @@ def _serve(job: Job, pipe: Connection) -> None:
         return
     ways = {row: engine.ways(row, path) for row, path in job.rows.items()}
     ready = {row: {way: _attempt(prepare) for way, prepare in ways[row].items()} for row in job.rows}
-    while compiling := [thread for thread in threading.enumerate() if thread.name == "cudaep-compile"]:
-        compiling[0].join()  # kernels for other sizes, which would disturb the timings
+    compilers.wait()  # for the kernels of other sizes, whose compiling would disturb the timings
     pipe.send(_attempt(engine.facts))
     while True:
         measures = ready[pipe.recv()]

@@ -15,6 +15,7 @@ from benchmarks.paging import report as paging
 from benchmarks.report import chart, lines, speed
 from benchmarks.results import Record
 from benchmarks.sharing import report as sharing
+from benchmarks.starting import report as starting
 
 ROOT = Path(__file__).parents[2]
 PAGES = ("performance*.md", "loading.md", "memory.md", "packing.md", "sharing.md")
@@ -25,6 +26,7 @@ TABLES = {  # by the name of their results file
     "operators": operators.tables,
     "ratios": loading.ratio_tables,
     "sharing": sharing.tables,
+    "starting": starting.tables,
 }
 MARKED = re.compile(r"(<!-- begin (\S+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 

@@ -1,8 +1,8 @@
 """Rewrites softmax(q @ k + mask) @ v as `Attention`.
 
-Takes constant scales on q, k or the scores, several terms that are added to the scores, one `Where` among those that
-replaces scores by a constant, casts around the softmax, a `Where(IsNaN(p), 0, p)` after it, and heads of k and v that
-are repeated for groups of queries. The leading axes may be regrouped on the way, as for three-dimensional products.
+Takes constant scales on q, k or the scores, a cap by `Tanh`, several terms that are added to the scores, one
+`Where` among those that replaces scores by a constant, casts around the softmax, a `Where(IsNaN(p), 0, p)` after it,
+and heads of k and v that are repeated for groups of queries. The scores may be reshaped on the way.
 Leaves alone sizes that the kernels lack.
 """
 
@@ -30,7 +30,7 @@ class _Match:
     """Peels one candidate from its last product back to q and k."""
 
     def __init__(self) -> None:
-        self.scale = 1.0
+        self.scale, self.softcap = 1.0, 0.0
         self.taken: list[Value] = []
         self.terms: list[Value] = []
         self.choices: Value | None = None
@@ -47,10 +47,7 @@ class _Match:
         return value
 
     def unfold(self, value: Value) -> Value:
-        """Past a reshape that only regroups the leading axes."""
-        if isinstance(value, Reshape) and _regroups(value):
-            return self.enter(value, value.inputs[0])
-        return value
+        return self.enter(value, value.inputs[0]) if isinstance(value, Reshape) else value
 
     def unfill(self, value: Value) -> Value:
         if is_map(value, fn.WHERE) and self.choices is None and self.scale == 1:
@@ -62,21 +59,25 @@ class _Match:
 
     def unadd(self, value: Value) -> Value:
         """The kernel adds the terms last, so each takes on the scale and the choice that follow it."""
-        if not is_map(value, fn.ADD) or len(self.terms) == MOST_TERMS:
+        if not _sums(value) or len(self.terms) == MOST_TERMS:
             return value
-        scores, term = min(either_way(value), key=lambda pair: _distance(pair[0], MOST_TERMS))
+        scores, term = min(_sums(value), key=lambda pair: _distance(pair[0], MOST_TERMS))
         if uniform(term) != 0:
-            if self.scale != 1:
-                term = retype(apply(fn.MULTIPLY, widen(term), self.scale), term.dtype)
+            if (factor := self.scale if is_map(value, fn.ADD) else -self.scale) != 1:
+                term = retype(apply(fn.MULTIPLY, widen(term), factor), term.dtype)
             if self.choices is not None:
                 cases = (0, term) if self.fills_if else (term, 0)
                 term = apply(fn.WHERE, views.reshape(self.choices, term.shape), *cases)
+            credit(term, value.origins)
             self.terms.append(term)
         return self.enter(value, scores)
 
     def product(self, scores: Value) -> Value:
         while (inner := self.unadd(self.unscale(self.unfill(self.unfold(scores))))) is not scores:
             scores = inner
+        if is_map(scores, fn.TANH) and self.scale > 0:
+            self.softcap = self.scale  # and the kernel divides by it, so the scale keeps it
+            scores = self.unscale(self.unfold(self.unscale(self.enter(scores, scores.inputs[0]))))
         return scores
 
     def mask(self) -> Value | None:
@@ -84,7 +85,9 @@ class _Match:
         if not self.terms:
             return None
         shape = max((term.shape for term in self.terms), key=len)
-        return functools.reduce(functools.partial(apply, fn.ADD), (views.reshape(term, shape) for term in self.terms))
+        total = functools.reduce(functools.partial(apply, fn.ADD), (views.reshape(term, shape) for term in self.terms))
+        credit(total, tuple(node for part in reversed(self.taken) if _sums(part) for node in part.origins))
+        return total
 
     def unscale(self, value: Value) -> Value:
         if isinstance(value, View):
@@ -100,13 +103,18 @@ def _regroups(value: Reshape) -> bool:
     return value.rank > 2 and same_shape(value.shape[-2:], value.inputs[0].shape[-2:])
 
 
+def _sums(value: Value) -> list[tuple[Value, Value]]:
+    """The ways to read it as scores with a term added or taken off."""
+    return either_way(value)[: 2 if is_map(value, fn.ADD) else 1] if is_map(value, fn.ADD, fn.SUBTRACT) else []
+
+
 def _distance(scores: Value, most: int) -> float:
     """How many additions lie between them and a product."""
     match = _Match()
     scores = match.unscale(match.unfold(match.unscale(match.unfill(match.unfold(scores)))))
-    if isinstance(scores, MatMul):
-        return 0
-    return 1 + min(_distance(part, most - 1) for part in scores.inputs) if most and is_map(scores, fn.ADD) else math.inf
+    if isinstance(scores, MatMul) or is_map(scores, fn.TANH):
+        return 0 if isinstance(scores, MatMul) else 0.5
+    return 1 + min((_distance(part, most - 1) for part, _ in _sums(scores) if most), default=math.inf)
 
 
 def _batch_and_heads(value: Value, *operands: Value | None) -> Shape:
@@ -163,7 +171,7 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     scores = match.product(match.uncast(match.enter(weights, weights.inputs[0]), value.dtype))
     if not isinstance(scores, MatMul) or scores.dtype != value.dtype:
         return None
-    if not same_shape(scores.shape[:-2], value.shape[:-2]):
+    if not same_shape(scores.shape, value.inputs[0].shape) or not same(weights.shape[-1], scores.shape[-1]):
         return None
     match.taken.append(scores)
     q, k = map(match.unscale, scores.inputs)
@@ -183,11 +191,11 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     if same_shape(_key_heads(k).shape[:2], _key_heads(v).shape[:2]):
         k, v = _key_heads(k), _key_heads(v)
     more = {"mask": mask, "choices": match.choices}
-    given = {role: by_heads(operand) for role, operand in more.items() if operand}
-    rules = AttentionRules(scale, filler=match.filler, fills_if=match.fills_if, zero_nan_rows=zero_nan_rows)
+    given = {role: views.reshape(operand, (*leading, *scores.shape[-2:])) for role, operand in more.items() if operand}
+    rules = AttentionRules(
+        scale, match.softcap, filler=match.filler, fills_if=match.fills_if, zero_nan_rows=zero_nan_rows
+    )
     origins = tuple(node for part in reversed(match.taken) for node in part.origins)
-    if mask:
-        credit(given["mask"], origins)
     fused = Attention(
         value.dtype, (*q.shape[:3], value_size), (q, k, v, *given.values()), rules, tuple(given), origins=origins
     )

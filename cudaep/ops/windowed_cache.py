@@ -7,12 +7,13 @@ from cudaep.ir import views
 from cudaep.ir.compute import apply, cast
 from cudaep.ir.fold import known
 from cudaep.ir.values import Value
-from cudaep.plan.sizes import Dim, hint
+from cudaep.plan.sizes import Dim, expect, hint
 
 
 def overflows(rows: Dim, window: int, total: Dim) -> bool:
     """Until it does, the cache is an ordinary one, which is updated in place."""
     if rows < window:
+        expect(rows, window)  # which mends a nominal shape
         raise InputError(
             f"with sliding_window_cache, the past is a buffer of at least {window} rows, and not of {hint(rows)}"
         )

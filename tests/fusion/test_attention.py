@@ -143,8 +143,14 @@ SEVERAL_TERMS = {
     "replaced twice": "b = Where(keep, s, half) c = Add(b, bias) d = Where(keep, c, four) a = Add(d, mask)",
     "replaced and then scaled": "b = Add(s, bias) c = Where(keep, b, four) d = Mul(c, half) a = Add(d, mask)",
     "by windows": "b = Add(s, bias) c = Reshape(b, windows) d = Add(c, shift) e = Shape(s) a = Reshape(d, e)",
+    "capped": "b = Div(s, half) c = Tanh(b) d = Mul(c, half) a = Add(d, mask)",
+    "capped and chosen": "b = Tanh(s) c = Where(keep, b, four) a = Sub(c, bias)",
+    "a bias under the cap, scaled": "b = Add(s, bias) c = Tanh(b) a = Mul(c, four)",
+    "taken from a bias and scaled": "b = Sub(bias, s) a = Mul(b, half)",
+    "flattened": "b = Reshape(s, flat) c = Reshape(bias, any) d = Sub(b, c) e = Shape(s) a = Reshape(d, e)",
     "a second product": "t = MatMul(vh, kt) b = Add(s, t) a = Mul(b, half)",
 }
+UNFUSED = ("replaced twice", "replaced and then scaled", "a bias under the cap, scaled", "taken from a bias and scaled")
 
 
 @pytest.mark.parametrize("spelling", SEVERAL_TERMS)
@@ -152,10 +158,21 @@ def test_scores_may_have_several_terms(spelling):
     inputs = feeds(FLOAT32, -3, batch=4) | {"bias": draw(2, 7, 7), "keep": draw(4, 1, 7, 7) > -0.5}
     inputs["shift"] = draw(2, 1, 7, 7, seed=1)
     start = f"{HEADS} {SCORES['scaled scores']} {SEVERAL_TERMS[spelling]}"
-    given = {**constants(FLOAT32), "windows": [-1, 2, 2, 7, 7]}
+    given = {**constants(FLOAT32), "windows": [-1, 2, 2, 7, 7], "flat": [-1, 98]}
     y, steps = explained(f"{start} p = Softmax(a) {MERGE}", inputs, **given)
     scores, _ = explained(f"{start} y = Identity(a)", inputs, **given)
 
-    assert any("flash attention" in step for step in steps) == (not spelling.endswith(("twice", "scaled")))
+    assert any("flash attention" in step for step in steps) == (spelling not in UNFUSED)
     powers, v = np.exp(scores), inputs["v"].reshape(4, 7, 2, 16).swapaxes(1, 2)
     assert_allclose(y, (powers / powers.sum(-1, keepdims=True) @ v).swapaxes(1, 2).reshape(y.shape), atol=2e-5)
+
+
+def test_a_softmax_over_other_rows_than_the_scores_is_left_alone():
+    inputs = feeds(FLOAT32, 0, length=6)
+    weights = "r = Reshape(s, halves) w = Softmax(r) e = Shape(s) p = Reshape(w, e)"
+    body = f"{HEADS} {SCORES['scaled scores']} {weights} {MERGE}"
+    y, _ = explained(body, inputs, halves=[-1, 2, 12, 3], **constants(FLOAT32))
+    q, k, v = (inputs[x].reshape(3, 6, 2, 16).swapaxes(1, 2) for x in "qkv")
+    powers = np.exp(q @ k.swapaxes(2, 3) / 4).reshape(-1, 3)
+    shares = (powers / powers.sum(-1, keepdims=True)).reshape(3, 2, 6, 6)
+    assert_allclose(y, (shares @ v).swapaxes(1, 2).reshape(y.shape), atol=2e-5)
