@@ -6,12 +6,13 @@ from typing import Any
 from cudaep import dtypes
 from cudaep.cancellation import checkpoint
 from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.graph.limits import MOST_FOLDED_BYTES
 from cudaep.graph.model import Model, Node, Stored, all_nodes
 from cudaep.ir import views
 from cudaep.ir.fold import FOLDED_ELEMENTS, NeedsHostValues
 from cudaep.ir.needs import NeedsSeams, NeedsValue
 from cudaep.ir.structures import kind_of
-from cudaep.ir.values import Constant, Value, credit
+from cudaep.ir.values import Constant, Known, Value, credit
 from cudaep.ops import reading, registry
 from cudaep.ops.registry import Expansion, Handover
 
@@ -38,6 +39,7 @@ class Lowering:
         self.handovers: list[tuple[Node, Handover]] = []
         self._refused: dict[tuple[str, str], list[Node]] = {}
         self._invalid = False
+        self._folded_bytes = 0
         self._misfit: InputError | None = None
 
     def outputs(self) -> list[Value]:
@@ -79,6 +81,11 @@ class Lowering:
                 self._refuse(node, error)
             except InputError as error:
                 self._misfit = self._misfit or InputError(f"{node}: {error}.")
+            if self._folded_bytes > MOST_FOLDED_BYTES:
+                raise ModelError(
+                    f"up to {node}, the model computes over {MOST_FOLDED_BYTES >> 20} MiB of small constants from "
+                    "other constants. Fold them when exporting it."
+                )
 
     def _lowers_at_once(self, nodes: Sequence[Node]) -> bool:
         """If not, it leaves no trace of them, but for the inputs that they ask the host to read."""
@@ -122,6 +129,8 @@ class Lowering:
             return ()
         for name, value in zip(node.outputs, results, strict=False):
             credit(value, (node.within or node,))
+            if isinstance(value, Known):
+                self._folded_bytes += value.array.nbytes
             if name:
                 self.values.setdefault(name, value)  # the host may have read it in an earlier segment
         self.done.append(node)

@@ -16,7 +16,7 @@ from cudaep.graph.files import File
 from cudaep.graph.model import Source, Stored
 from cudaep.kernels.packing import Packed
 from cudaep.memory.arena import Arena, open_fixed_arena
-from cudaep.memory.governor import Account, Role
+from cudaep.memory.governor import Account, Role, insisting
 from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.sizes import round_up
 from cudaep.residency.boxes import Box, boxes_of
@@ -165,6 +165,7 @@ class Landing:
                 free_all_but(set().union(*reads[index:]))
                 fill(load)
 
+    @insisting
     def close(self) -> None:
         self._stream.wait()
         for area in self._areas:

@@ -81,21 +81,23 @@ class Loader:
     @contextmanager
     def opening(self, tensors: Iterable[Stored]) -> Iterator[None]:
         """Around the planning that leads to the first `load`. A large model's first `tensors` are read meanwhile."""
-        self._opening = True
-        try:
-            if self._options.weight_load != "off" and self._account.limit is None:
-                landed = worth_landing(tensors, self._device.memory_info()[0])
-                # Where another session has the file open, its weights are shared, and not read.
-                if landlord_for(self._device).families().isdisjoint(tensor.source for tensor in landed):
-                    self._start(landed)
-            _planning.set(self)
-            with self._while_planning:
-                self._while_planning.enter_context(rarely_collecting())
-                yield
-        finally:
-            _planning.set(None)
-            self._opening = False
-            self._stop()
+        landlord = landlord_for(self._device)
+        with landlord.opening():
+            self._opening = True
+            try:
+                if self._options.weight_load != "off" and self._account.limit is None:
+                    landed = worth_landing(tensors, self._device.memory_info()[0])
+                    # Where another session has the file open, its weights are shared, and not read.
+                    if landlord.families().isdisjoint(tensor.source for tensor in landed):
+                        self._start(landed)
+                _planning.set(self)
+                with self._while_planning:
+                    self._while_planning.enter_context(rarely_collecting())
+                    yield
+            finally:
+                _planning.set(None)
+                self._opening = False
+                self._stop()
 
     @property
     def has_head_start(self) -> bool:
@@ -171,7 +173,7 @@ class Loader:
                     raise
                 accelerated = False
                 self._fallback_reasons[str(error)] += 1
-                watch.log.warning("loading weights ordinarily, since the loader failed: %s", error)
+                watch.log.warning("loading weights ordinarily, since the loader failed: %s", str(error))
             if not accelerated:
                 self._stop()
                 for room in rooms:

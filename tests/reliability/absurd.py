@@ -69,6 +69,7 @@ MODELS = {
     "subgraphs and function calls nest over 64": lambda: branches(500),
     "33 axes, where up to 32": lambda: chain(70, "{y} = Unsqueeze({x}, axis)", axis=[0]),
     "a product of sizes has over": lambda: chain(40, _SQUARING, one=[1]),
+    "over 256 MiB of small constants": lambda: chain(20_000, "{y} = Neg({x})", "float u", x0=np.arange(4096)),
     "sparse tensors take over 2 GiB": lambda: sparse(1 << 40),
     "no device has room": lambda: chain(1, "{y} = Expand({x}, huge)", "float[1] x0", huge=[1 << 28, 1 << 28]),
     "5000 inputs, where up to 256": lambda: chain(1, _EINSUM),

@@ -106,8 +106,8 @@ CASES = {
     "large int4 products": quantized(4096, 4104, (*_TOKENS, 700)),
     "packed products": _packed("float16", 1024, 4224, _TOKENS),
     "small products": _raw("float16", 392, 1544, (1, 7, 77, 1100)),
-    "float32 products": _raw("float", 392, 776, (1, 7, 77, 1100)),
-    "packed float32 products": _packed("float", 256, 520, (1, 77)),
+    "float32 products": _raw("float", 136, 200, (1, 7, 77, 1100)),
+    "packed float32 products": _packed("float", 128, 136, (1, 77)),
     "small int8 products": quantized(896, 136, (1, 7, 21, 77), bits=8),
     "experts": session(
         "float16[N, 136] x; float16[N, 5] r",

@@ -16,6 +16,8 @@ from cudaep.plan.tape import Tape
 from cudaep.runtime.linked import Linked
 
 _WIDEST_ACCESS = 16
+_SAMPLED_BLOCKS = 4
+_INDEPENDENT = "few_tokens", "many_tokens", "unpack", "attention", "convolve", "integer_product"  # no block waits
 
 
 def _extent(buffer):
@@ -36,8 +38,8 @@ def _merged(ranges):
 class _Alone:
     """One step, with registers of its own."""
 
-    def __init__(self, device, step, register):
-        self.step, self._device, self._operands = step, device, []
+    def __init__(self, device, step, register, most_blocks):
+        self.step, self._device, self._operands, self._most_blocks = step, device, [], most_blocks
         self.program = device.program([step], self._own_register)
         self._sources = [register(operand) for operand in self._operands]
         self._addresses = [
@@ -66,6 +68,9 @@ class _Alone:
         for index, offset, extent, span in self._addresses:
             base, span = int(values[index] - registers[offset]), span or range(int(registers[extent]))
             ranges[index] = base + span.start, base + span.stop
+        if self._most_blocks:
+            grid = self._sources.index(self._grid)
+            values[grid] = min(values[grid], self._most_blocks)
         with ExitStack() as stack:
             copies = []
             for start, stop in _merged(ranges.values()):
@@ -102,8 +107,8 @@ class _StepByStep:
 
 
 class _Watcher:
-    def __init__(self):
-        self.launched = set()
+    def __init__(self, sampled):
+        self.launched, self._sampled = set(), sampled
 
     def span(self, *_):
         return nullcontext()
@@ -113,12 +118,21 @@ class _Watcher:
             isinstance(each, Step) and getattr(each, "track", Track.COMPUTE) is Track.COMPUTE for each in commands
         ):
             return device.program(commands, register)  # a paged run, whose copies and fences are what is checked
-        return _StepByStep([_Alone(device, step, register) for step in commands], self.launched)
+        steps = [step for step in commands if isinstance(step, Launch) or not self._sampled]
+        return _StepByStep([_Alone(device, step, register, self._most_blocks(step)) for step in steps], self.launched)
+
+    def _most_blocks(self, step):
+        alone = self._sampled and step.kernel.name in _INDEPENDENT and "gridDim" not in step.kernel.source
+        return _SAMPLED_BLOCKS if alone else None
 
 
 @contextmanager
-def isolated():
-    """For the sessions that are opened within. Gives the names of the kernels that have run so."""
+def isolated(sampled=False):
+    """For the sessions that are opened within. Gives the names of the kernels that have run so.
+
+    If `sampled`, the answers are wrong: cuBLASLt and cuDNN are left out, and most blocks of the largest kernels. That
+    serves racecheck, which looks within blocks, is slow, and crashes in cuBLASLt.
+    """
     register, shaped = Tape.register, Linked.shaped
 
     def register_with_extent(tape, operand):
@@ -139,6 +153,6 @@ def isolated():
         mock.patch.object(Tape, "register", register_with_extent),
         mock.patch.object(Linked, "shaped", shaped_with_extents),
         mock.patch.object(Linked, "_loosen", lambda *_: None),
-        mock.patch.object(watch, "watcher", _Watcher()) as watcher,
+        mock.patch.object(watch, "watcher", _Watcher(sampled)) as watcher,
     ):
         yield watcher.launched

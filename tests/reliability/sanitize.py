@@ -9,14 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from cudaep import Error
 from cudaep.kernels import sources
 
-# cuBLASLt and cuDNN are checked for memory, since we give them their strides, but their races are NVIDIA's.
-_LIBRARIES = "nvjet", "xmma", "cutlass", "cudnn", "cublas", "gemv", "gemmk", "splitK"
-TOOLS = {
-    "memcheck": ["--padding=4096"],
-    "racecheck": [f"--kernel-name-exclude=kns={name}" for name in _LIBRARIES],
-}
+TOOLS = {"memcheck": ["--padding=4096"], "racecheck": []}
 
 
 def work(tool, claims, pattern):
@@ -32,8 +28,11 @@ def work(tool, claims, pattern):
         except FileExistsError:
             continue
         began = time.perf_counter()
-        with isolated() as launched:
-            CASES[name]()
+        with isolated(sampled=tool == "racecheck") as launched:
+            try:
+                CASES[name]()
+            except Error as error:
+                sys.exit(f"{tool}, {name}, after {sorted(launched)}: {error}")
         Path(claims, f"{tool} {name}").write_text(" ".join(launched))
         print(f"{tool}, {name}: {time.perf_counter() - began:.1f} s, {' '.join(sorted(launched))}", flush=True)
 
