@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from cudaep.dtypes import Array, DType, unpack
+from cudaep.dtypes import FLOATS, Array, DType, unpack
 
 
 class Source(Protocol):
@@ -145,6 +145,13 @@ class Model:
     constants: Mapping[str, Stored]
     nodes: tuple[Node, ...]
     optional_inputs: tuple[TensorInfo, ...] = ()  # those that have an initializer
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether it takes and gives a cache of keys and values."""
+        pasts = sum(info.dtype in FLOATS and len(info.shape or ()) >= 4 for info in self.inputs)
+        presents = sum(info.shape is None or len(info.shape) >= 4 for info in self.outputs)
+        return pasts >= 2 and presents >= 2
 
     @property
     def stored(self) -> list[Stored]:

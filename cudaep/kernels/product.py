@@ -13,9 +13,10 @@ from cudaep.kernels.generator import Generated, row_function
 from cudaep.kernels.packing import TILE_COLUMNS, TILE_ROWS
 from cudaep.kernels.product_tiles import Tile, blocks_of, variants
 from cudaep.kernels.spelling import Parameters
+from cudaep.kernels.warpgroup_product import Warpgroups, tensor_maps
 from cudaep.kernels.weight_form import Form
 from cudaep.plan.sizes import Dim, ceil_div, round_up
-from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch
+from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch, TensorMap
 from cudaep.plan.traits import Traits
 
 ARRANGING_THREADS = 256
@@ -36,20 +37,25 @@ class Weights:
     scales: Address | None = None
     zeros: Address | None = None
     zero_bits: int = 0
+    often_packed: bool = False  # as a decoder's are by default
 
     def form(self, parts: int) -> Form:
-        return Form(self.dtype, self.features, self.depth, self.bits, self.block, self.zero_bits, parts)
+        return Form(
+            self.dtype, self.features, self.depth, self.bits, self.block, self.zero_bits, parts, self.often_packed
+        )
 
 
 def surely_served(w: Weights, traits: Traits, tf32: bool) -> int:
     """The most tokens that a variant takes of a quantized weight, whatever is fused into it."""
-    return min(max((t.most_tokens for t in variants(w.form(parts), traits, tf32)), default=0) for parts in (1, 2))
+    return min(
+        max((t.most_tokens or 2**31 for t in variants(w.form(parts), traits, tf32)), default=0) for parts in (1, 2)
+    )
 
 
 @functools.lru_cache(1024)
 def _kernel(name: str, w: Form, settings: tuple[tuple[str, int], ...], generated: str) -> Kernel:
     constants = vars(w) | {"features": w.features // w.parts} | dict(settings)
-    del constants["dtype"]
+    del constants["dtype"], constants["often_packed"]
     return Kernel(name, "\n".join([
         '#include "rows.cuh"',
         f"using T = {c_name(w.dtype)};",
@@ -72,6 +78,7 @@ class OwnProduct:
     result: Expression
     out: Load
     tf32: bool
+    arrivals: Address | None = None  # for warpgroup_product.cu
 
     def takes_prologue(self, traits: Traits) -> bool:
         blocks = self.w.features // self.parts // FewTokens.features
@@ -112,14 +119,29 @@ class OwnProduct:
         # Blocks that start early crowd onto whichever multiprocessors are free, and these stay there for long.
         overlaps = not isinstance(tile, Float32Tiles) or tile.resident_blocks == 1
 
-        def reading(*planes: Operand, packed: bool = True, twin: PackedTwin | None = None) -> Launch:
+        def reading(codes: Address, *planes: Operand, packed: bool = True, twin: PackedTwin | None = None) -> Launch:
             shared_bytes = tile.shared_bytes(form, traits)
             constants = (*vars(tile).items(), *settings, ("packed", packed), ("shared_bytes", shared_bytes))
             kernel = _kernel(tile.source, form, constants, generated)
-            arguments = (self.tokens, self.x, self.x_stride, *planes, *ending.operands, *beginning.operands)
+            inputs: tuple[Operand, ...] = self.x, self.x_stride, codes
+            maps: tuple[TensorMap, ...] = ()
+            if isinstance(tile, Warpgroups):
+                assert self.arrivals is not None
+                inputs = Address(Scratch(chosen * tile.partial_bytes(self.tokens, traits))), self.arrivals
+                maps = tensor_maps(form, self.x, self.x_stride, self.tokens, codes, packed)
+            arguments = (self.tokens, *inputs, *planes, *ending.operands, *beginning.operands)
             flops = (2, self.tokens, w.features, w.depth)
             return Launch(
-                kernel, blocks, threads, arguments, shared_bytes, overlaps, label=label, packed=twin, flops=flops
+                kernel,
+                blocks,
+                threads,
+                arguments,
+                shared_bytes,
+                overlaps,
+                label=label,
+                packed=twin,
+                flops=flops,
+                maps=maps,
             )
 
         whole_tiles = w.depth % TILE_COLUMNS == 0 and (self.parts == 1 or w.features // self.parts % TILE_ROWS == 0)

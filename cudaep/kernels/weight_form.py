@@ -19,10 +19,11 @@ class Form:
     block: int
     zero_bits: int
     parts: int
+    often_packed: bool
 
     @property
     def small(self) -> bool:
-        return self.features * self.depth <= SMALL_WEIGHT
+        return self.features * self.depth < SMALL_WEIGHT
 
     @property
     def large(self) -> bool:

@@ -25,14 +25,6 @@ _TYPES = dtypes.BFLOAT16, dtypes.FLOAT16, dtypes.FLOAT32
 _WINDOW = 8  # of the levels that a tile's base serves
 
 
-def _is_decoder(model: Model) -> bool:
-    """Whether it takes and gives a cache of keys and values."""
-
-    pasts = sum(info.dtype in dtypes.FLOATS and len(info.shape or ()) >= 4 for info in model.inputs)
-    presents = sum(info.shape is None or len(info.shape) >= 4 for info in model.outputs)
-    return pasts >= 2 and presents >= 2
-
-
 def _runs(weight: Weight, dtype: DType) -> list[Read]:
     """Of one length, from all over each piece that is not shorter."""
     reads, size, place = list[Read](), dtype.itemsize, 0
@@ -83,7 +75,7 @@ class Packer:
 
     def __init__(self, model: Model, compression: str, room: int) -> None:
         self._compression = compression
-        self._decoder = _is_decoder(model)
+        self._decoder = model.is_decoder
         crowded = sum(tensor.nbytes for tensor in model.stored) > CROWDED * room
         self._for_room = compression == "always" or crowded  # and not only for speed
         self.policy = compression, self._decoder, self._for_room  # all that it goes by, besides the weights

@@ -212,7 +212,9 @@ class Planner:
         self.finished += 1
         try:
             outputs = fuse(outputs, self._traits)
-            steps, in_place, updated = schedule(outputs, input_names, self._traits, self._tf32, self.faults)
+            steps, in_place, updated = schedule(
+                outputs, input_names, self._traits, self._tf32, self.faults, self._model.is_decoder
+            )
         except RecursionError:
             raise UnsupportedError("the model has hundreds of nodes in a row that only rearrange a tensor.") from None
         checkpoint()

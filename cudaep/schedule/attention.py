@@ -1,11 +1,8 @@
 """The steps for attention, with copies only where strides will not do."""
 
 import dataclasses
-import functools
 from collections.abc import Collection
 
-from cudaep import dtypes
-from cudaep.ir import views
 from cudaep.ir.attention import old_cache, usable_keys
 from cudaep.ir.values import Attention, Input, Present, Value
 from cudaep.kernels.attention import attention
@@ -54,18 +51,11 @@ class Attentions:
             concrete(head_size), concrete(value_size), q, k, v, _strided(out), value.offset,
             mask, choices, last_keys, counts, sinks, fresh, self._tf32,
         )  # fmt: skip
-        launches = attention(problem, self._traits, lambda: self._arrivals)
+        launches = attention(problem, self._traits, lambda: tensors.arrivals(self._traits))
         if fresh is None:  # how much of a cache is in use is known only on the device
             flops = (2, batch, heads, queries, problem.keys, problem.head_size + problem.value_size)
             launches = [dataclasses.replace(step, flops=flops) for step in launches]
         tensors.steps += [dataclasses.replace(step, label=describe(step.label, value.origins)) for step in launches]
-
-    @functools.cached_property
-    def _arrivals(self) -> Address:
-        """Cleared once a run, since other plans use the same scratch. Each kernel leaves it clear for the next."""
-        zeros = views.full((self._traits.multiprocessors,), 0, dtypes.INT32)
-        out = dense_load(zeros.dtype, zeros.shape, (0,))
-        return self._tensors.copy(zeros, out, "split-KV attention counts its blocks from zero").address
 
     def _rows(self, value: Value) -> Strided:
         load = self._tensors.in_memory(value)

@@ -15,7 +15,7 @@ from cudaep.cancellation import checkpoint
 from cudaep.dtypes import FLOAT32
 from cudaep.ir import functions as fn
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
-from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped, substituted
+from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, substituted
 from cudaep.kernels.generator import Generated, generate
 from cudaep.kernels.many_tokens import ManyTokens
 from cudaep.kernels.product import OwnProduct
@@ -24,6 +24,7 @@ from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
 from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step, buffers_of
 from cudaep.plan.traits import Traits
+from cudaep.schedule.readers import over_matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +61,9 @@ def _with_epilogue(own: OwnProduct, reader: Generated) -> OwnProduct | None:
     if not halves or own.w.features % halves[0] or not fits_epilogue(reader.root):
         return None
     features = own.w.features // halves[0]
-    root, out = (reshaped(part, reader.shape, (own.tokens, features)) for part in (reader.root, reader.out))
-    if root is None or not isinstance(out, Load):
+    if not (found := over_matrix(reader, own.out.buffer, (own.tokens, features))):
         return None
+    root, out = found
     results = {part * features: _of_part(own, part, features) for part in range(halves[0])}
     replacements: dict[Expression, Expression] = {}
     for load in parts(root):

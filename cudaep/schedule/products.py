@@ -14,6 +14,8 @@ from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, reshaped
 from cudaep.kernels.generator import Generated
 from cudaep.kernels.product import OwnProduct, Weights, surely_served
+from cudaep.kernels.product_tiles import variants
+from cudaep.kernels.warpgroup_product import Warpgroups
 from cudaep.plan.layout import dense_strides, row_major
 from cudaep.plan.sizes import Dim, Shape, at_least, hint, hints, multiple_of, product, same
 from cudaep.plan.steps import Address, Gemm, Launch, Matrix, Scratch, Step
@@ -97,10 +99,11 @@ def _expansions(
         yield first, count, Matrix(out.address, product(plain.shape[1:]), transposed=True)
 
 
-def _weights(tensors: Tensors, weight: Value) -> Weights:
+def _weights(tensors: Tensors, weight: Value, decoder: bool) -> Weights:
     depth, features = hints(weight.shape)
     if not isinstance(weight, Quantized):
-        return Weights(weight.dtype, features, depth, tensors.dense(weight, (1, 0)).address, 8 * weight.dtype.itemsize)
+        codes = tensors.dense(weight, (1, 0)).address
+        return Weights(weight.dtype, features, depth, codes, 8 * weight.dtype.itemsize, often_packed=decoder)
     codes, scales, *zeros = (tensors.dense(plane, (0, 1)).address for plane in weight.inputs)
     found = Weights(weight.dtype, features, depth, codes, weight.bits, weight.block, scales)
     if not zeros:
@@ -143,14 +146,14 @@ def _columns(step: Gemm, first: int, count: int, b: Matrix) -> Gemm:
     return dataclasses.replace(step, n=count, b=b, out=out, residual=residual, bias=bias, workspace=workspace)
 
 
-def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> list[Linear]:
+def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool, decoder: bool) -> list[Linear]:
     """For a product with a weight, also says what our own kernel could do in place of these steps."""
     a, b = value.inputs[:2]
     k, n = b.shape[-2:]
     batch = product(b.shape[:-2])
     m = product(value.shape[:-1]) if b.rank == 2 else value.shape[-2]
     left = _matrix(tensors, a, (batch, m, k))
-    w = _weights(tensors, b) if isinstance(b, Quantized) or (b.rank == 2 and is_weight(b)) else None
+    w = _weights(tensors, b, decoder) if isinstance(b, Quantized) or (b.rank == 2 and is_weight(b)) else None
     # With each output's weights in a row, tensor cores read both operands along k.
     right = Matrix(w.codes, k, transposed=True) if w else _matrix(tensors, b, (batch, k, n))
     bias = tensors.dense(value.bias, (0,)).address if value.bias else None
@@ -170,6 +173,11 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool) -> 
         part, start = _rows(w, first, count), len(tensors.steps)
         product_of_part = _columns(step, first, count, Matrix(part.codes, k, transposed=True))
         own = _own_product(value, part, product_of_part)
+        if own and any(isinstance(tile, Warpgroups) for tile in variants(part.form(1), traits, tf32)):
+            # It rounds its sums first, and a float16 one may overflow where the scaled sum would not.
+            scaled = value.alpha != 1 and value.dtype == dtypes.FLOAT16
+            own = None if scaled else dataclasses.replace(own, arrivals=tensors.arrivals(traits))
+            start = len(tensors.steps)
         if isinstance(b, Quantized):
             most = surely_served(part, traits, tf32) if own else 0
             for expansion in _expansions(tensors, b, first, part, at_least(m, most + 1)):

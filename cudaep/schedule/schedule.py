@@ -26,7 +26,7 @@ from cudaep.schedule.updates import emit_append, find_updates
 
 
 def schedule(
-    outputs: list[Value], input_names: Sequence[str], traits: Traits, tf32: bool, faults: Faults
+    outputs: list[Value], input_names: Sequence[str], traits: Traits, tf32: bool, faults: Faults, decoder: bool
 ) -> tuple[list[Step], dict[Scratch, Given], frozenset[int]]:
     """Also gives the scratch buffers that are outputs just as they lie, and so need no copy, and `Plan.updated`."""
     values = in_order(outputs)
@@ -54,7 +54,7 @@ def schedule(
                 tensors.copy(piece, place, "it is part of a concatenation")
             tensors.bind(value, whole)
         elif isinstance(value, MatMul):
-            linears += emit_matmul(tensors, value, traits, tf32)
+            linears += emit_matmul(tensors, value, traits, tf32, decoder)
         elif isinstance(value, IntegerProduct):
             integers.emit(value)
         elif isinstance(value, Conv):

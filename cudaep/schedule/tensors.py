@@ -7,6 +7,7 @@ from cudaep import dtypes
 from cudaep.dtypes import DType
 from cudaep.graph.model import Node
 from cudaep.ir import functions as fn
+from cudaep.ir import views
 from cudaep.ir.codes import unpacked
 from cudaep.ir.fold import known, uniform
 from cudaep.ir.quantized import expanded, format_of
@@ -31,7 +32,8 @@ from cudaep.plan.faults import Faults
 from cudaep.plan.layout import Order, dense_strides, row_major
 from cudaep.plan.plan import input_buffer
 from cudaep.plan.sizes import Dim, Shape, bounds, multiple_of, product, same, same_shape
-from cudaep.plan.steps import Buffer, Given, Scratch, Step
+from cudaep.plan.steps import Address, Buffer, Given, Scratch, Step
+from cudaep.plan.traits import Traits
 from cudaep.schedule.groups import Group
 from cudaep.schedule.weights import is_weight, is_zero, weight_of
 
@@ -63,11 +65,23 @@ class Tensors:
         self._input_names = input_names
         self._expressions: dict[Value, Expression] = {}
         self._copies: dict[tuple[Value, Order], Load] = {}
+        self._arrivals: Address | None = None
 
     def allocate(self, value: Value, order: Order) -> Load:
         """Where the next step must write `value`."""
         out = self._expressions[value] = dense_load(value.dtype, value.shape, order)
         return out
+
+    def arrivals(self, traits: Traits) -> Address:
+        """A 32-bit zero for each multiprocessor, on which kernels count their blocks. Each leaves them zero.
+
+        They are cleared once a run, since other plans use the same scratch.
+        """
+        if self._arrivals is None:
+            zeros = views.full((traits.multiprocessors,), 0, dtypes.INT32)
+            out = dense_load(zeros.dtype, zeros.shape, (0,))
+            self._arrivals = self.copy(zeros, out, "split kernels count their blocks from zero").address
+        return self._arrivals
 
     def bind(self, value: Value, load: Load) -> None:
         """Says where a step has written `value`."""

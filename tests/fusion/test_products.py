@@ -84,3 +84,15 @@ def test_patches_are_a_matrix_product(size):
     y, steps = explained("y = Conv<strides=[4, 4]>(x, w, b)", {"x": x}, w=w, b=BIAS)
     assert len(products(steps)) == 1 and not any("cuDNN" in step for step in steps)
     assert_allclose(y, convolve(x, w, 1, [4, 4], [1, 1], [0] * 4) + BIAS[:, None, None], 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("pixels", [2, 9])
+@pytest.mark.parametrize("ending", ["y = Transpose<perm=[0, 2, 3, 1]>(s)", "y = Identity(s)"])
+def test_a_product_takes_in_a_reader_whose_axes_are_in_another_order(ending, pixels):
+    """As ConvNeXt, which scales a product over the channels and adds it to an image that has them first."""
+    x, image = draw(1, pixels, pixels, N), draw(1, N, pixels, pixels, seed=1)
+    body = f"p = MatMul(x, w) m = Mul(p, b) t = Transpose<perm=[0, 3, 1, 2]>(m) s = Add(t, image) {ending}"
+    y, steps = explained(body, {"x": x, "image": image}, w=W, b=B)
+    expected = (x @ W * B).transpose(0, 3, 1, 2) + image
+    assert all("own product" in step for step in steps)
+    assert_allclose(y, expected if "Identity" in ending else expected.transpose(0, 2, 3, 1), atol=1e-4)

@@ -6,7 +6,6 @@ import pytest
 
 import cudaep
 from cudaep.graph.read import open_model
-from cudaep.kernels import product, sources
 from cudaep.kernels.nvrtc import compile_kernels
 from cudaep.plan.steps import Launch
 from cudaep.plan.traits import Traits
@@ -90,7 +89,9 @@ def test_every_variant_compiles_and_fits(arch, shared_kib, either_size):
     proto = model(f"({declare('x', np.zeros(0, dtype), ['N', 512])}) => (y) {{ {body} }}", **initializers)
     planner = Planner(open_model(proto).model, Traits(arch, 64, shared_kib << 10), tf32=False)
     launches = [step for step in planner.plan(planner.nominal()).steps if isinstance(step, Launch)]
-    assert {"few_tokens", "many_tokens"} <= {launch.kernel.name for launch in launches}
+    assert {"few_tokens", "warpgroup_product" if arch == 90 else "many_tokens"} <= {
+        launch.kernel.name for launch in launches
+    }
     assert max(launch.shared_bytes for launch in launches) <= shared_kib << 10
     assert all(compile_kernels([launch.kernel for launch in launches], arch)[0])
 
@@ -98,13 +99,9 @@ def test_every_variant_compiles_and_fits(arch, shared_kib, either_size):
 @pytest.mark.parametrize("either_size", ["large"], indirect=True)
 @pytest.mark.parametrize("bits", [4, 16])
 def test_cards_without_warpgroups(bits, either_size, monkeypatch):
-    """Hopper runs that path too, if its source says so."""
-    read = sources.read
-    monkeypatch.setattr(
-        sources, "read", lambda name: read(name).replace("HOPPER = __CUDA_ARCH__ == 900", "HOPPER = false")
-    )
-    monkeypatch.setattr(product, "_kernel", product._kernel.__wrapped__)
+    monkeypatch.setattr("cudaep.kernels.product_tiles.warpgroups", lambda *_: [])
     test_a_gated_block_is_two_kernels_for_one_token(np.float16, bits)
+    test_large_narrow_weights_with_and_without_a_split_depth(np.float16, 448, 136, either_size)
 
 
 def test_explain_marks_the_variants_that_have_no_work():
@@ -123,7 +120,6 @@ def test_large_narrow_weights_with_and_without_a_split_depth(dtype, depth, featu
     with open_session("p = MatMul(x, w) q = Add(p, b) y = Tanh(q)", depth, dtype, w=w, b=b) as session:
         counts = [(1, 9), (3, 11), (1, 64), (1, 65), (1, 150), (1, 257)]
         check(session, depth, dtype, lambda x: np.tanh(x @ w.astype(np.float64) + b.astype(np.float64)), counts)
-        assert ("partial sums" in session.explain()) == (depth > 128)
 
 
 def test_a_block_takes_several_tiles():

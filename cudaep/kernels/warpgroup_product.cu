@@ -1,0 +1,345 @@
+// sums[tokens, FEATURES] = x[tokens, DEPTH] * w[FEATURES, DEPTH]^T on sm_90, for narrow floats and any number of tokens.
+// Weights are the left operand of wgmma, which may be in registers. So raw, PACKED and quantized ones differ only in how
+// they get there, and raw and packed give the same bits.
+//
+// A block stays for a whole launch, and takes one tile after another: 128 rows of w, half from each of two PARTS, by up
+// to TOKENS tokens. Its twelve warps have four roles. Two warpgroups multiply. One warp fills a ring with weights, and
+// starts on that while the previous kernel runs. One fills it with tokens, for all CLUSTER blocks. Two finish a tile
+// while the next one is multiplied.
+
+#include "copy_engine.cuh"
+#include "wgmma.cuh"
+
+constexpr int TOGETHER = SHARERS<CLUSTER>, ROWS = 128, TILE_FEATURES = ROWS / PARTS, STEPS = (DEPTH + 63) / 64;
+constexpr int MULTIPLIERS = 256, FINISHERS = 64, BOX_TOKENS = 32, MOST_SLOTS = 16;
+constexpr u32 FEATURE_TILES = (FEATURES + TILE_FEATURES * TOGETHER - 1) / (TILE_FEATURES * TOGETHER);
+
+// A slot of the ring has a step of 64 of the depth: the tokens, the weights, and the words that say how to decode them.
+constexpr int WEIGHT_BYTES = PACKED ? ROWS / TILE_ROWS * TILE_BYTES : ROWS * 8 * BITS;
+constexpr int NOTE_BYTES = PACKED ? ROWS / TILE_ROWS * 8 : !QUANTIZED ? 0 : ROWS * (ZERO_BITS ? 8 : 4);
+static_assert(!QUANTIZED || (BITS >= 4 && BLOCK >= 32), "many_tokens.cu has the other formats");
+
+struct Shared {
+    Phases filled[MOST_SLOTS], emptied[MOST_SLOTS], staged, finished;
+    bool is_last;
+};
+constexpr u32 ROOM = SHARED_BYTES - sizeof(Shared);
+using Sums = f32[TOKENS / 8][4];
+using Lefts = u32[4][4];
+using Staged = T[ROWS];  // a token's sums
+
+struct Tile {
+    int feature, token, tokens, first_step, steps;
+    int split;  // -1 for a tile that has the whole depth
+};
+
+// Which tiles a block takes. Those of the last round, which would leave multiprocessors idle, are split along the depth.
+struct Division {
+    u32 tokens, width, token_tiles, rounds, left_over, splits;
+
+    __device__ static u32 clusters() { return gridDim.x / TOGETHER; }
+    __device__ static u32 cluster() { return blockIdx.x / TOGETHER; }
+
+    __device__ Division(u32 all, u32 choice) : tokens(all), width(choice % 8 * 32 + 32), token_tiles((tokens + width - 1) / width) {
+        rounds = token_tiles * FEATURE_TILES / clusters(), left_over = token_tiles * FEATURE_TILES % clusters();
+        const u32 most = min(min(1u << choice / 8, ROOM / (width * ROWS * 4)), u32(STEPS / LEAST_STEPS));
+        splits = max(min(clusters() / max(left_over, 1u), most), 1u);
+    }
+
+    // In nanoseconds, as measured. What the weights take to arrive is the same for every choice.
+    __device__ f32 cost() const {
+        const f32 whole = STEPS * (190 + 1.6f * width), adding = 1300 + splits * (250 + 8 * width);
+        return rounds * (whole + 300) + (left_over ? whole / splits + (splits > 1) * adding : 0) + 8 * width;
+    }
+
+    // Each lane weighs one choice.
+    __device__ static Division cheapest(u32 tokens) {
+        const u32 lane = threadIdx.x % 32;
+        u32 best = lane % 8 * 32 < min(tokens, u32(TOKENS)) ? bit_cast<u32>(Division(tokens, lane).cost()) / 32 * 32 + lane : ~0u;
+#pragma unroll
+        for (int mask = 1; mask < 32; mask *= 2) best = min(best, shuffle_xor(best, mask));
+        return Division(tokens, uniform(best % 32));
+    }
+
+    __device__ u32 count() const { return rounds + (cluster() < left_over * splits); }
+
+    // Tiles that run together share both weights and tokens in the L2 cache: a band has 8 tiles of tokens.
+    __device__ Tile operator[](u32 round) const {
+        const u32 parts = round < rounds ? 1 : splits, split = cluster() % parts, number = round * clusters() + cluster() / parts;
+        const u32 band = number / (8 * FEATURE_TILES), in_band = number % (8 * FEATURE_TILES), across = min(token_tiles - 8 * band, 8u);
+        const int first = STEPS * split / parts, end = STEPS * (split + 1) / parts;
+        const u32 token = (8 * band + in_band % across) * width;
+        return {int(in_band / across * TOGETHER + blockIdx.x % TOGETHER) * TILE_FEATURES, int(token),
+                int(min(tokens - token, width)), first, end - first, parts > 1 ? int(split) : -1};
+    }
+};
+
+// Shared memory has the slots, a tile's sums on their way out, the slots' notes, and at its end `Shared`.
+// A block's last tile takes the slots for its sums.
+struct Ring {
+    u32 width, staged_bytes, slots, slot = 0, lap = 0;
+
+    __device__ explicit Ring(const Division& tiles) : width(tiles.width), staged_bytes(tiles.count() > 1 ? width * sizeof(Staged) : 0) {
+        slots = min((ROOM - staged_bytes) / (pitch() + NOTE_BYTES), u32(MOST_SLOTS));
+    }
+
+    __device__ static Shared& shared() { return ((Shared*)(swizzled_shared() + SHARED_BYTES))[-1]; }
+    __device__ u32 pitch() const { return 128 * width + WEIGHT_BYTES; }
+    __device__ u8* weights() const { return swizzled_shared() + slot * pitch(); }
+    __device__ auto tokens() const { return (T(*)[64])(weights() + WEIGHT_BYTES); }
+    __device__ Staged* staged() const { return (Staged*)(swizzled_shared() + slots * pitch()); }
+    __device__ u32* notes() const { return (u32*)((u8*)staged() + staged_bytes) + slot * (NOTE_BYTES / 4); }
+    __device__ Phases& filled() const { return shared().filled[slot]; }
+    __device__ Phases& emptied() const { return shared().emptied[slot]; }
+    __device__ void advance() {
+        if (++slot == slots) slot = 0, ++lap;
+    }
+
+    // For the warps that fill it.
+    template <class Fill> __device__ __forceinline__ void fill(const Division& tiles, Fill step) {
+        for (u32 round = 0; round < tiles.count(); ++round) {
+            const Tile tile = tiles[round];
+#pragma unroll 1
+            for (int i = 0; i < tile.steps; ++i, advance()) {
+                emptied().wait(lap + 1);
+                step(tile, tile.first_step + i);
+            }
+        }
+    }
+};
+
+// Of w, for a row of a tile. Spare rows repeat some others.
+__device__ __forceinline__ u32 row_of(const Tile& tile, u32 row) {
+    return min(row / TILE_FEATURES * FEATURES + tile.feature + row % TILE_FEATURES, u32(PARTS * FEATURES - 1));
+}
+
+constexpr int NOTE_LANES = PACKED ? 16 : QUANTIZED ? 32 : 0;
+
+__device__ __forceinline__ void fetch_weights(const Ring& ring, const TensorMap& codes, Planes w, const Tile& tile, u32 step) {
+    const u32 lane = threadIdx.x % 32, block = 64 * step / BLOCK;
+    if (lane == 0) {
+        ring.filled().arrive_expecting(WEIGHT_BYTES);
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+            u8* target = ring.weights() + part * WEIGHT_BYTES / PARTS;
+            const int row = part * FEATURES + tile.feature;
+            if (PACKED) copy_box(target, ring.filled(), codes, row / TILE_ROWS, step * (TILE_BYTES / 128), 0);
+            else copy_box(target, ring.filled(), codes, row, step * 8 * BITS);
+        }
+    }
+    if (lane >= NOTE_LANES) return;
+    if (PACKED) {
+        const u32* header = (const u32*)w.scales + 2 * (row_of(tile, lane / 2 * TILE_ROWS) / TILE_ROWS * STEPS + step);
+        copy_word_async(ring.notes() + lane, header + lane % 2, true);
+    }
+#pragma unroll
+    for (u32 row = lane; QUANTIZED && row < ROWS; row += 32) {
+        copy_word_async(ring.notes() + row, w.scales + i64(row_of(tile, row)) * SCALE_ROW + block / 2 * 4, true);
+        if (ZERO_BITS) copy_word_async(ring.notes() + ROWS + row, w.zeros + i64(row_of(tile, row)) * ZERO_ROW + block * ZERO_BITS / 32 * 4, true);
+    }
+    ring.filled().arrive_after_copies();
+}
+
+// A warp's 16 rows of a step, as the left operands of four products.
+__device__ __forceinline__ void expand(Lefts& lefts, const Ring& ring, Planes w, u32 step) {
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    if constexpr (PACKED) {
+        // Read like this, a row's four lanes transpose their words, which puts the depth in the order of the tokens.
+        LaneCodes codes;
+        const u32 byte = warp * TILE_BYTES + lane % 8 * 64 + lane / 8 * 16;
+#pragma unroll
+        for (int run = 0; run < 3; ++run) {
+            const u32 at = byte + 512 * run;
+            load_matrices(codes.runs[run].v, ring.weights() + (at ^ (at >> 3 & 0x70)));
+        }
+        const auto words = decode_lane<T, true>(codes, bit_cast<TileHeader>(load<2>(ring.notes() + 2 * warp)), (const u32*)w.zeros);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) lefts[i % 8 / 2][i % 2 * 2 + i / 8] = words.v[i];
+    } else if constexpr (QUANTIZED) {
+        // Of 16 bytes, a lane has a quarter: two codes of every eight. `Scaling` pairs codes that are 16 bits apart.
+        constexpr int ZEROS_A_WORD = 32 / (ZERO_BITS ? ZERO_BITS : 32);
+        const u32 own = BITS == 4 ? lane % 4 * 0x11 + 0x40 : lane % 4 * 0x22 + 0x10;
+        EACH(i, BITS) {
+            const u32 row = 16 * warp + i % 2 * 8 + lane / 4, column = i / 2 * CHUNK, block = (64 * step + column) / BLOCK;
+            const u32 at = 8 * BITS * row + i / 2 * 16;
+            const auto words = load<4>((const u32*)(ring.weights() + (at ^ (at >> 3 & (8 * BITS - 16)))));
+            const u32 bytes = __byte_perm(__byte_perm(words.v[0], words.v[1], own), __byte_perm(words.v[2], words.v[3], own), 0x5140);
+            const Scaling scaling((const u8*)(ring.notes() + row), block % 2, (const u8*)(ring.notes() + ROWS + row), block % ZEROS_A_WORD);
+            const auto pairs = scaling(BITS == 4 ? bytes ^ ((bytes ^ bytes >> 12) & 0xf0f0) * 0x1001 : bytes);
+            EACH(j, X_WORDS) lefts[column / 16 + j / 2][j % 2 * 2 + i % 2] = pairs.v[j];
+        }
+    } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            load_matrices(lefts[i], place_in((T(*)[64])ring.weights(), 16 * warp + lane % 16, 16 * i + lane / 16 * 8));
+    }
+}
+
+// A step's products run while the next one's weights are expanded, if there are registers for that.
+template <int WIDTH>
+__device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, const Tile& tile) {
+    if constexpr (WIDTH > 32)
+        if (ring.width < WIDTH) return multiply<WIDTH - 32>(all_sums, ring, w, tile);
+    constexpr int SETS = RESIDENT_BLOCKS == 1 ? 2 : 1;
+    auto& sums = prefix<WIDTH / 8>(all_sums);
+    Lefts lefts[SETS];
+    const auto take = [&](int turn, int step) { ring.filled().wait(ring.lap), expand(lefts[turn], ring, w, tile.first_step + step); };
+    if (SETS > 1) take(0, 0);
+#pragma unroll 1
+    for (int done = 0; done < tile.steps; done += SETS) {
+        EACH(turn, SETS) {
+            const int step = done + turn;
+            if (step == tile.steps) break;
+            if (SETS == 1) take(0, step);
+            const Descriptor x(ring.tokens());
+            open_products(lefts[turn]);
+            EACH(i, 4) start_product<T, true>(sums, lefts[turn][i], x.at(0, 16 * i));
+            commit_products();
+            Phases& emptied = ring.emptied();
+            if (step + 1 < tile.steps) ring.advance();
+            // The last step takes itself again. Under a condition, the assembler would serialize the products.
+            if (SETS > 1) take((turn + 1) % SETS, step + 1);
+            wait_for_products(sums);
+            __syncwarp();
+            if (TOGETHER == 1 && threadIdx.x % 32 == 0) emptied.arrive();
+            if (TOGETHER > 1 && threadIdx.x % 32 < TOGETHER) emptied.arrive_in(threadIdx.x % 32);
+        }
+    }
+    ring.advance();
+}
+
+// Calls `visit` for each 8 tokens that the tile has.
+template <class Visit> __device__ __forceinline__ void each_eight(const Tile& tile, Visit visit) {
+#pragma unroll
+    for (int n = 0; n < TOKENS / 8; ++n)
+        if (8 * n < tile.tokens) visit(n);
+}
+
+// The last block of a tile to get here adds all their sums, in the order of the depth. The others are done.
+__device__ __forceinline__ bool adds_splits(Sums& sums, const Division& tiles, const Tile& tile, f32* partials, u32* arrivals) {
+    using Eights = Pack<f32, 4>[MULTIPLIERS];
+    const u32 first_block = blockIdx.x - tile.split * TOGETHER, eights = tiles.width / 8;
+    Eights *written = (Eights*)partials + first_block * eights, *gathered = (Eights*)swizzled_shared();
+    each_eight(tile, [&](int n) { store(written[tile.split * TOGETHER * eights + n][threadIdx.x].v, bit_cast<Pack<f32, 4>>(sums[n])); });
+    sync_some<MULTIPLIERS>(1);
+    if (threadIdx.x == 0) Ring::shared().is_last = arrives_last(arrivals + first_block, tiles.splits);
+    sync_some<MULTIPLIERS>(1);
+    if (!Ring::shared().is_last) return false;
+    // By way of shared memory, all are on their way at once.
+#pragma unroll 1
+    for (u32 split = 0; split < tiles.splits; ++split)
+        for (int n = 0; 8 * n < tile.tokens; ++n)
+            copy_async(gathered[split * eights + n] + threadIdx.x, written[split * TOGETHER * eights + n] + threadIdx.x, true);
+    commit_copies();
+    wait_for_copies<0>();
+    EACH(i, TOKENS / 2) sums[i / 4][i % 4] = 0;
+#pragma unroll 1
+    for (u32 split = 0; split < tiles.splits; ++split)
+        each_eight(tile, [&](int n) {
+            const auto more = load<4>(gathered[split * eights + n][threadIdx.x].v);
+            EACH(i, 4) sums[n][i] += more.v[i];
+        });
+    return true;
+}
+
+__device__ __forceinline__ T* staged_at(Staged* staged, u32 token, u32 row) { return staged[token] + (row ^ token % 8 * 8); }
+
+__device__ __forceinline__ void stage(const Sums& sums, Staged* staged, const Tile& tile) {
+    const u32 lane = threadIdx.x % 32;
+    T* first = staged_at(staged, lane / 16 * 8 + lane % 8, threadIdx.x / 32 * 16 + lane / 8 % 2 * 8);
+#pragma unroll
+    for (int n = 0; n < TOKENS / 8; n += 2) {
+        if (n % 4 == 0 && 8 * n >= tile.tokens) break;
+        f32 values[8];
+        EACH(i, 8) values[i] = sums[n + i / 4][i % 4];
+        store_matrices_transposed(first + 8 * n * ROWS, bit_cast<Pack<u32, 4>>(narrow<T>(values)).v);
+    }
+}
+
+// Threads take runs of features in turn, and ask for each run's operands a BATCH ahead. The first are asked for before
+// `ready`, which says whether there is anything to finish.
+template <int THREADS, class Ready>
+__device__ __forceinline__ void finish(const Epilogue& epilogue, Staged* staged, const Tile& tile, u32 thread, Ready ready) {
+    constexpr u32 RUN = FEATURES % 8 ? 1 : 8, ACROSS = TILE_FEATURES / RUN, BYTES = sizeof(Epilogue::Several<RUN>);
+    constexpr int BATCH = BYTES > 32 ? 1 : BYTES > 16 || TOKENS <= 64 ? 2 : 4;
+    const auto fetch = [&](u32 run) {
+        return epilogue.fetch<RUN>(tile.token + min(int(run / ACROSS), tile.tokens - 1), min(tile.feature + run % ACROSS * RUN, FEATURES - RUN));
+    };
+    Epilogue::Several<RUN> operands[BATCH];
+    EACH(i, BATCH) operands[i] = fetch(thread + i * THREADS);
+    if (!ready()) return;
+#pragma unroll 1
+    for (u32 first = 0; first < tile.tokens * ACROSS; first += BATCH * THREADS) {
+        Epilogue::Several<RUN> now[BATCH];
+        EACH(i, BATCH) now[i] = operands[i], operands[i] = fetch(first + thread + (BATCH + i) * THREADS);
+        EACH(i, BATCH) {
+            const u32 run = first + thread + i * THREADS, token = run / ACROSS, feature = run % ACROSS * RUN;
+            if (token >= tile.tokens || tile.feature + feature >= FEATURES) continue;
+            f32 sums[PARTS * RUN];
+            EACH(part, PARTS) {
+                const auto own = load<RUN>(staged_at(staged, token, part * TILE_FEATURES + feature));
+                EACH(j, RUN) sums[part * RUN + j] = convert<f32>(own.v[j]);
+            }
+            epilogue.finish(now[i], sums, tile.token + token, tile.feature + feature);
+        }
+    }
+}
+
+// `partials` has room for a tile's sums from each block. `arrivals` has a zero for each block, and is left so.
+extern "C" __global__ void IN_CLUSTERS_OF(CLUSTER) __launch_bounds__(MULTIPLIERS + 128, RESIDENT_BLOCKS)
+warpgroup_product(MAP_PARAMETER x, MAP_PARAMETER codes, i64 tokens, f32* partials, u32* arrivals, const u8* scales,
+                  const u8* zeros PARAMETERS) {
+    start_next_kernel();
+    Shared& shared = Ring::shared();
+    if (threadIdx.x < MOST_SLOTS) {
+        shared.filled[threadIdx.x].begin(2 + NOTE_LANES), shared.emptied[threadIdx.x].begin(TOGETHER * MULTIPLIERS / 32);
+        if (threadIdx.x == 0) shared.staged.begin(MULTIPLIERS), shared.finished.begin(FINISHERS), prefetch_map(codes), prefetch_map(x);
+    }
+    const Division tiles = Division::cheapest(tokens);
+    const Planes w = {nullptr, scales, zeros};
+    const u32 warp = uniform(threadIdx.x / 32), count = tiles.count();
+    Ring ring(tiles);
+    publish_phases<TOGETHER>();
+
+    if (warp >= MULTIPLIERS / 32) {
+        if (TOKENS > 128) give_registers<88>();
+        if (warp == MULTIPLIERS / 32) {
+            ring.fill(tiles, [&](const Tile& tile, u32 step) { __syncwarp(), fetch_weights(ring, codes, w, tile, step); });
+        } else if (wait_for_inputs(); warp > MULTIPLIERS / 32 + 1) {
+            for (u32 round = 0; round + 1 < count; ++round) {
+                shared.staged.wait(round);
+                finish<FINISHERS>(EPILOGUE, ring.staged(), tiles[round], threadIdx.x % FINISHERS, [] { return true; });
+                shared.finished.arrive();
+            }
+        } else if (threadIdx.x % 32 == 0) {
+            ring.fill(tiles, [&](const Tile& tile, u32 step) {
+                ring.filled().arrive_expecting(128 * ring.width);
+#pragma unroll 1
+                for (u32 row = blockIdx.x % TOGETHER * BOX_TOKENS; row < ring.width; row += TOGETHER * BOX_TOKENS)
+                    copy_box<TOGETHER>(ring.tokens() + row, ring.filled(), x, tile.token + row, 64 * step);
+            });
+        }
+    } else {
+        if (TOKENS > 128) take_registers<208>();
+        wait_for_inputs();
+        for (u32 round = 0; round < count; ++round) {
+            const Tile tile = tiles[round];
+            Sums sums = {};
+            multiply<TOKENS>(sums, ring, w, tile);
+            shared.finished.wait(round + 1);
+            if (round + 1 < count) {
+                stage(sums, ring.staged(), tile);
+                shared.staged.arrive();
+                continue;
+            }
+            finish<MULTIPLIERS>(EPILOGUE, (Staged*)swizzled_shared(), tile, threadIdx.x, [&] {
+                if (tile.split >= 0 && !adds_splits(sums, tiles, tile, partials, arrivals)) return false;
+                sync_some<MULTIPLIERS>(1);
+                stage(sums, (Staged*)swizzled_shared(), tile);
+                sync_some<MULTIPLIERS>(1);
+                return true;
+            });
+        }
+    }
+    if (TOGETHER > 1) sync_cluster();
+}

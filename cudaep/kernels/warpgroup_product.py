@@ -1,0 +1,60 @@
+"""For which weights warpgroup_product.cu serves, and how the copy engine sees its operands."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from cudaep.dtypes import FLOAT32
+from cudaep.kernels.packing import TILE_BYTES, TILE_COLUMNS, TILE_ROWS
+from cudaep.kernels.weight_form import Form
+from cudaep.plan.sizes import Dim, minimum, round_up
+from cudaep.plan.steps import Address, TensorMap
+from cudaep.plan.traits import Traits
+
+ROWS, BOX_TOKENS, LINE_BYTES = 128, 32, 128
+LEAST_STEPS = 4  # of a block that shares the depth with others
+
+
+@dataclass(frozen=True)
+class Warpgroups:
+    """The constants of warpgroup_product.cu."""
+
+    source: ClassVar[str] = "warpgroup_product"
+    warps: ClassVar[int] = 12
+    splits: ClassVar[int] = 1  # it adds its own
+    most_tokens: int  # 0 for any number
+    tokens: int
+    cluster: int
+    resident_blocks: int  # 2 leaves room for the next product to ask for its weights
+    least_steps: int
+
+    def shared_bytes(self, w: Form, traits: Traits) -> int:
+        return (traits.shared_bytes + 1024) // self.resident_blocks - 1024  # the driver keeps 1 KiB for each block
+
+    def blocks(self, traits: Traits) -> int:
+        return traits.multiprocessors // self.cluster * self.cluster
+
+    def partial_bytes(self, tokens: Dim, traits: Traits) -> Dim:
+        return self.blocks(traits) * ROWS * FLOAT32.itemsize * minimum(round_up(tokens, BOX_TOKENS), self.tokens)
+
+
+def tensor_maps(w: Form, x: Address, x_stride: Dim, tokens: Dim, codes: Address, packed: bool) -> tuple[TensorMap, ...]:
+    size, rows = w.dtype.itemsize, ROWS // w.parts
+    of_tokens = TensorMap(x, size, (tokens, w.depth), (x_stride * size,), (BOX_TOKENS, TILE_COLUMNS))
+    if not packed:
+        pitch = round_up(round_up(w.depth, w.block) * w.bits // 8, 16)
+        return of_tokens, TensorMap(codes, 1, (w.features, pitch), (pitch,), (rows, TILE_COLUMNS * w.bits // 8))
+    lines = TILE_BYTES // LINE_BYTES
+    shape = -(-w.features // TILE_ROWS), w.steps * lines, LINE_BYTES
+    box = rows // TILE_ROWS, lines, LINE_BYTES
+    return of_tokens, TensorMap(codes, 1, shape, (w.steps * TILE_BYTES, LINE_BYTES), box)
+
+
+def warpgroups(w: Form, traits: Traits) -> list[Warpgroups]:
+    decodable = not w.quantized or (w.bits >= 4 and w.block >= 32)
+    if traits.arch != 90 or w.dtype == FLOAT32 or w.depth % TILE_COLUMNS or not decodable:
+        return []
+    if not (w.quantized or w.often_packed):
+        return [Warpgroups(64, 64, 1, 2, LEAST_STEPS)]
+    narrow = Warpgroups(64 if w.large else 128, 64, 1, 2, LEAST_STEPS)
+    # With more tokens, cuBLASLt gains on a smaller raw weight what expanding a packed one costs.
+    return [narrow, Warpgroups(0, 256, 2, 1, LEAST_STEPS)] if w.large or w.quantized else [narrow]
