@@ -178,3 +178,35 @@ inline void store_matrices_transposed(void* row, const u32* words) {
 }
 
 #endif
+
+// One arrival, for what all lanes have done.
+__device__ __forceinline__ void arrive_as_warp(Phases& phases) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) phases.arrive();
+}
+
+// A place in a ring, and how often the ring has gone round.
+template <int SIZE>
+struct RingPlace {
+    u32 index = 0, round = 0;
+
+    __device__ __forceinline__ void advance() {
+        if (++index == SIZE) index = 0, ++round;
+    }
+    __device__ static RingPlace after(u32 steps) { return {steps % SIZE, steps / SIZE}; }
+};
+
+// How GROUPS warpgroups that compute and one that copies share the registers, with BLOCKS on a multiprocessor.
+template <int GROUPS, int BLOCKS>
+struct RegisterShares {
+    static constexpr int EVEN = 512 / BLOCKS / (GROUPS + 1) / 8 * 8, ALL = EVEN * (GROUPS + 1);
+    static constexpr bool MOVES = EVEN < 232;
+    static constexpr int COMPUTING = !MOVES ? 255 : (ALL - 32) / GROUPS < 232 ? (ALL - 32) / GROUPS / 8 * 8 : 232;
+
+    __device__ __forceinline__ static void begin_copying() {
+        if constexpr (MOVES) give_registers<(ALL - GROUPS * COMPUTING) / 8 * 8>();
+    }
+    __device__ __forceinline__ static void begin_computing() {
+        if constexpr (MOVES) take_registers<COMPUTING>();
+    }
+};

@@ -4,20 +4,53 @@
 
 #include "rows.cuh"
 
-template <int N, int ALIGNED, class T>
-__device__ __forceinline__ Pack<T, N> load_spaced(const T* source, i64 step) {
-    constexpr int WIDTH = ALIGNED < N ? ALIGNED : N;
-    Pack<Pack<T, WIDTH>, N / WIDTH> pieces;
-    EACH(i, N / WIDTH) pieces.v[i] = load<WIDTH>(source + i * WIDTH * step);
-    return bit_cast<Pack<T, N>>(pieces);
+// Makes the compiler add constants to this pointer in the accesses themselves. It would hold every sum in registers.
+template <int N, class T> __device__ __forceinline__ T* as_base(T* pointer) {
+#ifndef CUDAEP_EMULATOR
+    if constexpr (N > 1) {
+        asm("" : "+l"(pointer));
+        __builtin_assume(__isGlobal(pointer));
+    }
+#endif
+    return pointer;
 }
 
-template <int N, int ALIGNED, class T, class Wide>
-__device__ __forceinline__ void store_spaced(T* target, i64 step, const Wide (&values)[N]) {
-    constexpr int WIDTH = ALIGNED < N ? ALIGNED : N;
-    Pack<T, N> all;
-    if constexpr (detail::same<Wide, f32>) all = narrow<T>(values);
-    else EACH(i, N) all.v[i] = convert<T>(values[i]);
-    const auto pieces = bit_cast<Pack<Pack<T, WIDTH>, N / WIDTH>>(all);
-    EACH(i, N / WIDTH) store(target + i * WIDTH * step, pieces.v[i]);
-}
+// They are held as whole words. The compiler would take narrower ones apart at once, and so wait for the load.
+template <class T, int N, int ALIGNED>
+struct Spaced {
+    static constexpr int WIDTH = ALIGNED < N ? ALIGNED : N, WORDS = detail::word_count<T, WIDTH>;
+    using Word = detail::Word<T, WIDTH>;
+    Word words[N / WIDTH * WORDS];
+
+    __device__ __forceinline__ static Spaced load(const T* source, i64 step) {
+        Spaced all;
+        EACH(i, N / WIDTH * WORDS) all.words[i] = ((const Word*)(source + i / WORDS * WIDTH * step))[i % WORDS];
+        return all;
+    }
+
+    __device__ __forceinline__ T operator[](int i) const {
+        if constexpr (sizeof(T) < 4 && sizeof(words) % 4 == 0) {
+            const u32 word = bit_cast<Pack<u32, sizeof(words) / 4>>(words).v[i * sizeof(T) / 4];
+            return bit_cast<T>(detail::Word<T, 1>(word >> i * sizeof(T) % 4 * 8));
+        } else {
+            return bit_cast<Pack<T, N>>(words).v[i];
+        }
+    }
+
+    template <class Wide>
+    __device__ __forceinline__ static void store(T* target, i64 step, const Wide (&values)[N], bool wanted) {
+        Pack<T, N> narrowed;
+        if constexpr (detail::same<Wide, f32>) narrowed = narrow<T>(values);
+        else EACH(i, N) narrowed.v[i] = convert<T>(values[i]);
+#ifndef CUDAEP_EMULATOR
+        // Keeps the arithmetic out of the branch, so that that of neighbouring calls can interleave.
+        if constexpr (N > 1 && sizeof(narrowed) % 4 == 0) {
+            auto pinned = bit_cast<Pack<u32, sizeof(narrowed) / 4>>(narrowed);
+            for (u32& word : pinned.v) asm volatile("" : "+r"(word));
+            narrowed = bit_cast<Pack<T, N>>(pinned);
+        }
+#endif
+        const Spaced all = bit_cast<Spaced>(narrowed);
+        if (wanted) EACH(i, N / WIDTH * WORDS) ((Word*)(target + i / WORDS * WIDTH * step))[i % WORDS] = all.words[i];
+    }
+};

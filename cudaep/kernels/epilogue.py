@@ -45,42 +45,49 @@ def statements(
 def epilogue(root: Expression, out: Load, parameters: Parameters) -> str:
     """A struct of the parameters. Its `fetch` reads operands, so that they can be on their way before `finish`.
 
-    Both take N neighbouring features, from a multiple of N. The sums of each matrix follow those of the one before.
+    Both take N neighbouring features, from a multiple of N: `feature` + LATER, of which the second needs no register.
+    The sums of each matrix follow those of the one before.
+    Given the operands of `another` token, `fetch` keeps those that all tokens share: COMMON_BYTES for each feature.
     """
 
-    def row(load: Load, qualifier: str) -> str:
+    def run(load: Load, qualifier: str) -> tuple[str, str]:
+        """Its type, and the arguments that say where it is."""
         pointer = parameters.name(load, f"{qualifier}{c_name(load.dtype)}*", load.address)
         down, along = (parameters.size(stride, "i64") for stride in load.at.strides)
         starts = load.at.offset, load.at.strides[0]
         whole = max(n for n in (1, 2, 4, 8) if all(multiple_of(start, n) for start in starts))
-        aligned = whole if same(load.at.strides[1], 1) else 1
-        return f"<N, {aligned}>({pointer} + token * {down} + feature * {along}, {along}"
+        kind = f"Spaced<{c_name(load.dtype)}, N, {whole if same(load.at.strides[1], 1) else 1}>"
+        return kind, f"as_base<N>({pointer} + token * {down} + feature * {along}) + LATER * {along}, {along}"
 
-    fields, reads = [], []
+    fields, reads, common = [], [], []
 
     def read(leaf: Accumulator | Load, name: str) -> str:
         if isinstance(leaf, Accumulator):
             return f"sums[{leaf.part} * N + i]"
-        fields.append(f"Pack<{c_name(leaf.dtype)}, N> {name};")
-        reads.append(f"load_spaced{row(leaf, 'const ')})")
-        return f"convert<{type_of(leaf)}>(operands.{name}.v[i])"
+        (kind, place), shared = run(leaf, "const "), same(leaf.at.strides[0], 0)
+        fields.append(f"{kind} {name};")
+        reads.append(f"another ? another->{name} : " * shared + f"{kind}::load({place})")
+        common.append(shared * leaf.dtype.itemsize)
+        return f"convert<{type_of(leaf)}>(operands.{name}[i])"
 
     lines, result = statements(root, parameters, read)
-    store = f"store_spaced{row(out, '')}, results);"
+    kind, place = run(out, "")
     return "\n".join([
         '#include "epilogue.cuh"',
         "struct Epilogue {",
         *(f"{declaration};" for declaration in parameters.declarations),
+        f"static constexpr int COMMON_BYTES = {sum(common)};",
         f"template <int N> struct Several {{ {' '.join(fields)} }};",
         "using Operands = Several<1>;",
-        "template <int N = 1> __device__ __forceinline__ Several<N> fetch(i64 token, int feature) const {",
+        "template <int N = 1, int LATER = 0> __device__ __forceinline__",
+        "Several<N> fetch(i64 token, int feature, const Several<N>* another = nullptr) const {",
         f"return {{{', '.join(reads)}}}; }}",
-        "template <int N> __device__ __forceinline__ void finish("
-        "const Several<N>& operands, const f32* sums, i64 token, int feature) const {",
+        "template <int N, int LATER = 0> __device__ __forceinline__",
+        "void finish(const Several<N>& operands, const f32* sums, i64 token, int feature, bool wanted = true) const {",
         f"{type_of(root)} results[N];",
         "EACH(i, N) {",
         *lines,
         f"results[i] = {result}; }}",
-        store,
+        f"{kind}::store({place}, results, wanted);",
         "}};",
     ])  # fmt: skip

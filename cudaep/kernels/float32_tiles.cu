@@ -37,7 +37,7 @@ __device__ __forceinline__ void fetch_rows(u8* target, const void* source, i64 s
 
 constexpr int PARTIAL_PITCH = ROWS + 4, PARTIALS_AT = STAGES * SLOT_BYTES;
 static_assert(PARTIALS_AT + (DEPTH_WARPS > 1) * DEPTH_WARPS * TILE_TOKENS * PARTIAL_PITCH * 4 <= SHARED_BYTES,
-              "product_tiles.py counts shared memory differently");
+              "float32_tiles.py counts shared memory differently");
 
 // A place in a block's sequence of stages. Tiles of the same features are neighbours, to share them in the L2 cache.
 struct Cursor {

@@ -3,17 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from cudaep.kernels.product_kernel import ProductKernel, tile_count
 from cudaep.kernels.weight_form import Form
+from cudaep.plan.sizes import Dim, minimum
 from cudaep.plan.traits import Traits
 
 FULL_RATE_TF32 = frozenset({80, 90, 100})  # elsewhere three TF32 products are slower than one in plain float32
 
 
 @dataclass(frozen=True)
-class Float32Tiles:
+class Float32Tiles(ProductKernel):
     """The constants of float32_tiles.cu."""
 
     source: ClassVar[str] = "float32_tiles"
+    decodes: ClassVar[bool] = False
     splits: ClassVar[int] = 1
     most_tokens: int  # 0 for any number
     feature_warps: int
@@ -36,6 +39,14 @@ class Float32Tiles:
     @property
     def tokens(self) -> int:
         return 8 * self.token_tiles * self.token_warps
+
+    @property
+    def overlaps(self) -> bool:
+        """Blocks that start early crowd onto whichever multiprocessors are free, and these stay there for long."""
+        return self.resident_blocks == 1
+
+    def blocks(self, w: Form, tokens: Dim, traits: Traits) -> Dim:
+        return minimum(tile_count(w, tokens, self.features, self.tokens), self.resident_blocks * traits.multiprocessors)
 
     def shared_bytes(self, w: Form, traits: Traits) -> int:
         rows = w.parts * self.features

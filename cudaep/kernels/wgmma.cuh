@@ -29,30 +29,6 @@ __device__ __forceinline__ u32 uniform(u32 value) { return __shfl_sync(~0u, valu
 // Between a thread's writes to a tile, and the barrier after which products read it.
 __device__ __forceinline__ void publish_tiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Tells when a copy of many bytes has landed. Products may then read them with no fence, which would also wait for all
-// the thread's loads.
-struct Arrival {
-    u64 state;
-
-    __device__ __forceinline__ void begin() {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_offset(this)) : "memory");
-    }
-
-    // By one thread. Addresses and size are multiples of 16.
-    __device__ __forceinline__ void copy(void* target, const void* source, u32 bytes) {
-        const u32 own = shared_offset(this);
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(own), "r"(bytes) : "memory");
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                     ::"r"(shared_offset(target)), "l"(source), "r"(bytes), "r"(own) : "memory");
-    }
-
-    // Copies count from 0.
-    __device__ __forceinline__ void wait(u32 copy) {
-        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
-                     ::"r"(shared_offset(this)), "r"(copy % 2) : "memory");
-    }
-};
-
 namespace detail {
 // The compiler does not know when products use their registers. It moves no access to these across this.
 template <class Word, int N>
@@ -149,20 +125,6 @@ inline u8* swizzled_shared() { return dynamic_shared(); }
 inline u32 uniform(u32 value) { return value; }
 inline u32 shared_offset(const void* pointer) { return (const u8*)pointer - dynamic_shared(); }
 
-// A copy lands only when it is waited for, which here must be after a barrier.
-struct Arrival {
-    const void* source;
-    void* target;
-    u32 bytes, copies;
-
-    void begin() { copies = 0; }
-    void copy(void* to, const void* from, u32 size) { *this = {from, to, size, copies + 1}; }
-    void wait(u32 copy) {
-        if (copy + 1 != copies) cudaep_fail("a wait for another copy than the latest", __FILE__, __LINE__);
-        for (; bytes; bytes -= 16) *(uint4*)((u8*)target + bytes - 16) = *(const uint4*)((const u8*)source + bytes - 16);
-    }
-};
-
 // A product is done as soon as it is started.
 inline void publish_tiles() {}
 template <class... Registers> void open_products(Registers&...) {}
@@ -224,13 +186,6 @@ void start_product(f32 (&sums)[TILES][4], const u32 (&left)[4], u64 right, bool 
 }
 
 #endif
-
-// By one thread, and before a barrier.
-template <int N>
-__device__ __forceinline__ void begin_arrivals(Arrival (&arrivals)[N]) {
-    for (Arrival& arrival : arrivals) arrival.begin();
-    publish_tiles();
-}
 
 // The first columns of the sums, for a narrower product.
 template <int TILES, int ALL>
