@@ -1,7 +1,10 @@
 """Page-locked host memory, reused, since locking it costs far more than filling it.
 
 The pages are private mappings of our own that the device only locks. So an array over them stays
-valid in a forked child, and after the device is gone.
+valid after the device is gone.
+
+Before Linux 5.9, a fork makes locked pages copy-on-write, and the parent's next write parts it from the device. So a
+child inherits only the pages of arrays that were lent, and those are not used again.
 """
 
 import math
@@ -27,6 +30,7 @@ LENDING_BUDGET = 256 * 2**20
 IDLE_BYTES = 256 * 2**20
 IDLE_BLOCKS = 1024
 _HUGE_PAGE = 2 * 2**20
+_WIPE_ON_FORK, _KEEP_ON_FORK = 18, 19  # advice that Python does not name
 _TOUCHED_BYTES = 16 * 2**20  # by one thread at a time
 
 
@@ -43,8 +47,13 @@ class _Buffer:
     pages: mmap.mmap
     offset: int  # into `pages`
     address: int
-    device_address: int
+    device_address: int = 0
     fence: Event | None = None
+    inherited: bool = False
+
+    def advise(self, advice: int) -> None:
+        with suppress(OSError):  # not every kernel knows it
+            self.pages.madvise(advice, self.offset, self.size)
 
 
 class PinnedBlock:
@@ -87,6 +96,12 @@ class PinnedPool:
         self._lent = 0
         self._repaid: deque[int] = deque()  # finalizers append here, since they may take no lock
         self.account.governor.register_cache(Tier.PINNED, self._shelf.clear)
+        os.register_at_fork(before=self._bequeath)
+
+    def _bequeath(self) -> None:
+        for block in self._loans.copy():
+            block._buffer.inherited = True
+            block._buffer.advise(_KEEP_ON_FORK)
 
     def take(self, nbytes: int) -> PinnedBlock:
         return self._take(nbytes, size_class(nbytes, mmap.PAGESIZE), Role.TRANSFERS)
@@ -123,7 +138,7 @@ class PinnedPool:
         insisting(self._free)([block._buffer])
 
     def _take(self, nbytes: int, size: int, role: Role) -> PinnedBlock:
-        buffer = self._shelf.take(size, self._is_free)
+        buffer = self._shelf.take(size, lambda idle: not idle.inherited and self._is_free(idle))
         if buffer is not None:
             return PinnedBlock(self, buffer, nbytes, True)
         return self._new(nbytes, size, role)
@@ -151,12 +166,14 @@ class PinnedPool:
             raise OutOfMemoryError(f"the host has no room: {error.strerror}.") from error
         start = np.frombuffer(pages, np.uint8).ctypes.data
         offset = -start % alignment
+        buffer = _Buffer(size, pages, offset, start + offset)
+        buffer.advise(_WIPE_ON_FORK)
         if alignment == _HUGE_PAGE:
-            with suppress(OSError):  # a kernel built without huge pages refuses the advice
-                pages.madvise(mmap.MADV_HUGEPAGE, offset, size)
+            buffer.advise(mmap.MADV_HUGEPAGE)
         if size > _TOUCHED_BYTES:
             _touch(np.frombuffer(pages, np.uint8, size, offset))
-        return _Buffer(size, pages, offset, start + offset, self._device.pin(start + offset, size))
+        buffer.device_address = self._device.pin(buffer.address, size)
+        return buffer
 
     def _free(self, buffers: list[_Buffer]) -> None:
         for buffer in [buffer for buffer in buffers if self._is_free(buffer)]:

@@ -1,8 +1,12 @@
 """Seeded damage to a model's nodes, attributes, types and constants. `python -m` it for a long run."""
 
 import collections
+import functools
+import itertools
+import os
 import pickle
 import random
+import re
 import signal
 import sys
 import traceback
@@ -18,27 +22,32 @@ from cudaep.graph.read import open_model
 from cudaep.plan.traits import Traits
 from cudaep.runtime.planner import Planner
 from tests.conformance.cases import all_cases
+from tests.generation import decoders
+from tests.reliability.isolation import isolated
 
 INTEGERS = 0, 1, -1, 2, 3, -2, 7, -9, 255, 1 << 20, (1 << 31) - 1, 1 << 40, (1 << 63) - 1, -(1 << 63)
 FLOATS = 0.0, -1.0, 1e38, 1e-40, float("inf"), float("nan")
 HOSTILE = '"}; */ hostile_name {0} \\'
 SECONDS = 5
+RUN_BYTES = 12 << 20
+
+
+def _node_test(case):
+    proto, ((inputs, _), *_) = pickle.loads(case.pickled)
+    arrays = (numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else each for each in inputs)
+    return proto, {info.name: np.asarray(array) for info, array in zip(proto.graph.input, arrays, strict=True)}
+
+
+def _decoder(form):
+    graph = decoders.decoder(form, layers=1)
+    return onnx.load_from_string(graph), decoders.feeds(graph, decoders.prompt_of(3))
 
 
 def seeds():
-    """One model of each of ONNX's node tests, with its integer inputs as constants."""
-    for case in all_cases():
-        if case.counted and "_expanded" not in case.name:
-            yield case
-
-
-def _load(case):
-    proto, ((inputs, _), *_) = pickle.loads(case.pickled)
-    for info, given in list(zip(proto.graph.input, inputs, strict=True)):
-        if isinstance(given, np.ndarray | np.generic) and (given.dtype.kind == "i" or given.size < 9):
-            proto.graph.initializer.append(numpy_helper.from_array(np.asarray(given), info.name))
-            proto.graph.input.remove(info)
-    return proto
+    """By name, what makes a model and its inputs: ONNX's node tests, and our decoders."""
+    cases = (case for case in all_cases() if case.counted and "_expanded" not in case.name)
+    found = {case.name: functools.partial(_node_test, case) for case in cases}
+    return found | {form: functools.partial(_decoder, form) for form in ("grouped", "multi-head", "concat")}
 
 
 def _resized(rng, sizes):
@@ -107,14 +116,33 @@ def _wiring(rng, graph):
         node.input[rng.randrange(len(node.input))] = rng.choice(["", *node.input])
 
 
-def mutated(case, seed):
-    rng, proto = random.Random(f"{case.name} {seed}"), _load(case)
-    with np.errstate(all="ignore"):
-        for change in rng.choices((_attribute, _input, _constant, _wiring), (3, 3, 3, 1), k=rng.randint(1, 2)):
-            change(rng, proto.graph)
+def _feed(rng, info, array):
+    """For what the input now declares. Now and then an integer in it is far out of range."""
+    kind = info.type.tensor_type
+    sizes = array.shape if len(kind.shape.dim) == array.ndim else [1] * len(kind.shape.dim)
+    shape = [dim.dim_value if dim.HasField("dim_value") else n for dim, n in zip(kind.shape.dim, sizes, strict=True)]
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+    fed = np.resize(array if array.dtype == dtype else array.astype(np.float64).astype(dtype), shape)
+    if fed.size and dtype.kind in "if" and rng.random() < 0.5:
+        fed.flat[rng.randrange(fed.size)] = np.array(rng.choice(FLOATS if dtype.kind == "f" else INTEGERS)).astype(
+            dtype
+        )
+    return fed
+
+
+@np.errstate(all="ignore")
+def mutated(name, make, seed):
+    """The model and its inputs. Most of the integer and the small ones have become constants."""
+    rng, (proto, feeds) = random.Random(f"{name} {seed}"), make()
+    for info in list(proto.graph.input):
+        if (feeds[info.name].dtype.kind == "i" or 0 < feeds[info.name].size < 9) and rng.random() < 0.8:
+            proto.graph.initializer.append(numpy_helper.from_array(feeds[info.name], info.name))
+            proto.graph.input.remove(info)
+    for change in rng.choices((_attribute, _input, _constant, _wiring), (3, 3, 3, 1), k=rng.randint(1, 2)):
+        change(rng, proto.graph)
     for node in proto.graph.node:
         node.name = HOSTILE
-    return proto
+    return proto, {info.name: _feed(rng, info, feeds[info.name]) for info in proto.graph.input}
 
 
 def _too_slow(*_):
@@ -134,19 +162,47 @@ def plan(proto):
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
     for step in found[1].steps if found else ():
-        assert "hostile_name" not in getattr(getattr(step, "kernel", None), "source", "")
+        assert not re.search(
+            r"hostile_name|[ (=]-?(inf|nan)f?[;)\n]", getattr(getattr(step, "kernel", None), "source", "")
+        )
+
+
+def run(proto, feeds):
+    """Whether it ran. A kernel that leaves its buffers meets a guard page of the emulator, which is a `DeviceError`."""
+    try:
+        with isolated(), cudaep.Session(proto, memory_limit=RUN_BYTES, allocator="plain", capture="off") as session:
+            session.run(feeds)
+    except cudaep.DeviceError:
+        raise
+    except cudaep.Error:
+        return False
+    return True
+
+
+def _attempt(name, make, seed):
+    signal.alarm(10 * SECONDS)
+    try:
+        plan((found := mutated(name, make, seed))[0])
+        os._exit(0 if run(*found) else 1)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f"{Path(each.filename).name}:{each.lineno}" for each in frames if "/cudaep/" in each.filename]
+        print(name, seed, *own[-2:], f"{error!r:.200}", flush=True)
+        os._exit(2)
+
+
+def fuzz(makers, numbers):
+    """Each model gets a process, so that a crash or a hang is told with its seed."""
+    endings = collections.Counter()
+    for seed, (name, make) in itertools.product(numbers, makers.items()):
+        if not os.fork():
+            _attempt(name, make, seed)
+        if (code := os.waitstatus_to_exitcode(os.wait()[1])) < 0:
+            print(name, seed, signal.strsignal(-code), flush=True)
+        endings[{0: "ran", 1: "refused"}.get(code, "failed")] += 1
+    print(dict(endings))
 
 
 if __name__ == "__main__":
-    failures = collections.defaultdict(list)
-    for seed in range(*map(int, sys.argv[1:])):
-        for case in seeds():
-            proto = mutated(case, seed)
-            try:
-                plan(proto)
-            except Exception as error:
-                frames = traceback.extract_tb(error.__traceback__)
-                own = [f"{Path(each.filename).name}:{each.lineno}" for each in frames if "/cudaep/" in each.filename]
-                failures[" ".join(own[-2:]), type(error).__name__].append(f"{case.name} {seed}: {error!s:.80}")
-    for (place, kind), found in sorted(failures.items()):
-        print(len(found), place, kind, found[0])
+    os.environ.setdefault("CUDAEP_DEVICE", "emulator")
+    fuzz(seeds(), range(*map(int, sys.argv[1:])))

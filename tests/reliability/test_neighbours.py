@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from tests.reliability.test_load import GRAPH
+from tests.reliability.processes import GRAPH
 from tests.residency.paged import ids, resident
 from tests.runtime.cases import host, on_device
 

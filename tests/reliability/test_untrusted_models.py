@@ -14,8 +14,13 @@ from tests.reliability import absurd, mutations
 
 
 def test_mutated_node_tests_are_planned_or_refused():
-    for case in mutations.seeds():
-        mutations.plan(mutations.mutated(case, 0))
+    for name, make in mutations.seeds().items():
+        mutations.plan(mutations.mutated(name, make, 0)[0])
+
+
+def test_mutated_models_stay_within_their_buffers():
+    sample = list(mutations.seeds().items())[::-8]
+    assert sum(mutations.run(*mutations.mutated(name, make, 1)) for name, make in sample) > len(sample) / 4
 
 
 def test_what_passes_a_limit_is_refused_under_a_cap_on_memory_and_time():
