@@ -4,14 +4,16 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from cudaep.dtypes import FLOAT32
+from cudaep.kernels.product_kernel import ProductKernel, tile_count
 from cudaep.kernels.weight_form import Form
+from cudaep.plan.sizes import Dim
 from cudaep.plan.traits import Traits
 
 LEAST_SHARE = 256  # of the depth, for a block that shares it with others
 
 
 @dataclass(frozen=True)
-class ManyTokens:
+class ManyTokens(ProductKernel):
     """The constants of many_tokens.cu."""
 
     source: ClassVar[str] = "many_tokens"
@@ -28,6 +30,9 @@ class ManyTokens:
     @property
     def features(self) -> int:
         return 16 * self.warps
+
+    def blocks(self, w: Form, tokens: Dim, traits: Traits) -> Dim:
+        return self.splits * tile_count(w, tokens, self.features, self.tokens)
 
     def shared_bytes(self, w: Form, traits: Traits) -> int:
         return (self.ahead + 1) * self.tokens * w.step_depth * w.dtype.itemsize

@@ -33,6 +33,10 @@ struct Tile {
     int split;  // -1 for a tile that has the whole depth
 };
 
+// Each width is a loop of its own, which costs time to compile.
+constexpr bool is_width(u32 width) { return width <= TOKENS && width != 224 && (width != 32 || TOKENS <= 64); }
+constexpr int narrower(int width) { return width == 32 ? 0 : is_width(width - 32) ? width - 32 : narrower(width - 32); }
+
 // Which tiles a block takes. Those of the last round, which would leave multiprocessors idle, are split along the depth.
 struct Division {
     u32 tokens, width, token_tiles, rounds, left_over, splits;
@@ -55,7 +59,8 @@ struct Division {
     // Each lane weighs one choice.
     __device__ static Division cheapest(u32 tokens) {
         const u32 lane = threadIdx.x % 32;
-        u32 best = lane % 8 * 32 < min(tokens, u32(TOKENS)) ? bit_cast<u32>(Division(tokens, lane).cost()) / 32 * 32 + lane : ~0u;
+        const Division own(tokens, lane);
+        u32 best = is_width(own.width) && own.width < tokens + 64 ? bit_cast<u32>(own.cost()) / 32 * 32 + lane : ~0u;
 #pragma unroll
         for (int mask = 1; mask < 32; mask *= 2) best = min(best, shuffle_xor(best, mask));
         return Division(tokens, uniform(best % 32));
@@ -178,8 +183,8 @@ __device__ __forceinline__ void expand(Lefts& lefts, const Ring& ring, Planes w,
 // A step's products run while the next one's weights are expanded, if there are registers for that.
 template <int WIDTH>
 __device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, const Tile& tile) {
-    if constexpr (WIDTH > 32)
-        if (ring.width < WIDTH) return multiply<WIDTH - 32>(all_sums, ring, w, tile);
+    if constexpr (narrower(WIDTH) > 0)
+        if (ring.width < WIDTH) return multiply<narrower(WIDTH)>(all_sums, ring, w, tile);
     constexpr int SETS = RESIDENT_BLOCKS == 1 ? 2 : 1;
     auto& sums = prefix<WIDTH / 8>(all_sums);
     Lefts lefts[SETS];
