@@ -34,7 +34,7 @@ class Warpgroups:
         return traits.multiprocessors // self.cluster * self.cluster
 
     def partial_bytes(self, tokens: Dim, traits: Traits) -> Dim:
-        return self.blocks(traits) * ROWS * FLOAT32.itemsize * minimum(round_up(tokens, BOX_TOKENS), self.tokens)
+        return self.blocks(traits) * ROWS * FLOAT32.itemsize * minimum(tokens + 2 * BOX_TOKENS, self.tokens)
 
 
 def tensor_maps(w: Form, x: Address, x_stride: Dim, tokens: Dim, codes: Address, packed: bool) -> tuple[TensorMap, ...]:
