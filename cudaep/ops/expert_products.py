@@ -9,7 +9,7 @@ from cudaep.ir.calls import Site, call
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.plan.sizes import Dim, at_least, ceil_div, concrete, minimum
-from cudaep.plan.steps import Kernel, Launch
+from cudaep.plan.steps import Kernel, Launch, Operand
 
 MOST_EXPERTS = 8192  # their counts lie in shared memory
 GROUPING_THREADS, THREADS = 512, 128
@@ -56,6 +56,7 @@ def _products(site: Site, bits: int, depth: int, share: int) -> list[Launch]:
     experts, features = map(concrete, weights.shape[:2])
     block = depth // concrete(planes[0].shape[2]) if planes and planes[0].rank == 3 else depth
     addresses = [replace(address, looked_up=True) for address in site.inputs[2:]]
+    addresses += addresses[:1] * (3 - len(addresses))  # the planes that are absent are not read
     steps = []
     for rows, tiles in _tilings(site.call.results[0][1][0], experts):
         widest = 128 // max(bits, 4) if rows == FEW else 16
@@ -75,7 +76,7 @@ def _products(site: Site, bits: int, depth: int, share: int) -> list[Launch]:
             UNIT=unit,
             ZEROS={3: 1, 2: 2}[planes[1].rank] if len(planes) > 1 else 0,
         )
-        operands = site.results[0], *site.inputs[:2], *(addresses + addresses[:1] * 2)[:3], share
+        operands: tuple[Operand, ...] = site.results[0], *site.inputs[:2], *addresses, share
         blocks = tiles * ceil_div(features, 16 * slabs)
         steps.append(Launch(Kernel("expert_products", source), blocks, THREADS, operands, label="experts' products"))
     return steps

@@ -141,7 +141,7 @@ def mixture_of_experts(
     **attributes: Any,
 ) -> Value:
     first, second = (Matrices(weights1), biases1), (Matrices(weights2), biases2)
-    return _mixture(x, logits, None, first, second, weights3 and (Matrices(weights3), biases3), **attributes)
+    return _mixture(x, logits, None, first, second, (Matrices(weights3), biases3) if weights3 else None, **attributes)
 
 
 def _quantized(codes: Value, scales: Value | None, zeros: Value | None, bits: int, block: int) -> Matrices:
@@ -204,5 +204,5 @@ def mixture_of_quantized_experts(
 
     first = layer(codes1, scales1, zeros1, fc1_expert_weight_bits, biases1)
     second = layer(codes2, scales2, zeros2, fc2_expert_weight_bits, biases2)
-    third = codes3 and layer(codes3, scales3, zeros3, fc3_expert_weight_bits, biases3)
+    third = layer(codes3, scales3, zeros3, fc3_expert_weight_bits, biases3) if codes3 else None
     return _mixture(x, logits, shares, first, second, third, **attributes)

@@ -29,7 +29,7 @@ def _no_window(state_window: int) -> None:
 def _steps(site: Site, scale: float, decays: int, rates: int) -> list[Launch]:
     query, key, _, past = site.call.inputs[:4]
     heads, key_size, value_size = map(concrete, past.shape[1:])
-    team = 1 << (ceil_div(key_size, SHARE) - 1).bit_length()
+    team = 1 << ((key_size - 1) // SHARE).bit_length()
     source = sources.configured(
         "linear_attention.cu",
         THREADS=THREADS,
