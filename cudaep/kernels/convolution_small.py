@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cudaep.kernels.convolution import OwnConvolution
 from cudaep.kernels.convolution_epilogue import Ending
 from cudaep.plan.sizes import Dim, at_least, maximum, minimum, same
-from cudaep.plan.steps import Launch
+from cudaep.plan.steps import Launch, PackedTwin
 from cudaep.plan.traits import Traits
 
 # Multiplications of narrow floats for each multiprocessor, up to which it beats the other kernels on an H100. cuDNN
@@ -72,6 +72,7 @@ def _choices(conv: OwnConvolution, traits: Traits) -> list[tuple[Tile, Dim]]:
 def small_launches(conv: OwnConvolution, ending: Ending, traits: Traits, label: str) -> list[Launch]:
     """Their grids are empty but for one, and all are unless `is_small`."""
     launches, itemsize = [], conv.dtype.itemsize
+    twin = PackedTwin(conv.w, conv.dtype, conv.features, conv.depth, None)
     for tile, chosen in _choices(conv, traits):
         if same(chosen, 0):
             continue
@@ -87,7 +88,14 @@ def small_launches(conv: OwnConvolution, ending: Ending, traits: Traits, label: 
         kernel, arguments = conv.kernel("convolve_small", "convolution_small.cu", constants, ending, operands)
         blocks, text = chosen * count * splits, f"in small tiles of {tile.rows}: {label}"
         launch = Launch(
-            kernel, blocks, tile.threads, arguments, tile.shared_bytes(stages), label=text, flops=conv.flops
+            kernel,
+            blocks,
+            tile.threads,
+            arguments,
+            tile.shared_bytes(stages),
+            label=text,
+            packed=twin,
+            flops=conv.flops,
         )
         launches += [launch, *adding]
     return launches
