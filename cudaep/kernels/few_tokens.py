@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from cudaep.kernels.product_kernel import ProductKernel, tile_count
 from cudaep.kernels.weight_form import Form
+from cudaep.plan.sizes import Dim
 from cudaep.plan.traits import Traits
 
 
 @dataclass(frozen=True)
-class FewTokens:
+class FewTokens(ProductKernel):
     """The constants of few_tokens.cu."""
 
     source: ClassVar[str] = "few_tokens"
@@ -20,8 +22,8 @@ class FewTokens:
     ahead: int
     resident_blocks: int
 
-    def shared_bytes(self, w: Form, traits: Traits) -> int:
-        return 0
+    def blocks(self, w: Form, tokens: Dim, traits: Traits) -> Dim:
+        return tile_count(w, tokens, self.features, self.tokens)
 
 
 def few_tokens(w: Form, traits: Traits, most_tokens: int) -> FewTokens:
