@@ -65,6 +65,30 @@ def test_a_while_loop_replays_one_graph_for_all_its_trips():
         assert "(Loop): the host runs its body until the condition fails" in session.explain()
 
 
+@pytest.mark.parametrize(
+    ("results", "step"),
+    [("sum, less, twice", lambda a, b: (a + b, a - b, 2 * a)), ("b, sum, sum", lambda a, b: (b, a + b, a + b))],
+)
+@pytest.mark.parametrize("most", [4, 100])
+def test_a_while_loop_overwrites_nothing_that_is_still_needed(results, step, most):
+    first, second, row = results.split(", ")
+    text = f"""(float[2] x, float[2] z, int64 most) => (p, q, trail) {{
+        p, q, trail = Loop(most, yes, x, z) <body = b (i, c, a, b) => (more, a2, b2, float[2] row) {{
+            sum = Add(a, b)  less = Sub(a, b)  twice = Mul(a, two)  more = Less(i, last)
+            a2 = Identity({first})  b2 = Identity({second})  row = Identity({row})
+        }}>
+    }}"""
+    a, b, rows = np.float32([1, 2]), np.float32([3, 5]), []
+    given = {"x": on_device(a), "z": on_device(b), "most": most}
+    with cudaep.Session(model(text, last=6, **NUMBERS)) as session:
+        got = [array.numpy() for array in session.run(given).values()]
+    np.testing.assert_equal([given["x"].numpy(), given["z"].numpy()], [a, b])
+    for _ in range(min(most, 7)):
+        a, b, seen = step(a, b)
+        rows.append(seen)
+    np.testing.assert_equal(got, [a, b, np.stack(rows)])
+
+
 GROWING = """(float[1] x, int64 n) => (y, trail) {
     y, trail = Loop(n, yes, x) <body = b (i, c, v) => (c, next, float[] total) {
         total = ReduceSum<keepdims=0>(v)

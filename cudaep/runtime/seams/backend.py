@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import numpy as np
 
@@ -30,20 +30,25 @@ class Backend:
         self.warming = False
         self._mail_unread = False
 
-    def launch(self, piece: Piece, shaped: Shaped, inputs: list[Tensor], to_host: Container[str]) -> list[Tensor]:
-        """It waits only if the host wants an output."""
+    def launch(
+        self, piece: Piece, shaped: Shaped, inputs: list[Tensor], to_host: Container[str], spare: Mapping[str, Tensor]
+    ) -> list[Tensor]:
+        """It waits only if the host wants an output. `spare` has earlier outputs that may be overwritten."""
         launcher = self._launcher
         tensors, ways = list(inputs), []
         for tensor in inputs:
             mailed = not tensor.address and tensor.nbytes <= MAILED_BYTES
-            ways.append(Way.HOST if mailed else way_of(self.address(tensor), tensor.nbytes))
-        for (slot, fixed), (shape, dtype, nbytes) in zip(piece.outputs, shaped.arrays[len(inputs) :], strict=True):
-            tensors.append(tensor := Tensor(shape, dtype, fixed))
-            if slot in to_host:
-                ways.append(Way.HOST)
+            ways.append(Way.HOST if mailed else way_of(tensor.address or self.address(tensor), tensor.nbytes))
+        for slot, fixed in piece.outputs:
+            if slot in spare:
+                tensor = spare[slot]
             else:
-                self._store.place(tensor)
-                ways.append(way_of(tensor.address, nbytes))
+                shape, dtype, _ = shaped.arrays[len(tensors)]
+                tensor = Tensor(shape, dtype, fixed)
+                if slot not in to_host:
+                    self._store.place(tensor)
+            tensors.append(tensor)
+            ways.append(way_of(tensor.address, tensor.nbytes) if tensor.address else Way.HOST)
         route = self._route(shaped, tuple(ways))
         for index, register in route.staged:
             route.cells[register] = tensors[index].address
@@ -120,7 +125,9 @@ class Rehearsal(Backend):
 
     rehearses = True
 
-    def launch(self, piece: Piece, shaped: Shaped, inputs: list[Tensor], to_host: Container[str]) -> list[Tensor]:
+    def launch(
+        self, piece: Piece, shaped: Shaped, inputs: list[Tensor], to_host: Container[str], spare: Mapping[str, Tensor]
+    ) -> list[Tensor]:
         self._launcher.expect(shaped)
         arrays = shaped.arrays[len(inputs) :]
         return [

@@ -54,6 +54,9 @@ class Tensor:
         tensor.address, tensor.owner = self.address, self if self.owner is None else self.owner
         return tensor
 
+    def as_row(self) -> "Tensor":
+        return self.viewed((1, *self.shape), (1, *self.fixed))
+
 
 class Store(Pool):
     """Equal calls get equal addresses, which the graphs that use large tensors in place rely on."""

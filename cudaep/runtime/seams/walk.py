@@ -29,6 +29,7 @@ from cudaep.runtime.seams.entries import (
 )  # fmt: skip
 from cudaep.runtime.seams.segments import Arrivals, Cutter, Loop, Piece, Segment, Sequel, Work
 from cudaep.runtime.seams.store import Tensor
+from cudaep.runtime.seams.trips import alike, computes_all_results, steady_trips
 
 # By slot: a `Tensor`, a list of them, None for an optional that holds nothing, or what onnx.reference has made.
 State = dict[str, Any]
@@ -43,6 +44,7 @@ class Walk:
         self._cutter, self._backend, self._metrics, self._sizes = cutter, backend, metrics, sizes
         self.pieces: dict[Piece, None] = {}  # those that it has come through
         self._stops = 0  # for the host, between segments
+        self._latest: tuple[Piece, Shaped]
 
     def run(self, sequel: Sequel, state: State, arrivals: Arrivals, for_host: Container[int]) -> list[Any]:
         """The sequel's results. The host is about to read those whose index is in `for_host`."""
@@ -51,12 +53,12 @@ class Walk:
             segment = sequel.segments.get(arrivals) or sequel.segments.put(arrivals, Segment(sequel, arrivals))
             key = tuple([sizes[name] for name in segment.symbols])
             piece, shaped = segment.shapes.get(key) or segment.shapes.put(key, self._shaped(segment, key, state))
-            self.pieces[piece] = None
+            self.pieces[piece], self._latest = None, (piece, shaped)
             if piece.outputs:
                 to_host: Container[str] = piece.to_host
                 if piece.sequel is None:
                     to_host = [s for i, entry in enumerate(piece.results) if i in for_host for s in slots_of(entry)]
-                outputs = backend.launch(piece, shaped, [state[slot] for slot in piece.inputs], to_host)
+                outputs = backend.launch(piece, shaped, [state[slot] for slot in piece.inputs], to_host, {})
                 state.update({slot: tensor for (slot, _), tensor in zip(piece.outputs, outputs, strict=True)})
                 del outputs
             if piece.sequel is None:
@@ -164,12 +166,18 @@ class Walk:
             strides = trip and self._stops == stops and most > 2 * loop.stride and most - trip >= loop.stride
             body = loop.unrolled if strides and loop.unrolled else loop.body
             condition, *results = self.run(body, state, tuple(arrivals), (0,))
+            steady = not loop.stride and self._stops == stops and all(map(alike, carried, results))
             carried, row = results[:count], results[count:]
             if not all(isinstance(held, Tensor) for held in row):
                 raise ModelError(f"{node}: only tensors can be gathered from its trips.")
-            rows.append([held.viewed((1, *held.shape), (1, *held.fixed)) for held in row] if body is loop.body else row)
+            rows.append([held.as_row() for held in row] if body is loop.body else row)
             trip += 1 if body is loop.body else loop.stride
             going = loop.stride or self._number(condition, f"{node}: the condition that its body gives")
+            if going and steady and trip < most and computes_all_results(self._latest[0]):
+                state.clear()
+                results.clear()
+                rows += steady_trips(backend, loop, *self._latest, constant, carried, trip, most)
+                break
         for index, (held, fixed) in enumerate(zip(carried, usual, strict=True)):
             if isinstance(held, Tensor):
                 carried[index] = held.viewed(held.shape, fixed)
