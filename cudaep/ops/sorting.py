@@ -18,7 +18,7 @@ TILE = 2048  # entries that a block sorts in shared memory
 SELECTING_THREADS = 1024
 STRETCH = 1 << 16  # elements of which one block selects the first
 # A few rows would leave the device idle in stretches that long. Shorter ones pay while there is little to merge.
-SHORT_STRETCH, FEW_ROWS, SMALL_K = 1 << 13, 16, 128
+SHORT_STRETCH, FEW_ELEMENTS, SMALL_K = 1 << 13, 1 << 20, 128
 LONGEST_ROW = 2**31
 
 
@@ -36,7 +36,8 @@ def sort_steps(
     if length > LONGEST_ROW:
         raise UnsupportedError(f"{hint(length)} elements must be sorted, where {LONGEST_ROW} are the most")
     selects, key_bytes = length > TILE and k <= TILE // 2, max(dtype.itemsize, 4)
-    span = _covering(length) if not selects else SHORT_STRETCH if k <= SMALL_K and rows <= FEW_ROWS else STRETCH
+    few = selects and k <= SMALL_K and rows * length <= FEW_ELEMENTS
+    span = SHORT_STRETCH if few else STRETCH if selects else _covering(length)
 
     def kernel(name: str, threads: int = THREADS, **macros: int) -> Kernel:
         types = {"ELEMENT": dtypes.c_name(dtype), "KEY": f"u{8 * key_bytes}"}
@@ -51,7 +52,7 @@ def sort_steps(
     runs = runs_of(span)
     kept, stretches = min(_covering(k), span), rows * ceil_div(length, span)
     if selects:
-        threads = SELECTING_THREADS if span == STRETCH else SELECTING_THREADS // 2
+        threads = SELECTING_THREADS // 2 if few else SELECTING_THREADS
         tile, blocks = min(max(2 * kept, 256), TILE), stretches
         first = kernel("select_first", threads, STRETCH=span, TILE=tile, SPAN=tile, KEPT=kept)
     else:
