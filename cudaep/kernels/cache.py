@@ -53,9 +53,3 @@ class KernelCache:
         if binary is None:
             disk_cache.write(path, binary := self._compile_one(kernel))
         return binary
-
-
-def build(
-    kernels: Sequence[Kernel], toolchain: Sequence[str], compile_one: Callable[[Kernel], bytes]
-) -> tuple[list[bytes], int]:
-    return KernelCache(toolchain, compile_one).build(kernels)
