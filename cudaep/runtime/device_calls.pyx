@@ -18,6 +18,8 @@ from cudaep.runtime.route import Way
 # A graph on the arrays' own addresses saves two transfers a call. It is captured once those have cost about as much.
 LEAST_REPEATS = 32
 cdef int REPEATS_FOR_A_STEP = 2
+# Asking whether the arrays' stream is idle takes over a microsecond. A plan this short is repeated on that stream itself.
+cdef int SHORT_STEPS = 16
 
 
 @cython.final
@@ -25,7 +27,7 @@ cdef class Checked:
     """What holds for all calls with one key, and where the latest ones had their small arrays."""
 
     cdef object shaped
-    cdef bint is_loose
+    cdef bint is_loose, is_short
     cdef tuple ways
     cdef list fresh  # the outputs that need new arrays, and whose ways follow from where those lie
     cdef vector[int] small  # the caller's arrays that are staged, until their addresses have settled
@@ -37,6 +39,7 @@ cdef class Checked:
         linked = shaped.linked
         self.shaped, self.is_loose, self.ways, self.fresh = shaped, bool(linked.loose), tuple(ways), fresh
         self.small = [i for i, way in enumerate(ways) if way == Way.STAGED and i not in fresh and i not in linked.loose]
+        self.is_short = len(linked.plan.steps) <= SHORT_STEPS
         self.addresses.resize(self.small.size())
         self.patience = LEAST_REPEATS + REPEATS_FOR_A_STEP * len(linked.plan.steps)
 
@@ -69,8 +72,9 @@ cdef class Repetition:
     """A call on dense device arrays. If the next has the same addresses, types and shapes, so has all that follows."""
 
     cdef Checked checked
-    cdef object route, selection
-    cdef int64_t version  # of the launcher's routes
+    cdef object graph, registers, selection
+    cdef object version, epoch  # of the launcher's routes, and of the weights
+    cdef object producer_stream  # of this call's arrays, if one stream orders them all
     cdef dict wanted
     cdef list names
     cdef Arguments arguments  # it holds arrays only during a call
@@ -109,6 +113,7 @@ cdef class Repetition:
             return False
         collector.borrower.producer_stream = arguments.latest_stream = None
         arguments.streams.clear()
+        cdef bint ordered = True
         for at in range(self.indices.size()):
             index, partner = self.indices[at], self.partners[at]
             given = (inputs if index < arguments.inputs else out).get(self.names[index])
@@ -129,6 +134,9 @@ cdef class Repetition:
             words += 2 + array.tensor.ndim
             arguments.given[index], arguments.arrays[index] = given, array
             arguments.note_stream(index)
+            ordered &= array.producer_stream is not None
+        single = ordered and len(arguments.streams) == 1
+        self.producer_stream = (arguments.latest_stream or DEFAULT_STREAM) if single else None
         return True
 
     cdef int release(self) except -1:
@@ -144,7 +152,7 @@ cdef class DeviceCalls:
     cdef Collector collector
     cdef list names
     cdef Repetition repetition  # of the latest call
-    cdef object routes, device, plans, launcher, ordering, results, handle
+    cdef object device, plans, launcher, routes, holder, stream, metrics, ordering, results, handle
     cdef object checked  # by key
     cdef list loose  # each way in which plans leave axes out of keys, latest first
     cdef tuple latest_key
@@ -152,7 +160,8 @@ cdef class DeviceCalls:
 
     def __init__(self, list names, Collector collector not None, device, plans, launcher):
         self.names, self.collector, self.device, self.plans = names, collector, device, plans
-        self.launcher, self.routes = launcher, launcher.routes
+        self.launcher, self.routes, self.holder = launcher, launcher.routes, launcher.holder
+        self.stream, self.metrics = launcher.stream, launcher.metrics
         self.ordering, self.results, self.handle = launcher.ordering, result_pool(device), launcher.stream.handle
         self.checked, self.loose = Recent(CACHED_SHAPES), []
 
@@ -163,17 +172,23 @@ cdef class DeviceCalls:
         if selection is not None and type(selection) is not list or selection != repetition.selection:
             return None
         cdef Arguments arguments = repetition.arguments
-        self.repetition = None
+        stream, self.repetition = self.stream, None
         try:
             if not repetition.take(self.collector, inputs, out):
                 return None
-            if repetition.version != self.routes.version or not repetition.checked.count_repeat():
+            if repetition.version != self.routes.version or repetition.epoch != self.holder.epoch:
                 return None
-            self.ordering.follow(arguments.streams)
-            self.launcher.launch(repetition.route, arguments.arrays, False)
-            outputs = self.finish(arguments, repetition.wanted)
+            if not repetition.checked.count_repeat():
+                return None
+            if repetition.checked.is_short and repetition.producer_stream is not None:
+                stream = self.ordering.borrowed(repetition.producer_stream)
+            else:
+                self.ordering.follow(arguments.streams)
+            repetition.graph.launch(stream, repetition.registers)
+            self.metrics.replays += 1
+            outputs = self.finish(arguments, repetition.wanted, stream)
         except BaseException:
-            self.ordering.wait()  # what was queued may use arrays that are about to go
+            stream.wait()  # what was queued may use arrays that are about to go
             raise
         finally:
             repetition.release()
@@ -207,24 +222,28 @@ cdef class DeviceCalls:
             self.ordering.hand_over(caller, done, (arguments, route))
             arguments.note_pending(done)
             return {name: arguments.given[index] for name, index in wanted.items()}
-        if checked.repeats > 2 and not (checked.fresh or arguments.any_shared or launcher.holder.paging):
+        if checked.repeats > 2 and not (checked.fresh or arguments.any_shared or self.holder.paging):
             self.expect_again(checked, route, arguments, wanted, wants_all)
-        return self.finish(arguments, wanted)
+        outputs = self.finish(arguments, wanted, self.stream)
+        self.ordering.in_flight.clear()
+        return outputs
 
-    cdef dict finish(self, Arguments arguments, dict wanted):
+    cdef dict finish(self, Arguments arguments, dict wanted, stream):
         """It does what it can while the GPU works."""
         outputs = {name: arguments.given[index] for name, index in wanted.items()}
         arguments.let_go()
-        self.launcher.wait()
+        stream.wait()
+        self.launcher.raise_fault()
         arguments.note_finished(self.handle)
         return outputs
 
     cdef expect_again(self, Checked checked, route, Arguments arguments, dict wanted, bint wants_all):
         cdef Repetition repetition = Repetition.__new__(Repetition)
-        repetition.checked, repetition.route, repetition.version = checked, route, self.routes.version
+        repetition.checked, repetition.graph, repetition.registers = checked, route.graph, route.registers
+        repetition.version, repetition.epoch = self.routes.version, route.epoch
         repetition.names, repetition.wanted = self.names, wanted
         repetition.selection = None if wants_all else list(wanted)
-        if repetition.describe(arguments):
+        if route.graph is not None and repetition.describe(arguments):
             self.repetition = repetition
 
     def clear(self):

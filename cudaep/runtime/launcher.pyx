@@ -22,12 +22,12 @@ from cudaep.runtime.route import MAILBOX_BYTES, Route, Routes, Way, arena_offset
 cdef class Launcher:
     """Owns the stream, the graphs, and the memory whose addresses the graphs hold."""
 
-    cdef readonly object stream, ordering, copier, holder, capturer, fault, draws, routes, close
-    cdef object _faults, _metrics, _pinned, _arena, _workspace, _mailbox
+    cdef readonly object stream, ordering, copier, holder, capturer, fault, draws, routes, metrics, close
+    cdef object _faults, _pinned, _arena, _workspace, _mailbox
     cdef bint _limited
 
     def __init__(self, device, account, loader, options, faults, metrics):
-        self._faults, self._metrics = faults, metrics
+        self._faults, self.metrics = faults, metrics
         self.routes = Routes(metrics)
         self._pinned, self._limited = pinned_pool(device), account.limit is not None
         self.capturer = Capturer(options, metrics)
@@ -73,8 +73,7 @@ cdef class Launcher:
     cpdef launch(self, route, list feeds, bint warming):
         """A route's first call launches its steps, and its second captures them."""
         if route.epoch != self.holder.epoch:
-            self._metrics.invalidations += route.graph is not None
-            self.routes.version += 1
+            self.metrics.invalidations += route.graph is not None
             route.graph, route.uncapturable = None, False
             route.epoch = route.linked.bind(route.registers)
         if self.holder.paging:
@@ -90,15 +89,15 @@ cdef class Launcher:
             self._capture(route)
         if (graph := route.graph) is not None:
             graph.launch(self.stream, route.registers)
-            self._metrics.replays += 1
+            self.metrics.replays += 1
         else:
             if warming:
                 route.linked.variants.complete()
             route.linked.program.launch(self.stream, route.registers)
             route.launched = True
-            self._metrics.launches += 1
-            self._metrics.fallbacks += route.uncapturable
-        self._metrics.htod_bytes += route.htod_bytes
+            self.metrics.launches += 1
+            self.metrics.fallbacks += route.uncapturable
+        self.metrics.htod_bytes += route.htod_bytes
         if warming and graph is None:
             self._capture(route)
 
@@ -122,13 +121,13 @@ cdef class Launcher:
             port = route.linked.ports[index]
             if loan := self._pinned.lend(shape, dtype):
                 arrays[index] = loan[0]
-                route.registers[port.far] = self._metrics.count_pinned(loan[1]).device_address
+                route.registers[port.far] = self.metrics.count_pinned(loan[1]).device_address
             route.registers[port.nbytes] = nbytes if loan else 0
         return arrays
 
     def upload(self, target, array):
         self.copier.upload(target, array)
-        self._metrics.htod_bytes += array.nbytes
+        self.metrics.htod_bytes += array.nbytes
 
     cdef _capture(self, route):
         if self.capturer.wanted and not route.uncapturable:
@@ -137,6 +136,9 @@ cdef class Launcher:
 
     cpdef wait(self):
         self.ordering.wait()
+        self.raise_fault()
+
+    cpdef raise_fault(self):
         if report := self.fault[0]:
             self.fault[0] = 0
             raise self._faults.error(report)

@@ -30,7 +30,7 @@ cdef class Ordering:
         self._device, self._stream, self._event = device, stream, device.event()
         self._streams, self.in_flight = {}, deque()
 
-    cdef _borrowed(self, handle):
+    cpdef borrowed(self, handle):
         if (stream := self._streams.get(handle)) is None:
             if len(self._streams) == CACHED_STREAMS:
                 self._streams.clear()
@@ -40,7 +40,7 @@ cdef class Ordering:
     def follow(self, set handles not None):
         """Our next work waits for all that those streams hold now."""
         for handle in handles:
-            other = self._borrowed(handle)
+            other = self.borrowed(handle)
             if not other.idle():  # asking is far cheaper than a fence, which the GPU itself has to pass along
                 other.record(self._event)
                 self._stream.wait_for(self._event)
@@ -51,7 +51,7 @@ cdef class Ordering:
             self.in_flight.popleft()
         self._stream.record(done)
         self.in_flight.append((done, arrays))
-        self._borrowed(handle).wait_for(done)
+        self.borrowed(handle).wait_for(done)
 
     def wait(self):
         self._stream.wait()

@@ -6,6 +6,7 @@ import pytest
 
 import cudaep
 import cudaep.onnxruntime
+from cudaep.runtime.device_calls import LEAST_REPEATS
 from cudaep.runtime.route import IN_PLACE_BYTES
 from tests.models import draw, model
 from tests.runtime.cases import DOUBLE, DOUBLE_2D, address, ramp
@@ -102,6 +103,23 @@ def test_a_slow_torch_producer(torch, session, count, named):
             busy = not side.query()
             assert bool((y == 2 * value).all())
     assert busy or not named  # by the last call, nothing is left to load that would make the host wait
+
+
+def test_a_repeated_call_follows_whichever_torch_stream_is_current(torch, session):
+    s, x, y = session(DOUBLE), torch.zeros(5, device="cuda"), torch.zeros(5, device="cuda")
+    streams = torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    for call in range(2 * LEAST_REPEATS):
+        with torch.cuda.stream(streams[call % 3]):
+            torch.cuda._sleep(SLOW_CYCLES // 100)
+            x.fill_(call)
+            s.run({"x": x}, out={"y": y})
+        assert y.tolist() == [2 * call] * 5
+    with pytest.raises(cudaep.InputError, match="negated"):
+        s.run({"x": x._neg_view()}, out={"y": y})
+    x.resize_(4)
+    with pytest.raises(cudaep.InputError, match=r"the output is float32 \[4\]"):
+        s.run({"x": x}, out={"y": y})
 
 
 def test_a_slow_cupy_producer(cupy, session):

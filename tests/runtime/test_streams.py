@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cudaep.device import open_device
-from cudaep.device.dlpack import borrow
+from cudaep.device.dlpack import borrow, view
 from cudaep.memory.results import WAITING_BLOCKS, ResultPool
 from cudaep.runtime.route import IN_PLACE_BYTES
 from tests.runtime.cases import DOUBLE, RESHAPE, address, on_device, ramp
@@ -100,6 +100,21 @@ def test_results_that_a_stream_of_another_library_reads_are_reused_behind_it(emu
     added = emulator.calls - before
     assert added["allocate"] <= WAITING_BLOCKS + 1 and added["wait"] <= 4 and not added["free"]
     assert [array.numpy()[0] for array in seen] == [2 * call for call in rounds]
+
+
+@pytest.mark.parametrize("pending", [False, True])
+def test_a_repeated_call_follows_its_arrays_stream_and_a_queued_write(session, device, stream, pending):
+    s, other, default = session(DOUBLE), session(DOUBLE), open_device(device).borrow_stream(1)
+    x, y = on_device(ramp(4)), on_device(ramp(4))
+    bound, out = (view(each, address(each), each.shape, each.dtype, each.__dlpack_device__()) for each in (x, y))
+    for call, source in enumerate([on_device(ramp(4, call)) for call in ROUNDS]):
+        if pending:
+            copy_slowly(stream, x, source)
+            other.run({"x": x}, out={"y": x}, stream=stream.handle)
+        else:
+            copy_slowly(default, x, source)
+        s.run({"x": x if pending else bound}, out={"y": out})
+        assert np.array_equal(y.numpy(), (4 if pending else 2) * ramp(4, call))
 
 
 def test_closing_waits_for_queued_calls(session, stream):
