@@ -113,20 +113,24 @@ class StepPlanner:
         self, planner: Planner, decoder: Decoder, context: int, traits: Traits, granule: int, stored: StoredPlans
     ) -> None:
         self._planner, self._decoder, self._context, self._stored = planner, decoder, context, stored
-        outputs = expand_attention(self._probe(), traits)
-        # Attention kernels add to the cache by themselves, but there are none for some sizes of head.
-        self._by_kernels = all(isinstance(outputs[past.present], Present) for past in decoder.pasts)
+        learned = stored.recall(repr(decoder), lambda: self._learn(traits))
+        self._by_kernels, self.logits_dtype, self.logits, self._rows = learned
         self.first_extent = Extent(1, 1 if decoder.stepwise else 2, 0, True, 64 * bool(decoder.memories))  # a prompt's
         self.source_bytes = sum(memory.nbytes(self.first_extent.source) for memory in decoder.memories)
         self.stepwise = decoder.stepwise
         self.ragged = decoder.ragged and self._by_kernels
-        self.logits_dtype, self.logits = outputs[decoder.logits].dtype, hint(outputs[decoder.logits].shape[-1])
-        self._rows = [hints(outputs[past.present].shape) for past in decoder.pasts]  # the shapes for one token
         self.offsets = [0]
         for past, row in zip(decoder.pasts, self._rows, strict=True):
             self.offsets.append(self.offsets[-1] + round_up(math.prod(row) * past.dtype.itemsize, _ROW_ALIGNMENT))
         self.token_bytes = self.offsets.pop()
         self.span = round_up(context * self.token_bytes, granule)  # from one sequence to the next
+
+    def _learn(self, traits: Traits) -> tuple[bool, dtypes.DType, int, list[list[int]]]:
+        """Whether kernels add to the cache, the type and number of the logits, and each past's shape for one token."""
+        outputs = expand_attention(self._probe(), traits)
+        logits, presents = outputs[self._decoder.logits], [outputs[past.present] for past in self._decoder.pasts]
+        by_kernels = all(isinstance(present, Present) for present in presents)  # some sizes of head have none
+        return by_kernels, logits.dtype, hint(logits.shape[-1]), [hints(present.shape) for present in presents]
 
     def _probe(self) -> list[Value]:
         """The outputs for one token and no past, which tell the sizes that the model does not declare."""
@@ -166,8 +170,7 @@ class StepPlanner:
     def plan(self, extent: Extent) -> Plan:
         """Its last output, if it samples, is the logits."""
         if extent == self.first_extent or not extent.varying():  # which every generator asks for
-            request = repr((extent, self._context, self.span, self._decoder))
-            return self._stored.recall(request, lambda: self._plan(extent))
+            return self._stored.recall(repr((extent, self._context, self.span)), lambda: self._plan(extent))
         return self._plan(extent)
 
     def _plan(self, extent: Extent) -> Plan:
