@@ -8,15 +8,14 @@ from cudaep.kernels import sources
 from cudaep.kernels.epilogue import epilogue
 from cudaep.kernels.expression import Expression, Load
 from cudaep.kernels.few_tokens import FewTokens
-from cudaep.kernels.float32_tiles import Float32Tiles
 from cudaep.kernels.generator import Generated, row_function
 from cudaep.kernels.packing import TILE_COLUMNS, TILE_ROWS
-from cudaep.kernels.product_tiles import Tile, blocks_of, variants
+from cudaep.kernels.product_kernel import Reading
+from cudaep.kernels.product_tiles import Tile, variants
 from cudaep.kernels.spelling import Parameters
-from cudaep.kernels.warpgroup_product import Warpgroups, tensor_maps
 from cudaep.kernels.weight_form import Form
 from cudaep.plan.sizes import Dim, ceil_div, round_up
-from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch, TensorMap
+from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch
 from cudaep.plan.traits import Traits
 
 ARRANGING_THREADS = 256
@@ -114,37 +113,20 @@ class OwnProduct:
             f"#define EPILOGUE {{{', '.join(ending.names)}}}",
             f"#define WAIT_AND_RUN_PROLOGUE(target) {first}",
         ])  # fmt: skip
-        blocks = chosen * blocks_of(tile, form, self.tokens, traits)
+        blocks, shared_bytes = chosen * tile.blocks(form, self.tokens, traits), tile.shared_bytes(form, traits)
         settings = ("split", w.dtype == FLOAT32 and not self.tf32), ("prologue", prologue is not None)
-        # Blocks that start early crowd onto whichever multiprocessors are free, and these stay there for long.
-        overlaps = not isinstance(tile, Float32Tiles) or tile.resident_blocks == 1
 
         def reading(codes: Address, *planes: Operand, packed: bool = True, twin: PackedTwin | None = None) -> Launch:
-            shared_bytes = tile.shared_bytes(form, traits)
             constants = (*vars(tile).items(), *settings, ("packed", packed), ("shared_bytes", shared_bytes))
-            kernel = _kernel(tile.source, form, constants, generated)
-            inputs: tuple[Operand, ...] = self.x, self.x_stride, codes
-            maps: tuple[TensorMap, ...] = ()
-            if isinstance(tile, Warpgroups):
-                assert self.arrivals is not None
-                inputs = Address(Scratch(chosen * tile.partial_bytes(self.tokens, traits))), self.arrivals
-                maps = tensor_maps(form, self.x, self.x_stride, self.tokens, codes, packed)
-            arguments = (self.tokens, *inputs, *planes, *ending.operands, *beginning.operands)
-            flops = (2, self.tokens, w.features, w.depth)
+            read = Reading(form, codes, packed, self.x, self.x_stride, self.tokens, self.tf32, self.arrivals, chosen)
+            maps, inputs = tile.inputs(read, traits)
             return Launch(
-                kernel,
-                blocks,
-                threads,
-                arguments,
-                shared_bytes,
-                overlaps,
-                label=label,
-                packed=twin,
-                flops=flops,
-                maps=maps,
-            )
+                _kernel(tile.source, form, constants, generated), blocks, threads,
+                (self.tokens, *inputs, *planes, *ending.operands, *beginning.operands), shared_bytes, tile.overlaps,
+                label=label, packed=twin, flops=(2, self.tokens, w.features, w.depth), maps=maps,
+            )  # fmt: skip
 
         whole_tiles = w.depth % TILE_COLUMNS == 0 and (self.parts == 1 or w.features // self.parts % TILE_ROWS == 0)
-        decoding = reading if whole_tiles and not isinstance(tile, Float32Tiles) else None
+        decoding = reading if whole_tiles and tile.decodes else None
         twin = None if form.quantized else PackedTwin(w.codes, w.dtype, w.features, w.depth, decoding)
         return reading(w.codes, w.scales or 0, w.zeros or 0, packed=False, twin=twin)

@@ -3,26 +3,19 @@
 from typing import TypeAlias
 
 from cudaep.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from cudaep.kernels.dense_tiles import DenseTiles, dense_tiles
 from cudaep.kernels.few_tokens import FewTokens, few_tokens
 from cudaep.kernels.float32_tiles import Float32Tiles, float32_tiles
 from cudaep.kernels.many_tokens import ManyTokens, many_tokens
 from cudaep.kernels.packing import TILE_COLUMNS
 from cudaep.kernels.warpgroup_product import Warpgroups, warpgroups
 from cudaep.kernels.weight_form import Form
-from cudaep.plan.sizes import Dim, ceil_div, minimum
 from cudaep.plan.traits import Traits
 
 SHORT_DEPTH = 1024
 
 
-Tile: TypeAlias = FewTokens | ManyTokens | Warpgroups | Float32Tiles
-
-
-def blocks_of(tile: Tile, w: Form, tokens: Dim, traits: Traits) -> Dim:
-    if isinstance(tile, Warpgroups):
-        return tile.blocks(traits)
-    blocks = -(-w.features // w.parts // tile.features) * tile.splits * ceil_div(tokens, tile.tokens)
-    return minimum(blocks, tile.resident_blocks * traits.multiprocessors) if isinstance(tile, Float32Tiles) else blocks
+Tile: TypeAlias = FewTokens | ManyTokens | Warpgroups | DenseTiles | Float32Tiles
 
 
 def variants(w: Form, traits: Traits, tf32: bool) -> tuple[Tile, ...]:
@@ -36,6 +29,8 @@ def variants(w: Form, traits: Traits, tf32: bool) -> tuple[Tile, ...]:
         tiles += warpgroups(w, traits)
     elif w.quantized or (not w.small and w.depth % TILE_COLUMNS == 0):
         tiles += warpgroups(w, traits) or [many_tokens(w, traits)]
-    if w.dtype == FLOAT32 and not w.quantized:
-        tiles += float32_tiles(w, traits, tf32)
+    if not w.quantized and all(tile.most_tokens for tile in tiles):
+        served = max((tile.most_tokens for tile in tiles), default=few)
+        plain = dense_tiles(w, traits, tf32) or (float32_tiles(w, traits, tf32) if w.dtype == FLOAT32 else [])
+        tiles += [tile for tile in plain if not 0 < tile.most_tokens <= served]
     return few_tokens(w, traits, few), *(t for t in tiles if t.shared_bytes(w, traits) <= traits.shared_bytes)

@@ -5,9 +5,10 @@ from typing import ClassVar
 
 from cudaep.dtypes import FLOAT32
 from cudaep.kernels.packing import TILE_BYTES, TILE_COLUMNS, TILE_ROWS
+from cudaep.kernels.product_kernel import Inputs, ProductKernel, Reading
 from cudaep.kernels.weight_form import Form
 from cudaep.plan.sizes import Dim, minimum, round_up
-from cudaep.plan.steps import Address, TensorMap
+from cudaep.plan.steps import Address, Scratch, TensorMap
 from cudaep.plan.traits import Traits
 
 ROWS, BOX_TOKENS, LINE_BYTES = 128, 32, 128
@@ -15,7 +16,7 @@ LEAST_STEPS = 4  # of a block that shares the depth with others
 
 
 @dataclass(frozen=True)
-class Warpgroups:
+class Warpgroups(ProductKernel):
     """The constants of warpgroup_product.cu."""
 
     source: ClassVar[str] = "warpgroup_product"
@@ -30,11 +31,14 @@ class Warpgroups:
     def shared_bytes(self, w: Form, traits: Traits) -> int:
         return (traits.shared_bytes + 1024) // self.resident_blocks - 1024  # the driver keeps 1 KiB for each block
 
-    def blocks(self, traits: Traits) -> int:
+    def blocks(self, w: Form, tokens: Dim, traits: Traits) -> int:
         return traits.multiprocessors // self.cluster * self.cluster
 
-    def partial_bytes(self, tokens: Dim, traits: Traits) -> Dim:
-        return self.blocks(traits) * ROWS * FLOAT32.itemsize * minimum(tokens + 2 * BOX_TOKENS, self.tokens)
+    def inputs(self, of: Reading, traits: Traits) -> Inputs:
+        assert of.arrivals is not None
+        tokens = minimum(of.tokens + 2 * BOX_TOKENS, self.tokens)
+        partials = Scratch(of.chosen * self.blocks(of.w, of.tokens, traits) * ROWS * FLOAT32.itemsize * tokens)
+        return tensor_maps(of.w, of.x, of.x_stride, of.tokens, of.codes, of.packed), (Address(partials), of.arrivals)
 
 
 def tensor_maps(w: Form, x: Address, x_stride: Dim, tokens: Dim, codes: Address, packed: bool) -> tuple[TensorMap, ...]:

@@ -15,7 +15,7 @@ from cudaep.cancellation import checkpoint
 from cudaep.dtypes import FLOAT32
 from cudaep.ir import functions as fn
 from cudaep.kernels.epilogue import Accumulator, fits_epilogue
-from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, substituted
+from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated, generate
 from cudaep.kernels.many_tokens import ManyTokens
 from cudaep.kernels.product import OwnProduct
@@ -91,8 +91,22 @@ def _is_prologue(own: OwnProduct, writer: Generated) -> bool:
     )
 
 
-def _steps(own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], traits: Traits, label: str) -> list[Step]:
-    """Of tiles with equal splits, each with 1 where it is chosen. A generated kernel adds and finishes split sums."""
+def _in_reader(own: OwnProduct, result: Expression, reader: Generated) -> Generated | None:
+    """The reader, if it can compute `result` at each point where it would have loaded the product's."""
+    found, dense = parts(reader.root), reshaped(own.out, (own.tokens, own.w.features), reader.shape)
+    loads = [part for part in found if isinstance(part, Load) and part.buffer is own.out.buffer]
+    if not isinstance(dense, Load) or not all(same_shape(p.shape, reader.shape) for p in found if isinstance(p, Total)):
+        return None
+    if any(p.operands or not same(p.at.offset, 0) or not same_shape(p.at.strides, dense.at.strides) for p in loads):
+        return None
+    moved = reshaped(Apply(own.out.dtype, (result,), fn.RETYPE), (own.tokens, own.w.features), reader.shape)
+    return moved and dataclasses.replace(reader, root=substituted(reader.root, dict.fromkeys(loads, moved)))
+
+
+def _steps(
+    own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], traits: Traits, label: str
+) -> tuple[list[Step], Expression | None]:
+    """Of tiles with equal splits, each with 1 where it is chosen. Split sums leave an expression to be finished."""
 
     def launches(product: OwnProduct) -> list[Step]:
         served = (f"up to {tile.most_tokens}" if tile.most_tokens else "any number of" for tile, _ in choices)
@@ -103,7 +117,7 @@ def _steps(own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], traits: Traits,
 
     splits, any_chosen = max((tile.splits for tile, _ in choices), default=1), sum(chosen for _, chosen in choices)
     if splits == 1:
-        return launches(own)
+        return launches(own), None
     features, size = own.w.features // own.parts, own.tokens * own.w.features
     scratch = Scratch(any_chosen * splits * size * FLOAT32.itemsize)
 
@@ -117,14 +131,14 @@ def _steps(own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], traits: Traits,
     leaves = [leaf for leaf in parts(own.result) if isinstance(leaf, Accumulator)]
     root = substituted(own.result, {leaf: Apply(leaf.dtype, (total(leaf.part),), fn.RETYPE) for leaf in leaves})
     shared = dataclasses.replace(own, parts=1, result=Accumulator(FLOAT32, (), 0), out=sums(0, 0))
-    finish = generate(Generated(root, (own.tokens, features), own.out), f"adding {splits} partial sums: {label}")
-    return [*launches(shared), *_only_if(finish, any_chosen)]
+    return launches(shared), root
 
 
 class _Variants:
     def __init__(self, steps: Sequence[Step], generated: dict[Step, Generated], outputs: Container[Buffer]) -> None:
         self.generated = dict(generated)  # those that no product has taken in yet
         self.replaced: dict[Step, list[Step]] = {}
+        self.stand_ins: dict[Step, list[tuple[Step, Dim]]] = defaultdict(list)  # each with 1 where it is chosen
         self._outputs = outputs
         self._users: dict[Buffer, dict[Step, None]] = defaultdict(dict)
         for step in steps:
@@ -135,6 +149,33 @@ class _Variants:
         """The generated kernel that alone shares the buffer with the product."""
         others = [step for step in self._users[buffer] if step not in linear.library]
         return others[0] if len(others) == 1 and others[0] in self.generated and buffer not in self._outputs else None
+
+    def steps(
+        self, own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], after: Step | None, traits: Traits, label: str
+    ) -> list[Step]:
+        """Split sums are added by the kernel `after` the product if it can, and else by one of their own."""
+        found: list[Step] = []
+        for splits, group in itertools.groupby(choices, lambda each: each[0].splits):
+            alike = list(group)
+            launches, result = _steps(own, alike, traits, label)
+            found += launches
+            if result is None:
+                continue
+            chosen, adding = sum(each for _, each in alike), f"adding {splits} partial sums: {label}"
+            reader = after and self.generated.get(after)
+            whole = reader and same(product(reader.shape), own.tokens * own.w.features)
+            if after and reader and whole and (merged := _in_reader(own, result, reader)):
+                self.stand_ins[after].append((generate(merged, f"{adding}; then {after.label}"), chosen))
+            else:
+                shape = own.tokens, own.w.features // own.parts
+                found += _only_if(generate(Generated(result, shape, own.out), adding), chosen)
+        return found
+
+    def final(self, step: Step) -> list[Step]:
+        steps = self.replaced.get(step, [step])
+        for other, chosen in self.stand_ins.get(step, ()):
+            steps = [*(kept for each in steps for kept in _only_if(each, 1 - chosen)), *_only_if(other, chosen)]
+        return steps
 
     def add(self, linear: Linear, traits: Traits) -> None:
         own, label = linear.product, linear.label
@@ -166,12 +207,13 @@ class _Variants:
             if not same(beyond - rest, 0):  # it serves what `beyond` has and `rest` lacks
                 served.append((choice, beyond - rest))
             beyond = rest
-        launches += _steps(own, [each for each in served if not isinstance(each[0], ManyTokens)], traits, label)
+        launches += self.steps(
+            own, [each for each in served if not isinstance(each[0], ManyTokens)], after, traits, label
+        )
         if many := [each for each in served if isinstance(each[0], ManyTokens)]:
             arranging, x = own.arranging(traits, sum(chosen for _, chosen in many), f"arranging the tokens: {label}")
             launches.append(arranging)
-            for _, alike in itertools.groupby(many, lambda each: each[0].splits):
-                launches += _steps(dataclasses.replace(own, x=x), list(alike), traits, label)
+            launches += self.steps(dataclasses.replace(own, x=x), many, after, traits, label)
         # They go where the last of the steps that they stand for was, since only there are all operands ready.
         for step in library:
             self.replaced[step] = _only_if(step, beyond)
@@ -189,4 +231,4 @@ def add_variants(
     for linear in linears:
         checkpoint()
         chooser.add(linear, traits)
-    return [new for step in steps for new in chooser.replaced.get(step, [step])]
+    return [new for step in steps for new in chooser.final(step)]
