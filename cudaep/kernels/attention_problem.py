@@ -76,6 +76,7 @@ class Problem:
     sinks: Address | None = None
     fresh: Fresh | None = None
     tf32: bool = False  # lets float32 products round
+    settled: bool = False  # as attention_decode.cu has it
 
     @property
     def rotary(self) -> Rotary | None:

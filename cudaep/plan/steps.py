@@ -117,6 +117,7 @@ class Launch:
     flops: tuple[Dim, ...] = ()  # for a profile: the factors of how many operations its matrix products take
     track: Track = Track.COMPUTE
     maps: tuple[TensorMap, ...] = ()  # the kernel's first parameters. A movable launch has none
+    cluster: Dim = 1  # of so many blocks, where the kernel does not fix that. The emulator takes no notice
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,7 +227,13 @@ def _is_operand(kind: type) -> bool | None:
 def operands_of(part: Step | Matrix | tuple[Any, ...]) -> list[Operand]:
     """Those of a step, perhaps with its other integers among them."""
     if type(part) is Launch:
-        return [part.blocks, *part.arguments, *part.flops, *(each for map in part.maps for each in map.operands)]
+        return [
+            part.blocks,
+            part.cluster,
+            *part.arguments,
+            *part.flops,
+            *(each for map in part.maps for each in map.operands),
+        ]
     found: list[Operand] = []
     for each in part if isinstance(part, tuple) else vars(part).values():
         kind: type = type(each)
