@@ -79,13 +79,15 @@ struct Scaling {
     }
 
     // A word of codes as words of T. A narrow pair holds codes i and i + PER_WORD / 2, which lie 16 bits apart.
+    // Unless SCALED, they are only the codes less their zero point.
+    template <bool SCALED = true>
     __device__ __forceinline__ Pack<u32, X_WORDS> operator()(u32 codes) const {
         constexpr u32 MASK = (1ull << BITS) - 1;
         constexpr bool HALF = detail::same<T, f16>;
         Pack<u32, X_WORDS> words;
         const auto real = [&](int i) {
             const f32 code = bit_cast<f32>(mask_and_set(codes >> BITS * i, MASK, 0x4b000000)) - 0x1p23f;
-            return (code - (ZERO_BITS > BITS ? convert<f32>(real_zero) : f32(zero))) * convert<f32>(scale);
+            return (code - (ZERO_BITS > BITS ? convert<f32>(real_zero) : f32(zero))) * (SCALED ? convert<f32>(scale) : 1);
         };
 #pragma unroll
         for (int i = 0; i < X_WORDS; ++i) {
@@ -102,7 +104,7 @@ struct Scaling {
                 const u32 biased = mask_and_set(codes >> BITS * (i - high), MASK * 0x10001 << 4 * high, BASE);
                 const u32 exact = high ? fma_pairs(biased, SIXTEENTHS, zero * 0x100010 + MINUS_64)
                                        : fma_pairs(biased, ONES, zero * 0x10001 + (BASE | SIGNS));
-                words.v[i] = fma_pairs(exact, as_word(Pack<T, 2>{{scale, scale}}), SIGNS);
+                words.v[i] = SCALED ? fma_pairs(exact, as_word(Pack<T, 2>{{scale, scale}}), SIGNS) : exact;
             }
         }
         return words;
@@ -193,9 +195,9 @@ struct Step {
     }
 
     // Of the lane's upper or lower row, in the order that `Scaling` gives.
-    template <bool CODES = QUANTIZED>
+    template <bool CODES = QUANTIZED, bool SCALED = true>
     __device__ __forceinline__ auto piece(int row, int index) const {
-        if constexpr (CODES) return scalings[row][index * SCALINGS / 4](chunks[row][0].v[index]);
+        if constexpr (CODES) return scalings[row][index * SCALINGS / 4].template operator()<SCALED>(chunks[row][0].v[index]);
         else return chunks[row][index];
     }
 };
