@@ -62,6 +62,7 @@ struct Problem {
 // What the device knows of one sequence's length.
 struct Lengths {
     i32 last_key, count;
+    __device__ bool operator==(Lengths other) const { return last_key == other.last_key && count == other.count; }
 };
 
 // Ahead of wait_for_inputs(), a Word that is volatile keeps a stale length out of the L1 cache. Otherwise it must

@@ -128,11 +128,14 @@ __device__ __forceinline__ u32 round_to_tf32(u32 word) {
 // its record, in a list for each thread.
 namespace detail {
 struct Copy {
-    const void* source;
-    u32 group, previous;  // places count from 1 in dynamic shared memory
+    u64 source : 48, group : 16;
+    Copy* previous;
 };
 
-struct Copies { u32 open_group, latest; };
+struct Copies {
+    u16 open_group;
+    Copy* latest;
+};
 
 inline Copies& thread_copies() {
     static struct { u64 mark; Copies threads[1024]; } block;  // poisoned before each block
@@ -155,8 +158,8 @@ inline void read_matrices(u32* words, const void* row) {
 
 inline void copy_async(void* target, const void* source, bool wanted) {
     detail::Copies& copies = detail::thread_copies();
-    *(detail::Copy*)target = {wanted ? source : nullptr, copies.open_group, copies.latest};
-    copies.latest = (u8*)target - dynamic_shared() + 1;
+    *(detail::Copy*)target = {wanted ? u64(source) : 0, copies.open_group, copies.latest};
+    copies.latest = (detail::Copy*)target;
 }
 
 // A word has no room for a record, so it lands at once.
@@ -172,13 +175,13 @@ inline void commit_copies() { ++detail::thread_copies().open_group; }
 template <int PENDING>
 inline void wait_for_copies() {
     detail::Copies& copies = detail::thread_copies();
-    for (u32* link = &copies.latest; *link;) {
-        detail::Copy* copy = (detail::Copy*)(dynamic_shared() + *link - 1);
-        if (copy->group + PENDING >= copies.open_group) {
+    for (detail::Copy** link = &copies.latest; *link;) {
+        detail::Copy* copy = *link;
+        if (u16(copies.open_group - copy->group) <= PENDING) {
             link = &copy->previous;
         } else {
             *link = copy->previous;
-            *(uint4*)copy = copy->source ? *(const uint4*)copy->source : uint4{};
+            *(uint4*)copy = copy->source ? *(const uint4*)u64(copy->source) : uint4{};
         }
     }
 }
