@@ -17,7 +17,9 @@ def expand_attention(outputs: list[Value], traits: Traits) -> list[Value]:
         if not isinstance(value, Attention):
             return None
         head_size, value_size = (concrete(x.shape[3]) for x in value.inputs[1:3])
-        if not supports(value.dtype, head_size, value_size, traits):
+        rules = value.rules
+        constants = rules.scale, rules.softcap, rules.q_epsilon, rules.k_epsilon  # which have no literal unless finite
+        if not (supports(value.dtype, head_size, value_size, traits) and all(abs(each) < 3e38 for each in constants)):
             out, *present = spelled_out(value).results
             caches[out] = present
             return out

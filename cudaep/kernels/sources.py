@@ -19,6 +19,7 @@ def headers() -> Mapping[str, str]:
 
 
 def configured(file: str, **macros: object) -> str:
-    """The text of a .cu file, behind these macros. They follow rows.cuh, whose own names they cannot disturb."""
+    """The text of a .cu file, behind these macros. They follow its headers, whose own names they cannot disturb."""
     lines = (f"#define {name} {int(text) if isinstance(text, bool) else text}\n" for name, text in macros.items())
-    return '#include "rows.cuh"\n' + "".join(lines) + read(file)
+    includes = (line for line in read(file).splitlines(keepends=True) if line.startswith("#include"))
+    return "".join(('#include "rows.cuh"\n', *includes, *lines, read(file)))

@@ -119,6 +119,12 @@ CASES = {
     "partly paged decode": generation("concat", placement=at_random(1, (Place.KEEP, Place.STREAM))),
     "resident decode": generation("grouped", allocator="plain", capture="off"),
     "causal attention": attention("bfloat16", 128, (9, 33, 300), attributes="<is_causal=1>"),
+    "long attention": attention("float16", 128, (4300,), attributes="<is_causal=1>"),
+    "linear attention": session(
+        "float16[2, N, 136] q; float16[2, N, 144] v",
+        'y, s = com.microsoft.LinearAttention<update_rule="linear", q_num_heads=2, kv_num_heads=2>(q, q, v)',
+        sizes=(1, 37),
+    ),
     "masked attention": attention("float16", 64, (9, 77, 300), mask="float16[2, 1, 1, N]"),
     "narrow attention": attention("float16", 40, (3, 77), keys=131, mask="bool[N, 131]"),
     "float32 attention": attention("float", 32, (1, 77), keys=131),

@@ -4,7 +4,9 @@ A session packs its scratch into one arena and its weights into a few heaps, whe
 tensor meets the next, and neither compute-sanitizer nor the emulator's guard pages can tell.
 """
 
+import re
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from unittest import mock
 
 from cudaep import watch
@@ -17,7 +19,7 @@ from cudaep.runtime.linked import Linked
 
 _WIDEST_ACCESS = 16
 _SAMPLED_BLOCKS = 4
-_INDEPENDENT = "few_tokens", "many_tokens", "unpack", "attention", "convolve", "integer_product"  # no block waits
+_WHOLE = "recur", "attention_decode"  # whose blocks wait for each other, or leave their work to the last
 
 
 def _extent(buffer):
@@ -38,8 +40,8 @@ def _merged(ranges):
 class _Alone:
     """One step, with registers of its own."""
 
-    def __init__(self, device, step, register, most_blocks):
-        self.step, self._device, self._operands, self._most_blocks = step, device, [], most_blocks
+    def __init__(self, device, step, register):
+        self.step, self._device, self._operands = step, device, []
         self.program = device.program([step], self._own_register)
         self._sources = [register(operand) for operand in self._operands]
         self._addresses = [
@@ -68,9 +70,6 @@ class _Alone:
         for index, offset, extent, span in self._addresses:
             base, span = int(values[index] - registers[offset]), span or range(int(registers[extent]))
             ranges[index] = base + span.start, base + span.stop
-        if self._most_blocks:
-            grid = self._sources.index(self._grid)
-            values[grid] = min(values[grid], self._most_blocks)
         with ExitStack() as stack:
             copies = []
             for start, stop in _merged(ranges.values()):
@@ -106,6 +105,16 @@ class _StepByStep:
             each.program.close()
 
 
+def _sampled(step):
+    """In a kernel on the tensor cores, only the first blocks work. The grid stays, and with it each one's share."""
+    if step.kernel.name in _WHOLE or not re.search(
+        r"mma.cuh|weights.cuh|attention.cuh|integer.cuh", step.kernel.source
+    ):
+        return step
+    source = re.sub(r"__global__[^{]*\{", rf"\g<0> if (blockIdx.x >= {_SAMPLED_BLOCKS}) return;", step.kernel.source)
+    return replace(step, kernel=replace(step.kernel, source=source))
+
+
 class _Watcher:
     def __init__(self, sampled):
         self.launched, self._sampled = set(), sampled
@@ -118,12 +127,8 @@ class _Watcher:
             isinstance(each, Step) and getattr(each, "track", Track.COMPUTE) is Track.COMPUTE for each in commands
         ):
             return device.program(commands, register)  # a paged run, whose copies and fences are what is checked
-        steps = [step for step in commands if isinstance(step, Launch) or not self._sampled]
-        return _StepByStep([_Alone(device, step, register, self._most_blocks(step)) for step in steps], self.launched)
-
-    def _most_blocks(self, step):
-        alone = self._sampled and step.kernel.name in _INDEPENDENT and "gridDim" not in step.kernel.source
-        return _SAMPLED_BLOCKS if alone else None
+        steps = [_sampled(step) for step in commands if isinstance(step, Launch)] if self._sampled else commands
+        return _StepByStep([_Alone(device, step, register) for step in steps], self.launched)
 
 
 @contextmanager

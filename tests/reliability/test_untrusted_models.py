@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import cudaep
-from tests.models import draw
+from tests.models import draw, model
 from tests.reliability import absurd, mutations
 
 
@@ -21,6 +21,14 @@ def test_mutated_node_tests_are_planned_or_refused():
 def test_mutated_models_stay_within_their_buffers():
     sample = list(mutations.seeds().items())[::-8]
     assert sum(mutations.run(*mutations.mutated(name, make, 1)) for name, make in sample) > len(sample) / 4
+
+
+@pytest.mark.parametrize("scale", [np.inf, np.nan])
+def test_attention_with_a_scale_that_is_not_finite_gives_nan(scale):
+    proto = model("(float[1, 1, 2, 8] x) => (y) { y = Attention<scale=1.0>(x, x, x) }", opset=23)
+    proto.graph.node[0].attribute[0].f = scale
+    with cudaep.Session(proto) as session:
+        assert np.isnan(session.run({"x": np.ones((1, 1, 2, 8), np.float32)})["y"]).all()
 
 
 def test_what_passes_a_limit_is_refused_under_a_cap_on_memory_and_time():

@@ -14,6 +14,14 @@ from cudaep.plan.traits import Traits
 cdef extern from "Python.h":
     bint Py_IsInitialized() nogil
 
+cdef extern from *:
+    """
+    static thread_local int entered;
+    static thread_local CUstreamCaptureMode callers_mode;
+    """
+    int entered
+    cydriver.CUstreamCaptureMode callers_mode
+
 cdef int CUDA_MAJOR = cydriver.CUDA_VERSION // 1000
 cdef int OLDEST_DRIVER = max(1000 * CUDA_MAJOR, 12030)  # graphs hold dependent launches from 12.3 on
 cdef int OLDEST_ARCH = 75
@@ -148,18 +156,30 @@ cdef class Context:
         return value
 
     cdef cydriver.CUcontext enter(self) except? NULL nogil:
-        """Make this context current, and return the one to go back to."""
+        """Make this context current, and return the one to go back to.
+
+        Until `leave`, the thread's capture mode is relaxed. By default, a capture by PyTorch in any thread would fail
+        our waits and allocations, and be ruined by them.
+        """
+        global entered, callers_mode
         cdef cydriver.CUcontext previous = NULL
         if self.forked:
             refuse_fork()
         check(cydriver.cuCtxGetCurrent(&previous), "tell the current context")
-        if previous == self.handle:
-            return previous
-        check(cydriver.cuCtxSetCurrent(self.handle), "switch contexts")
+        if previous != self.handle:
+            check(cydriver.cuCtxSetCurrent(self.handle), "switch contexts")
+        if entered == 0:
+            callers_mode = cydriver.CU_STREAM_CAPTURE_MODE_RELAXED
+            cydriver.cuThreadExchangeStreamCaptureMode(&callers_mode)
+        entered += 1
         # To the CUDA runtime, no context means the first GPU's. That one can stay, and spare later switches.
         return self.handle if previous == NULL and self.ordinal == 0 else previous
 
     cdef void leave(self, cydriver.CUcontext previous) noexcept nogil:
+        global entered
+        entered -= 1
+        if entered == 0:
+            cydriver.cuThreadExchangeStreamCaptureMode(&callers_mode)
         if previous != self.handle:
             cydriver.cuCtxSetCurrent(previous)
 
