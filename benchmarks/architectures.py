@@ -20,7 +20,8 @@ DECODER_SIZES = {
     "llama-8b": (partial(hf.LlamaConfig, max_position_embeddings=8192), 128256, 4096, 14336, 32, 32, 8),
     "phi2": (partial(hf.PhiConfig, partial_rotary_factor=0.4), 51200, 2560, 10240, 32, 32, 32),
     "phi3-mini": (_PHI3, 32064, 3072, 8192, 32, 32, 32),
-    "gemma2-2b": (hf.Gemma2Config, 256000, 2304, 9216, 26, 8, 4),
+    # Untied, since ONNX Runtime would transpose the shared table on every call.
+    "gemma2-2b": (partial(hf.Gemma2Config, tie_word_embeddings=False), 256000, 2304, 9216, 26, 8, 4),
 }
 
 

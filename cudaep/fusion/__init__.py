@@ -1,6 +1,7 @@
 """Rewrites of core values, one a file. They match what is computed, whichever nodes spelled it."""
 
 from cudaep.fusion.attention import fuse_attention
+from cudaep.fusion.constant_products import Computed, compute_constant_products
 from cudaep.fusion.dequantized import keep_codes, work_on_codes
 from cudaep.fusion.epilogue import fuse_epilogues
 from cudaep.fusion.merge import merge_products
@@ -14,7 +15,8 @@ from cudaep.ir.values import Value
 from cudaep.plan.traits import Traits
 
 
-def fuse(outputs: list[Value], traits: Traits) -> list[Value]:
+def fuse(outputs: list[Value], traits: Traits, computed: Computed | None = None) -> list[Value]:
     outputs = expand_attention(fuse_attention(share_repeats(work_on_codes(outputs)), traits), traits)
     outputs = keep_codes(requantize_in_reductions(merge_integer_products(outputs)))
-    return merge_products(fuse_epilogues(split_reductions(expand_softmax(outputs)), traits))
+    outputs = fuse_epilogues(split_reductions(expand_softmax(outputs)), traits)
+    return merge_products(compute_constant_products(outputs, {} if computed is None else computed))

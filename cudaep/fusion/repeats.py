@@ -17,11 +17,12 @@ def _key(part: object) -> Hashable:
     return part.terms if isinstance(part, Size) else part
 
 
+def description(value: Value, *without: str) -> Hashable:
+    """Equal for values that are computed alike."""
+    names = (name for name in value.__dataclass_fields__ if name != "origins" and name not in without)
+    return _key((type(value), *(getattr(value, name) for name in names)))
+
+
 def share_repeats(outputs: list[Value]) -> list[Value]:
     first: dict[Hashable, Value] = {}
-
-    def earliest(value: Value, _: object) -> Value:
-        parts = [getattr(value, name) for name in value.__dataclass_fields__ if name != "origins"]
-        return first.setdefault(_key((type(value), *parts)), value)
-
-    return rewrite(outputs, earliest)
+    return rewrite(outputs, lambda value, _: first.setdefault(description(value), value))
