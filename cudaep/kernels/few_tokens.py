@@ -28,12 +28,16 @@ class FewTokens(ProductKernel):
 
 def few_tokens(w: Form, traits: Traits, most_tokens: int) -> FewTokens:
     """No warp is without a step, but four is the least that can finish a tile."""
-    sparse = w.features // w.parts <= FewTokens.features * traits.multiprocessors
-    each = -(-w.steps // (16 if not w.quantized else 32 if sparse else 8))
+    turns = -(-w.features // w.parts // (FewTokens.features * traits.multiprocessors))  # of each multiprocessor
+    # Where blocks share a multiprocessor, smaller ones overlap better, and find room beside the previous kernel's.
+    if w.quantized:
+        each = max(-(-w.steps // (32 if turns == 1 else 8)), 2 if turns > 8 else 1)
+    else:
+        each = max(-(-w.steps // 16), 4 if turns > 1 and w.bits == 16 else 1)
     warps = max(-(-w.steps // each), 4)
     # Short blocks hide their latency behind each other, and long ones behind their own loads.
     if w.quantized:
         ahead, resident_warps = (2, 24) if each * w.parts <= 4 else (4, 16)
     else:
-        ahead, resident_warps = (2, 32) if w.bits * w.parts == 16 else (64 // w.bits, 16)
+        ahead, resident_warps = (2, 32) if w.bits * w.parts == 16 and warps > 8 else (64 // w.bits, 16)
     return FewTokens(most_tokens, warps, max(ahead // w.parts, 1), max(resident_warps // warps, 1))

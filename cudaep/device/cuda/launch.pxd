@@ -15,6 +15,7 @@ cdef enum:
 cdef struct Call:
     cydriver.CUfunction function
     int blocks
+    int cluster  # or -1
     unsigned threads
     unsigned shared_bytes
     bint overlaps
