@@ -11,7 +11,8 @@ import pytest
 
 import cudaep
 from tests.reliability.processes import GRAPH
-from tests.residency.paged import ids, resident
+from tests.reliability.test_threads import repeating
+from tests.residency.paged import at_random, ids, resident
 from tests.runtime.cases import host, on_device
 
 pytestmark = pytest.mark.gpu
@@ -87,3 +88,44 @@ def test_another_process_takes_the_free_memory():
         refused.clear()
         everything()
         assert not refused
+
+
+@contextmanager
+def in_primary_context():
+    """The driver, as another library's thread uses it."""
+    from cuda.bindings import driver
+
+    driver.cuInit(0)
+    driver.cuCtxPushCurrent(driver.cuDevicePrimaryCtxRetain(0)[1])
+    try:
+        yield driver
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+@pytest.mark.parametrize("placement", [None, at_random(1)], ids=["resident", "paged"])
+def test_another_thread_waits_for_the_whole_gpu_during_captures(placement):
+    feeds = [ids(count) for count in range(1, 100)]
+    expected = resident(GRAPH, *feeds)
+
+    def synchronize():
+        with in_primary_context() as driver:
+            assert driver.cuCtxSynchronize() == (driver.CUresult.CUDA_SUCCESS,)
+
+    with cudaep.Session(GRAPH, capture="required", placement=placement) as session, repeating(synchronize):
+        for feed, want in zip(feeds, expected, strict=True):
+            session.warm_up(feed)
+            assert np.array_equal(session.run(feed)["y"], want)
+
+
+def test_a_session_lives_its_life_during_another_librarys_capture():
+    """In the strictest mode, which is PyTorch's default."""
+    expected = resident(GRAPH, ids(3), ids(3), ids(9000))
+    with in_primary_context() as driver, ThreadPoolExecutor(1) as pool:
+        _, stream = driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        try:
+            got = pool.submit(resident, GRAPH, ids(3), ids(3), ids(9000)).result()
+        finally:
+            status, _ = driver.cuStreamEndCapture(stream)
+    assert status == driver.CUresult.CUDA_SUCCESS and all(map(np.array_equal, got, expected))

@@ -12,6 +12,7 @@ from cudaep.device.cuda.loader import Loader
 from cudaep.device.cuda.memory import Memory
 from cudaep.device.cuda.preload import preload
 from cudaep.device.cuda.program import Program
+from cudaep.device.cuda.recorder import Recorder
 from cudaep.device.cuda.stream import Event, Stream
 from cudaep.plan.steps import Command, Convolution, Kernel, Launch, Operand
 
@@ -30,7 +31,7 @@ class CudaDevice(Memory):
         self.traits = self._context.traits
         self.dlpack_device = (DLPACK_CUDA, ordinal)
         self._loader = Loader(self._context)
-        self._recording = Stream(self._context)
+        self._recorder = Recorder(self._context)
         self._multipliers: list[Multiplier] = []
         self._convolutions: Convolutions | None = None
         self._convolutions_lock = threading.Lock()
@@ -74,7 +75,7 @@ class CudaDevice(Memory):
     def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
         functions, _ = self._loader.load(step.kernel for step in steps if isinstance(step, Launch))
         return Program(
-            self._context, steps, register, functions, self._multipliers, self._prepare_convolution, self._recording
+            self._context, steps, register, functions, self._multipliers, self._prepare_convolution, self._recorder
         )
 
     def _prepare_convolution(self, step: Convolution, register: Callable[[Operand], int]) -> object:

@@ -5,7 +5,7 @@ from cudaep.device.cuda.context import Context
 from cudaep.device.cuda.function import Function
 from cudaep.device.cuda.gemm import Multiplier
 from cudaep.device.cuda.graph import Graph
-from cudaep.device.cuda.stream import Stream
+from cudaep.device.cuda.recorder import Recorder
 from cudaep.plan.steps import Command, Convolution, Kernel, Operand
 
 class Program:
@@ -17,7 +17,7 @@ class Program:
         functions: dict[Kernel, Function],
         multipliers: list[Multiplier],
         prepare_convolution: Callable[[Convolution, Callable[[Operand], int]], object],
-        recording: Stream,
+        recorder: Recorder,
     ) -> None: ...
     def launch(self, stream: interface.Stream, registers: interface.Registers) -> None: ...
     def capture(self, registers: interface.Registers) -> Graph: ...

@@ -41,7 +41,7 @@ cdef struct Copy:
 
 cdef struct Fence:
     cydriver.CUevent event
-    cydriver.CUstream stream  # NULL is the caller's
+    bint on_copy_track
 
 
 cdef int upload(const Copy* copy, cydriver.CUstream stream) except -1 nogil:
@@ -49,8 +49,6 @@ cdef int upload(const Copy* copy, cydriver.CUstream stream) except -1 nogil:
 
 
 cdef int order(Kind kind, const Fence* fence, cydriver.CUstream stream) except -1 nogil:
-    if fence.stream != NULL:
-        stream = fence.stream
     if kind == RECORD:
         return check(cydriver.cuEventRecord(fence.event, stream), "record an event")
     return check(cydriver.cuStreamWaitEvent(stream, fence.event, 0), "order two streams")
@@ -85,7 +83,8 @@ cdef int launch_kernel(Call* call, const int64_t* registers, cydriver.CUstream s
     cdef char room[128 * (MOST_MAPS + 1)]  # a map has 128 bytes, and is aligned to them
     cdef size_t index, maps = call.maps.size() // MAP_OPERANDS
     cdef cydriver.CUlaunchConfig config
-    cdef cydriver.CUlaunchAttribute overlap
+    cdef cydriver.CUlaunchAttribute attributes[2]
+    cdef cydriver.CUlaunchAttribute* attribute = attributes
     cdef int64_t blocks = registers[call.blocks]
     if not 0 < blocks <= INT32_MAX:
         refuse_grid(blocks)
@@ -95,12 +94,18 @@ cdef int launch_kernel(Call* call, const int64_t* registers, cydriver.CUstream s
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes = call.shared_bytes
     config.hStream = stream
+    memset(attributes, 0, sizeof(attributes))
     if call.overlaps:
-        memset(&overlap, 0, sizeof(overlap))
-        overlap.id = cydriver.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config.attrs = &overlap
-        config.numAttrs = 1
+        attribute.id = cydriver.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attribute += 1
+    if call.cluster >= 0 and registers[call.cluster] > 1:
+        attribute.id = cydriver.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attribute.value.clusterDim.x = registers[call.cluster]
+        attribute.value.clusterDim.y = attribute.value.clusterDim.z = 1
+        attribute += 1
+    config.attrs = attributes
+    config.numAttrs = attribute - attributes
     for index in range(maps):
         parameters[index] = <void*>((<uintptr_t>&room[0] // 128 + 1 + index) * 128)
         encode_map(parameters[index], &call.maps[index * MAP_OPERANDS], registers)
@@ -118,11 +123,10 @@ cdef class Program:
     """The arrays never change once built, so any number of threads may launch it.
 
     `multipliers` holds the device's idle ones. A launch takes one for itself, and so needs no lock.
-    `recording` is the device's stream for captures, which the context's capture lock guards.
     """
 
     cdef Context context
-    cdef Stream recording
+    cdef object recorder
     cdef list multipliers
     cdef vector[Instruction] instructions
     cdef vector[Call] calls
@@ -144,10 +148,10 @@ cdef class Program:
         dict functions not None,
         list multipliers not None,
         prepare_convolution,
-        Stream recording not None,
+        recorder not None,
     ):
         self.context = context
-        self.recording = recording
+        self.recorder = recorder
         self.multipliers = multipliers
         self.functions = functions
         self.events = {}
@@ -181,7 +185,7 @@ cdef class Program:
         functions = self.opened()
         multiplier = self.take_multiplier()
         try:
-            self.walk(stream.opened(), registers, multiplier, None)
+            self.walk(stream, self.copy_stream, registers, multiplier, None)
         except BaseException:
             if self.copy_stream is not None:
                 self.copy_stream.wait()  # the caller's stream may not have been told to wait for it
@@ -202,6 +206,7 @@ cdef class Program:
                 kept.append(convolution.build(registers))
             try:
                 self.record(graph, registers, multiplier)
+                self.recorder.bring_home(<uintptr_t>graph.graph)
                 with nogil:
                     graph.instantiate()
             except Exception as error:
@@ -239,6 +244,7 @@ cdef class Program:
         function.allow_shared(step.shared_bytes)
         call.function = function.handle
         call.blocks = register(step.blocks)
+        call.cluster = -1 if type(step.cluster) is int and step.cluster == 1 else register(step.cluster)
         call.threads = step.threads
         call.shared_bytes = step.shared_bytes
         call.overlaps = step.overlaps and self.context.traits.arch >= 90
@@ -262,9 +268,7 @@ cdef class Program:
         if step.fence not in self.events:
             self.events[step.fence] = Event(self.context)
         fence.event = (<Event>self.events[step.fence]).opened()
-        fence.stream = NULL
-        if step.track is Track.COPY:
-            fence.stream = self.copy_stream.opened()
+        fence.on_copy_track = step.track is Track.COPY
         self.instructions.push_back(Instruction(RECORD if isinstance(step, Record) else WAIT, self.fences.size()))
         self.fences.push_back(fence)
         return 0
@@ -281,8 +285,10 @@ cdef class Program:
 
     cdef int record(self, Graph graph, registers, Multiplier multiplier) except -1:
         cdef cydriver.CUresult status = cydriver.CUDA_SUCCESS
-        stream = self.recording.opened()
+        cdef Stream compute, copies
         with self.context.capture_lock:
+            compute, copies = self.recorder.streams()
+            stream = compute.opened()
             # A finalizer that waited for the device from this thread would ruin the capture.
             collecting = gc.isenabled()
             gc.disable()
@@ -290,7 +296,7 @@ cdef class Program:
                 with nogil:
                     graph.begin(stream)
                 try:
-                    self.walk(stream, registers, multiplier, graph)
+                    self.walk(compute, copies, registers, multiplier, graph)
                 finally:
                     with nogil:
                         status = graph.end(stream)
@@ -299,9 +305,13 @@ cdef class Program:
                     gc.enable()
         return check(status, "end a capture")
 
-    cdef int walk(self, cydriver.CUstream stream, registers, Multiplier multiplier, Graph graph) except -1:
+    cdef int walk(self, Stream compute, Stream copies, registers, Multiplier multiplier, Graph graph) except -1:
         """Queue every step. `graph` is the one being recorded, or None."""
         cdef const int64_t* values = values_of(registers, self.register_count)
+        cdef cydriver.CUstream stream = compute.opened(), copy_stream = NULL
+        if copies is not None:
+            copy_stream = copies.opened()
+        cdef const Fence* fence
         cdef Py_ssize_t position = -1
         cdef Instruction instruction
         cdef Call* call
@@ -316,11 +326,12 @@ cdef class Program:
                         elif instruction.kind == CONVOLUTION:
                             launch_convolution(self.convolutions, instruction.index, registers, stream)
                         elif instruction.kind == UPLOAD:
-                            upload(&self.copies[instruction.index], self.copy_stream.stream)
+                            upload(&self.copies[instruction.index], copy_stream)
                         elif instruction.kind == COPY_TRACK_KERNEL:
-                            launch_kernel(&self.calls[instruction.index], values, self.copy_stream.stream)
+                            launch_kernel(&self.calls[instruction.index], values, copy_stream)
                         elif instruction.kind != KERNEL:
-                            order(instruction.kind, &self.fences[instruction.index], stream)
+                            fence = &self.fences[instruction.index]
+                            order(instruction.kind, fence, copy_stream if fence.on_copy_track else stream)
                         elif values[self.calls[instruction.index].blocks] != 0:
                             call = &self.calls[instruction.index]
                             launch_kernel(call, values, stream)
