@@ -1,11 +1,11 @@
 """ONNX Runtime's CUDA provider: as most users call it, and in its fastest set-ups found so far."""
 
 import itertools
-import math
 import tempfile
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch  # noqa: F401 - loads the CUDA libraries, which ONNX Runtime does not find by itself
 
@@ -15,7 +15,6 @@ import onnxruntime as ort
 from benchmarks import decoding, feeds, measure
 from benchmarks.decoding import Case, Step, Tensors
 from benchmarks.engines import gpu
-from benchmarks.engines.gpu import ONNX_TYPES as ONNX_TYPES
 from benchmarks.engines.gpu import bind
 from benchmarks.measure import Measure, Measurement, Prepare, Runner
 from benchmarks.models import MODELS
@@ -33,15 +32,19 @@ _graph_ids = itertools.count(1)
 def optimized(name: str, path: Path) -> bytes:
     from onnxruntime.transformers.optimizer import FusionOptions, optimize_model  # slow to import
 
+    # isort: split
+    from fusion_group_norm import FusionGroupNorm  # the import above puts its folder on the path
+
+    def as_float32(fusion: Any, vals: Any, **rest: Any) -> Any:
+        """It declares a GroupNorm's gains as float32, and fails on fp16 ones."""
+        return super(FusionGroupNorm, fusion).add_initializer(vals=vals.astype("float32"), **rest)
+
     model_type = MODELS[name].optimizer
     fusions = FusionOptions(model_type)
     fusions.enable_shape_inference &= MODELS[name].infers_shapes
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, patch.object(FusionGroupNorm, "add_initializer", as_float32):
         saved = Path(folder, "model.onnx")
         model = optimize_model(str(path), model_type, optimization_options=fusions, opt_level=0, use_gpu=True)
-        for tensor in model.model.graph.initializer:  # it labels a GroupNorm's fp16 gains as float32
-            if tensor.data_type == tensor.FLOAT and 0 < len(tensor.raw_data) == 2 * math.prod(tensor.dims):
-                tensor.data_type = tensor.FLOAT16
         model.save_model_to_file(str(saved))
         return saved.read_bytes()
 

@@ -11,7 +11,6 @@ import cudaep
 from benchmarks import feeds
 from benchmarks.decoding import Case, Tensors
 from benchmarks.engines import gpu
-from benchmarks.engines.limits import link_rate as link_rate
 from benchmarks.measure import COUNTERS, samples
 from benchmarks.progress import say
 from benchmarks.results import Record
