@@ -7,8 +7,6 @@ from pathlib import Path
 
 import platformdirs
 
-# Entries are spread over 256 folders, each bounded by itself, so that a write never scans the whole cache.
-FOLDER_BYTES = 4 << 20
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -18,12 +16,6 @@ def folder(kind: str) -> Path:
 
 def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="surrogatepass")).hexdigest()
-
-
-def entry(root: Path, *parts: str) -> Path:
-    """Where the result lies that follows from these parts."""
-    key = digest(*parts)
-    return root / key[:2] / key
 
 
 def read(path: Path) -> bytes | None:
@@ -39,7 +31,8 @@ def read(path: Path) -> bytes | None:
     return data
 
 
-def write(path: Path, data: bytes) -> None:
+def write(path: Path, data: bytes, folder_bytes: int) -> None:
+    """Its folder then loses the entries that were used longest ago, until it holds at most `folder_bytes`."""
     import tempfile  # a start that finds everything does without its imports
 
     with contextlib.suppress(OSError):
@@ -51,12 +44,12 @@ def write(path: Path, data: bytes) -> None:
             os.replace(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)
-        _evict(path.parent)
+        _evict(path.parent, folder_bytes)
 
 
-def _evict(shard: Path) -> None:
+def _evict(shard: Path, folder_bytes: int) -> None:
     entries = {path: path.stat() for path in shard.iterdir()}
-    excess = sum(status.st_size for status in entries.values()) - FOLDER_BYTES
+    excess = sum(status.st_size for status in entries.values()) - folder_bytes
     for path in sorted(entries, key=lambda path: entries[path].st_mtime_ns):
         if excess <= 0:
             break

@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ from benchmarks.loading import disk, processes
 from benchmarks.loading.processes import child
 from benchmarks.progress import save, today
 from benchmarks.results import Record
+from cudaep.kernels import cache
 
 ROWS = ("warm", "cold", "bytes")
 COPIERS = ("cudaep", "instanttensor", "instanttensor-mmap", "cufile")
@@ -49,7 +51,11 @@ def warm(path: Path, call: str, peers: list[str], repeats: int) -> Iterator[Reco
     with ThreadPoolExecutor(2) as threads:  # fills our cache, and the page cache with the libraries
         list(threads.map(lambda engine: child("sessions", engine, str(path), call, 0, False, True), engines))
     found = {engine: child("sessions", engine, str(path), call, repeats) for engine in engines}
-    found[UNPLANNED] = child("sessions", UNPLANNED, str(path), call, repeats)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernels").symlink_to(cache.folder())
+        found[UNPLANNED] = child(
+            "sessions", UNPLANNED, str(path), call, repeats, variables={"CUDAEP_CACHE_DIR": folder}
+        )
     _check(found)
     ready = {engine: _median(own, "ready_ms") for engine, own in found.items()}
     token = {engine: processes.first_result_ms(own) for engine, own in found.items()}
@@ -61,6 +67,7 @@ def warm(path: Path, call: str, peers: list[str], repeats: int) -> Iterator[Reco
     yield row("session ready, packed", ready, "cudaep-packed", "ort", None)
     yield row("session ready, packed against raw", ready, "cudaep-packed", "cudaep", 1 / MOST_PACKED_COST)
     yield row("session ready, raw, with no stored plan", ready, UNPLANNED, "ort", None)
+    yield row("new process to first token, raw, with no stored plan", token, UNPLANNED, "ort", None)
     for engine, name in OURS.items():
         peaks = {"peak_host_bytes": {way: found.get(way, {}).get("peak_host_bytes") for way in (engine, "ort")}}
         yield row(f"new process to first token, {name}", token, engine, "ort", TOKEN_TARGET) | peaks

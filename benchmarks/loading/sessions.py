@@ -4,6 +4,7 @@ Imports are inside the functions, since they are part of what is timed.
 """
 
 import json
+import os
 import pickle
 import resource
 import sys
@@ -31,9 +32,9 @@ def _cudaep(path: str, compression: str = "auto") -> Any:
 
 
 def _unplanned(path: str) -> Any:
-    from cudaep.runtime import stored_plans
+    import shutil
 
-    stored_plans.enabled = False
+    shutil.rmtree(os.path.join(os.environ["CUDAEP_CACHE_DIR"], "plans"), ignore_errors=True)
     return _cudaep(path, "off")
 
 

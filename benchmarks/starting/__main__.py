@@ -1,6 +1,7 @@
 """Time a new process to its first result, with an empty and a warm cache, beside ONNX Runtime. Write it as JSON."""
 
 import argparse
+import shutil
 import statistics
 import subprocess
 import sys
@@ -42,18 +43,20 @@ def prepare(model: str, path: Path) -> None:
 
 
 def measure(model: str, path: Path) -> Record:
-    """The first process fills the cache for the second. NVRTC keeps what it compiles in the driver's cache too."""
+    """The first process fills the cache for the others. NVRTC keeps what it compiles in the driver's cache too."""
     for file in path.parent.glob(f"{path.name}*"):
         disk.read_ms(str(file), direct=False)
     arguments = str(path), _call(model, path)
     with tempfile.TemporaryDirectory() as folder:
         caches = {"CUDAEP_CACHE_DIR": folder, "CUDA_CACHE_PATH": folder}
         empty = child("sessions", "cudaep-packed", *arguments, 0, False, True, variables=caches)
+        shutil.rmtree(Path(folder, "plans"), ignore_errors=True)
+        unplanned = child("sessions", "cudaep-packed", *arguments, variables=caches)
         warm = child("sessions", "cudaep-packed", *arguments, variables=caches)
-    found = {"empty": empty, "warm": warm, "ort": child("sessions", "ort", *arguments)}
+    found = {"empty": empty, "unplanned": unplanned, "warm": warm, "ort": child("sessions", "ort", *arguments)}
     processes.check_against(empty, found["ort"])
-    if warm.get("values") != empty.get("values"):
-        warm.setdefault("failure", "it gave other bits than with an empty cache")
+    for later in (own for own in (unplanned, warm) if own.get("values") != empty.get("values")):
+        later.setdefault("failure", "it gave other bits than with an empty cache")
     return {
         "model": model,
         "ms": {way: processes.first_result_ms(own) for way, own in found.items()},

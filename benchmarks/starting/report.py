@@ -4,7 +4,7 @@ from benchmarks.results import Record
 from benchmarks.tables import table
 
 MOST_IMPORT_MS = 150
-MOST_LATER_MS = {"warm": 0, "empty": 2000}  # than ONNX Runtime
+MOST_LATER_MS = {"warm": 0, "unplanned": 0, "empty": 2000}  # than ONNX Runtime
 
 
 def misses(row: Record) -> list[str]:
@@ -25,6 +25,7 @@ def _line(row: Record) -> dict[str, str]:
         "ONNX Runtime, ms": _cell(row, "ort"),
         "warm cache, ms": _cell(row, "warm"),
         "speed-up": f"{theirs / warm:.2f}x" if isinstance(warm, float) and isinstance(theirs, float) else "",
+        "warm kernels, no stored plan, ms": _cell(row, "unplanned"),
         "empty cache, ms": _cell(row, "empty"),
         "kernels compiled": str(metrics["empty"].get("kernels_compiled", "")),
         **{name: str(metrics["warm"].get(name, "")) for name in ("captures", "fallbacks")},

@@ -12,6 +12,9 @@ from cudaep.kernels import sources
 from cudaep.kernels.compilers import compilers
 from cudaep.plan.steps import Kernel
 
+# Entries are spread over 256 folders, each bounded by itself, so that a write never scans the whole cache.
+FOLDER_BYTES = 4 << 20
+
 
 def folder() -> Path:
     return disk_cache.folder("kernels")
@@ -43,7 +46,8 @@ class KernelCache:
 
     def _paths(self, kernels: Iterable[Kernel]) -> dict[Kernel, Path]:
         root = folder()
-        return {each: disk_cache.entry(root, self._context, each.name, each.source) for each in dict.fromkeys(kernels)}
+        keys = {each: disk_cache.digest(self._context, each.name, each.source) for each in dict.fromkeys(kernels)}
+        return {kernel: root / key[:2] / key for kernel, key in keys.items()}
 
     def _submit(self, paths: dict[Kernel, Path], urgent: bool) -> tuple[list[Future[bytes]], int]:
         return compilers.submit({path: functools.partial(self._make, k, path) for k, path in paths.items()}, urgent)
@@ -51,5 +55,5 @@ class KernelCache:
     def _make(self, kernel: Kernel, path: Path) -> bytes:
         binary = disk_cache.read(path)  # another process may have made it since it was queued
         if binary is None:
-            disk_cache.write(path, binary := self._compile_one(kernel))
+            disk_cache.write(path, binary := self._compile_one(kernel), FOLDER_BYTES)
         return binary

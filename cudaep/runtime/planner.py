@@ -31,6 +31,7 @@ from cudaep.plan.traits import Traits
 from cudaep.runtime.feeds import shared_name
 
 if TYPE_CHECKING:
+    from cudaep.fusion.constant_products import Computed
     from cudaep.ops.lower import Lowering
 
 _PAST = "past_sequence_length"  # as Optimum and the onnxruntime-genai builder name it
@@ -75,6 +76,7 @@ class Planner:
         self._model, self._traits, self._tf32 = model, traits, tf32
         self.settings = traits, tf32, fallback  # all that it goes by, besides the model and the packing
         self.finished = 0  # how often it has set about a plan's steps
+        self._computed: Computed = {}
         self._constants: dict[str, Value] | None = None
 
     def nominal(
@@ -211,7 +213,7 @@ class Planner:
 
         self.finished += 1
         try:
-            outputs = fuse(outputs, self._traits)
+            outputs = fuse(outputs, self._traits, self._computed)
             steps, in_place, updated = schedule(
                 outputs, input_names, self._traits, self._tf32, self.faults, self._model.is_decoder
             )

@@ -28,6 +28,7 @@ from cudaep.runtime.planner import Planner
 T = TypeVar("T")
 
 LEAST_NODES = 100  # fewer are planned in a few milliseconds
+FOLDER_BYTES = 1 << 30
 enabled = False  # until code from outside the package has a say in plans
 
 
@@ -69,7 +70,7 @@ class StoredPlans:
         self._before_planning = before_planning
         self._files, self._planner, self._packer = source.files, planner, packer
         large = sum(1 for _ in all_nodes(source.model.nodes)) >= LEAST_NODES
-        self._usable = enabled and large and source.only_files and all(file.stamp_tells for file in source.files)
+        self._usable = large and source.only_files and all(file.stamp_tells for file in source.files)
         self._chain = [_CODE, repr((planner.settings, packer.policy, [file.stamp for file in source.files]))]
         self._finished = 0
 
@@ -81,7 +82,7 @@ class StoredPlans:
             return make()
         self._usable = False  # if this is interrupted
         self._chain.append(request)
-        path = disk_cache.entry(disk_cache.folder("plans"), *self._chain)
+        path = disk_cache.folder("plans") / disk_cache.digest(*self._chain)
         made: T
         if found := self._read(path):
             made, planner.faults.codes, packer.forms, packer.decided = found
@@ -105,4 +106,4 @@ class StoredPlans:
         with suppress(pickle.PicklingError):
             data = to_bytes((ranges, _contents(self._files, ranges), state), self._files)
             if _code() == _CODE:  # or the package has been upgraded beneath this process
-                disk_cache.write(path, data)
+                disk_cache.write(path, data, FOLDER_BYTES)

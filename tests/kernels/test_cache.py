@@ -66,7 +66,7 @@ def test_a_write_that_fails_leaves_nothing_behind(folder, monkeypatch):
 def test_a_full_folder_loses_the_entry_that_was_used_longest_ago(folder, monkeypatch):
     digest = disk_cache.digest
     monkeypatch.setattr(disk_cache, "digest", lambda *parts: "00" + digest(*parts))  # all in one folder
-    monkeypatch.setattr(disk_cache, "FOLDER_BYTES", 100)  # two entries
+    monkeypatch.setattr(cache, "FOLDER_BYTES", 100)  # two entries
     build(A, B)
     for entry in entries(folder):
         os.utime(entry, (0, 0))
@@ -80,7 +80,7 @@ def test_racing_writers_agree(folder):
     (path,) = cache.KernelCache(("v1",), bytes).absent([A]).values()
     together = threading.Barrier(4)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: (together.wait(10), disk_cache.write(path, b"first")), range(4)))
+        list(pool.map(lambda _: (together.wait(10), disk_cache.write(path, b"first", 100)), range(4)))
     assert len(entries(folder)) == 1
     assert build(A) == ([b"first"], 0)
 
