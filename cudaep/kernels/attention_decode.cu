@@ -2,7 +2,8 @@
 //
 // A block takes eight rows of queries that share a key head, and one split of that head's keys. Each warp
 // streams its own tiles of keys through its own shared memory, so the loop has no barrier. Where there are
-// several splits, the block that finishes last combines them in a fixed order.
+// several splits, they are combined in a fixed order: within their cluster if that holds them all, and otherwise by the
+// block that finishes last.
 //
 // The scores are q k^T with the upper eight rows unused: a lane has row lane / 4. They then lie as the right
 // operand of v^T weights^T needs them, which wastes nothing: there a lane has rows 2 * (lane % 4) and the next.
@@ -31,11 +32,60 @@ union WarpShare {
     Part parts[ROWS];
 };
 
+// Where the other blocks of a cluster leave their parts of the rows that this one finishes: every count-th row. It saves
+// three trips to the L2 cache. The emulator runs one block at a time, and so combines through memory, to the same bits.
+#if __CUDA_ARCH__ >= 900 && !defined(CUDAEP_EMULATOR)
+constexpr bool HAS_INBOX = true;
+#define CUDAEP_IN_CLUSTER(...) asm volatile(__VA_ARGS__)
+#else
+constexpr bool HAS_INBOX = false;
+#define CUDAEP_IN_CLUSTER(...)
+#endif
+
+struct Inbox {
+    Part parts[2 * MOST_CLUSTER - 1];
+    u64 landed;  // a barrier that counts bytes
+
+    // By all threads.
+    __device__ __forceinline__ void open() {
+        if (threadIdx.x == 0) {
+            CUDAEP_IN_CLUSTER("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+                              ::"r"(shared_offset(&landed)) : "memory");
+        }
+        CUDAEP_IN_CLUSTER("barrier.cluster.arrive.relaxed;" ::: "memory");
+    }
+
+    __device__ __forceinline__ void wait_until_all_are_open() { CUDAEP_IN_CLUSTER("barrier.cluster.wait;" ::: "memory"); }
+
+    __device__ __forceinline__ void send(u32 block, u32 slot, u32 column, Pack<f32, 4> values, f32 peak, f32 total) {
+#define CUDAEP_SEND(WORDS)                                                                                      \
+    "{ .reg .b32 to, landed; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 landed, %1, %2;" \
+    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes" WORDS ", [landed]; }"
+        CUDAEP_IN_CLUSTER(CUDAEP_SEND(".v4.f32 [to], {%3, %4, %5, %6}")
+                          ::"r"(shared_offset(parts[slot].values + column)), "r"(shared_offset(&landed)), "r"(block),
+                          "f"(values.v[0]), "f"(values.v[1]), "f"(values.v[2]), "f"(values.v[3]) : "memory");
+        if (column) return;
+        CUDAEP_IN_CLUSTER(CUDAEP_SEND(".v2.f32 [to], {%3, %4}")
+                          ::"r"(shared_offset(&parts[slot].peak)), "r"(shared_offset(&landed)), "r"(block), "f"(peak), "f"(total)
+                          : "memory");
+    }
+
+    // By the first threads.
+    __device__ __forceinline__ void receive(u32 count) {
+        if (threadIdx.x == 0) {
+            CUDAEP_IN_CLUSTER("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                              ::"r"(shared_offset(&landed)), "r"(count * (4 * VALUE_SIZE + 8)) : "memory");
+        }
+        CUDAEP_IN_CLUSTER("{ .reg .pred done; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], 0;"
+                          "@!done bra again; }" ::"r"(shared_offset(&landed)) : "memory");
+    }
+};
+
 struct Shared {
     WarpShare warps[WARPS];
     T q[ROWS][K_PITCH];
     Stage<16> fresh;  // the new tokens, which no block reads from the cache
-    alignas(16) Lengths guess;
+    Inbox inbox;
     bool is_last;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "attention_decode.py counts shared memory differently");
@@ -43,14 +93,16 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "attention_decode.py counts shared
 // The keys that a block reads from memory. They follow from the sequence's length, and never from the capacity.
 struct Split {
     int first, end, count;
+    u32 inverse;  // of the count, in 256ths: enough to divide numbers below 16 by a cluster's
 
-    Split() = default;
-    __device__ __forceinline__ Split(const Problem& p, const Sequence& sequence, u32 index, u32 most) {
+    __device__ __forceinline__ Split(const Problem& p, const Sequence& sequence, u32 index, u32 most, u32 cluster) {
         const int low = sequence.from(0), high = CACHED ? sequence.offset : sequence.until(p.queries - 1);
         const u32 keys = max(high - low, 0), work = keys + (CACHED ? TILE_KEYS : 0);  // new keys take a warp's turn
-        const u32 wanted = work <= UNSPLIT_KEYS ? 1 : min(most, (work + STRIDE - 1) / STRIDE);
+        const u32 useful = cluster > 1 && work <= cluster * NEAR_KEYS ? cluster : work <= UNSPLIT_KEYS ? 1 : most;
+        const u32 wanted = max(min(useful, (work + STRIDE - 1) / STRIDE), 1u);
         const u32 share = max((work + wanted * TILE_KEYS - 1) / (wanted * TILE_KEYS), 1u) * TILE_KEYS;
         count = max((work + share - 1) / share, 1u);
+        inverse = 256 / count + 1;
         first = low + min(index * share, keys), end = low + min((index + 1) * share, keys);
     }
 };
@@ -181,7 +233,7 @@ struct Combined {
     }
 };
 
-// Asks for the first keys or values of a split, which may be unmapped if the length was guessed wrong.
+// Asks for the first keys or values of a split to be brought into the L2 cache.
 template <int SIZE>
 __device__ __forceinline__ void warm(Rows rows, Split split) {
     constexpr int LINE = 128 / sizeof(T), LINES = (SIZE + LINE - 1) / LINE;
@@ -191,16 +243,20 @@ __device__ __forceinline__ void warm(Rows rows, Split split) {
 }
 
 // `parts` has room for each block's rows. `arrivals` has a zero for each block of one split, and is left so.
+//
+// A kernel with a cache starts the next only after its own wait, unless it is `settled`: it follows such a kernel, and
+// its lengths and its cache have not been written since. Then it reads those while its predecessor runs.
 extern "C" __global__ void __launch_bounds__(THREADS, 2)
-attention_decode(PARAMETERS, i64 most_splits, Part* parts, u32* arrivals) {
-    start_next_kernel();
+attention_decode(PARAMETERS, i64 settled, i64 cluster, i64 most_splits, Part* parts, u32* arrivals) {
+    if (settled || !CACHED) start_next_kernel();
     const Problem p = {ARGUMENTS};
     Shared& shared = *(Shared*)dynamic_shared();
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, queries = p.queries;
 
-    // The first splits of all heads come first, since the others may have nothing to do.
+    // The first clusters of all heads come first, since the others may have nothing to do.
     const u32 row_tiles = (queries * GROUP + ROWS - 1) / ROWS, units = u32(p.batch) * u32(p.key_heads) * row_tiles;
-    const u32 unit = blockIdx.x % units, index = blockIdx.x / units, first_row = unit % row_tiles * ROWS;
+    const u32 group = blockIdx.x / u32(cluster), index = group / units * u32(cluster) + blockIdx.x % u32(cluster);
+    const u32 unit = group % units, first_row = unit % row_tiles * ROWS;
     const i64 batch = unit / row_tiles / u32(p.key_heads), key_head = unit / row_tiles % u32(p.key_heads);
     const int rows = min(queries * GROUP - int(first_row), ROWS);
     const auto token_of = [&](int row) { return int((first_row + row) / GROUP); };
@@ -208,18 +264,29 @@ attention_decode(PARAMETERS, i64 most_splits, Part* parts, u32* arrivals) {
     const Rows k = p.k.rows(batch, key_head), v = p.v.rows(batch, key_head);
 
     constexpr int ZEROED = (sizeof(shared.q) + (CACHED ? sizeof(shared.fresh) : 0)) / 16;
-    if (threadIdx.x == THREADS - 1) shared.guess = read_lengths<volatile i32>(p, batch);
 #pragma unroll 1
     for (int i = threadIdx.x; i < ZEROED; i += THREADS) ((uint4*)((u8*)&shared + sizeof(shared.warps)))[i] = uint4{};
+    if (cluster > 1) shared.inbox.open();
     __syncthreads();
 
-    Lengths lengths = shared.guess;
-    Sequence sequence(p, lengths);
-    Split split;
-    Slice slice;
-    Fetcher<HEAD_CHUNKS, 32> k_rows;
-    Fetcher<VALUE_CHUNKS, 32> v_rows;
+    // Whatever can be done before the wait is, since all after it delays the next kernel.
+    if ((LAST_KEYS || COUNTS) && !settled) wait_for_inputs();
+    const Lengths lengths = settled ? read_lengths<volatile i32>(p, batch) : read_lengths(p, batch);
+    const Sequence sequence(p, lengths);
+    const Split split(p, sequence, index, most_splits, cluster);
+    if (index >= split.count) return;
+
+    WarpShare& mine = shared.warps[warp];
+    const int start = split.first + warp * TILE_KEYS;
+    Fetcher<HEAD_CHUNKS, 32> k_rows(k, start);
+    Fetcher<VALUE_CHUNKS, 32> v_rows(v, start);
+    const auto fetch = [&](auto& fetcher, auto& tile, int first) {
+        if (first < split.end) fetcher.fetch(tile, split.end - first, STRIDE);
+        commit_copies();
+    };
+
     // The rows to finish are the block's queries, and in the last split each new token's key and value.
+    Slice slice;
     int job = threadIdx.x / ROW_TEAM;
     const auto find_slice = [&] {
         const int token = job < ROWS ? token_of(job) : (job - ROWS) / 2;
@@ -227,36 +294,21 @@ attention_decode(PARAMETERS, i64 most_splits, Part* parts, u32* arrivals) {
         const Kind kind = job < rows ? Kind::QUERY : !is_new ? Kind::NONE : job % 2 ? Kind::VALUE : Kind::KEY;
         slice.find(p, sequence, kind, batch, job < ROWS ? head_of(job) : key_head, token);
     };
-
-    // Until the wait, the length is only a guess: good enough to prefetch by, and to work out the addresses.
-    // If it was wrong, that is done again.
-#pragma unroll 1
-    for (;; sequence = Sequence(p, lengths)) {
-        split = Split(p, sequence, index, most_splits);
-        k_rows = {k, split.first + warp * TILE_KEYS}, v_rows = {v, split.first + warp * TILE_KEYS};
-        find_slice();
-        warm<HEAD_SIZE>(k, split), warm<VALUE_SIZE>(v, split);
-        if (ROTARY && !POSITIONS) prefetch_line(p.cos + slice.angle), prefetch_line(p.sin + slice.angle);
-        // Never true. It keeps the assembler from putting the arithmetic above after the wait.
-        if ((u64(k_rows.next) | u64(v_rows.next) | u64(slice.row + slice.other)) == 0) return;
+    find_slice();
+    if (ROTARY && !POSITIONS) prefetch_line(p.cos + slice.angle), prefetch_line(p.sin + slice.angle);
+    if (!settled) {
+        if (!LAST_KEYS) warm<HEAD_SIZE>(k, split), warm<VALUE_SIZE>(v, split);
         wait_for_inputs();
-        const Lengths guess = lengths;
-        lengths = read_lengths(p, batch);
-        slice.read(p);
-        if (lengths == guess) break;
+        if (CACHED) start_next_kernel();
     }
-    if (index >= split.count) return;
-
-    WarpShare& mine = shared.warps[warp];
-    const int start = split.first + warp * TILE_KEYS;
-    const auto fetch = [&](auto& fetcher, auto& tile, int first) {
-        if (first < split.end) fetcher.fetch(tile, split.end - first, STRIDE);
-        commit_copies();
-    };
     EACH(i, STAGES) {
         fetch(k_rows, mine.stages[i].k, start + i * STRIDE);
         fetch(v_rows, mine.stages[i].v, start + i * STRIDE);
     }
+    // Never true. It keeps the assembler from putting the arithmetic above after the wait.
+    if (u64(slice.row + slice.other) == 0) return;
+    wait_for_inputs();
+    slice.read(p);
     if (CACHED && sequence.keys == 0 && threadIdx.x == 0) report_misfit(p, lengths);
 
     const int row = lane / 4 < rows ? lane / 4 : 0;
@@ -308,7 +360,8 @@ attention_decode(PARAMETERS, i64 most_splits, Part* parts, u32* arrivals) {
     __syncthreads();
 
     constexpr int QUARTETS = VALUE_SIZE / 4;
-    const u32 first_part = unit * u32(most_splits);
+    const u32 first_part = unit * u32(most_splits), count = split.count;
+    const bool near = HAS_INBOX && count > 1 && count <= cluster;
     const auto finish = [&](const Combined& combined, int row, int column) {
         const f32 share = share_of(combined.total);
         f32 result[4];
@@ -316,23 +369,39 @@ attention_decode(PARAMETERS, i64 most_splits, Part* parts, u32* arrivals) {
         if (ZERO_NAN_ROWS && share != share) EACH(i, 4) result[i] = zeros_times(v, sequence.keys, column + i);
         store(p.out.rows(batch, head_of(row))[token_of(row)] + column, narrow<T>(result));
     };
+    if (near) shared.inbox.wait_until_all_are_open();
 #pragma unroll 1
     for (int item = threadIdx.x; item < rows * QUARTETS; item += THREADS) {
         const int row = u32(item) / QUARTETS, column = u32(item) % QUARTETS * 4;
         Combined combined;
         combined.add<WARPS>(&shared.warps[0].parts[row], sizeof(WarpShare), WARPS, column);
-        if (split.count == 1) {
+        if (count == 1) {
             finish(combined, row, column);
+        } else if (near) {
+            const u32 turn = row * split.inverse >> 8;
+            shared.inbox.send(row - turn * count, turn * count + index, column, combined.values, combined.peak, combined.total);
         } else {
             Part& part = parts[(first_part + index) * ROWS + row];
             store(part.values + column, combined.values);
             if (column == 0) store(&part.peak, Pack<f32, 2>{combined.peak, combined.total});
         }
     }
-    if (split.count == 1) return;
+    if (count == 1) return;
 
+    if (near) {
+        const u32 own_rows = (rows - index + count - 1) * split.inverse >> 8;
+        if (threadIdx.x < own_rows * QUARTETS) shared.inbox.receive(own_rows * count);
+#pragma unroll 1
+        for (u32 item = threadIdx.x; item < own_rows * QUARTETS; item += THREADS) {
+            const u32 turn = item / QUARTETS, column = item % QUARTETS * 4;
+            Combined combined;
+            combined.add<MOST_CLUSTER>(shared.inbox.parts + turn * count, sizeof(Part), count, column);
+            finish(combined, turn * count + index, column);
+        }
+        return;
+    }
     __syncthreads();
-    if (threadIdx.x == 0) shared.is_last = arrives_last(arrivals + unit, split.count);
+    if (threadIdx.x == 0) shared.is_last = arrives_last(arrivals + unit, count);
     __syncthreads();
     if (!shared.is_last) return;
 #pragma unroll 1
@@ -340,8 +409,8 @@ attention_decode(PARAMETERS, i64 most_splits, Part* parts, u32* arrivals) {
         const int row = u32(item) / QUARTETS, column = u32(item) % QUARTETS * 4;
         Combined combined;
 #pragma unroll 1
-        for (int done = 0; done < split.count; done += 16)
-            combined.add<16>(parts + (first_part + done) * ROWS + row, ROWS * sizeof(Part), split.count - done, column);
+        for (u32 done = 0; done < count; done += 16)
+            combined.add<16>(parts + (first_part + done) * ROWS + row, ROWS * sizeof(Part), count - done, column);
         finish(combined, row, column);
     }
 }

@@ -10,6 +10,7 @@ from cudaep.plan.traits import Traits
 
 ROWS = 8  # of queries, in a block
 MOST_SPLITS = 32
+MOST_CLUSTER = 8
 MOST_SHARED_BYTES = 100 << 10  # a neighbouring product's block must fit beside it, to prefetch its weights
 
 
@@ -19,24 +20,31 @@ class Streams:
     key_groups: int  # each warp takes this many times 16 keys at once
     stages: int
     unsplit_keys: int  # up to here, one block is faster than several and their combining
+    near_keys: int  # up to this many a block, one cluster is faster than several
     prefetched_keys: int
+    most_cluster: int
 
     def shared_bytes(self, dtype: DType, head_size: int, value_size: int) -> int:
         """The size of `Shared` in attention_decode.cu."""
         k_row, v_row = padded_row_bytes(dtype, head_size), padded_row_bytes(dtype, -(-value_size // 16) * 16)
         keys = 16 * (self.warps * self.key_groups * self.stages + 1)
-        return keys * (k_row + v_row) + ROWS * k_row + 16
+        return keys * (k_row + v_row) + ROWS * k_row + (2 * self.most_cluster - 1) * _part_bytes(value_size) + 32
 
 
-def _streams(dtype: DType, head_size: int, value_size: int) -> Streams:
+def _part_bytes(value_size: int) -> int:
+    return 4 * (-(-value_size // 16) * 16 + 4)
+
+
+def _streams(dtype: DType, head_size: int, value_size: int, traits: Traits) -> Streams:
     key_bytes = (head_size + value_size) * dtype.itemsize
     key_groups = 2 if key_bytes <= 256 else 1
-    return Streams(4, key_groups, 2, unsplit_keys=(88 << 10) // key_bytes, prefetched_keys=(64 << 10) // key_bytes)
+    unsplit, near, prefetched = ((kibibytes << 10) // key_bytes for kibibytes in (88, 160, 64))
+    return Streams(4, key_groups, 2, unsplit, near, prefetched, MOST_CLUSTER if traits.arch == 90 else 1)
 
 
 def _fitted(problem: Problem, traits: Traits) -> Streams:
     sizes = problem.dtype, problem.head_size, problem.value_size
-    streams = _streams(*sizes)
+    streams = _streams(*sizes, traits)
     while streams.shared_bytes(*sizes) > min(traits.shared_bytes, MOST_SHARED_BYTES):
         if streams.key_groups * streams.stages > 1:
             streams = replace(streams, key_groups=1, stages=1)
@@ -53,13 +61,14 @@ def _units(problem: Problem) -> Dim:
 def decode(problem: Problem, traits: Traits, chosen: Dim, arrivals: Address) -> Launch:
     """`arrivals` holds a 32-bit zero for each multiprocessor, and the kernel leaves it so."""
     streams = _fitted(problem, traits)
-    splits = maximum(minimum(traits.multiprocessors // _units(problem), MOST_SPLITS), 1)
     # Keys are split only while that leaves a multiprocessor for each block.
-    part_bytes = 4 * (-(-problem.value_size // 16) * 16 + 4)
-    parts = Address(Scratch(traits.multiprocessors * ROWS * part_bytes))
+    splits = maximum(minimum(traits.multiprocessors // _units(problem), MOST_SPLITS), 1)
+    cluster = minimum(splits, streams.most_cluster)
+    splits = splits // cluster * cluster
+    parts = Address(Scratch(traits.multiprocessors * ROWS * _part_bytes(problem.value_size)))
     constants = {name.upper(): value for name, value in vars(streams).items()}
     constants["SHARED_BYTES"] = streams.shared_bytes(problem.dtype, problem.head_size, problem.value_size)
     blocks = chosen * _units(problem) * splits
-    return problem.launch(
-        "attention_decode", constants, blocks, 32 * streams.warps, "split-KV attention", splits, parts, arrivals
-    )
+    arguments = int(problem.settled), cluster, splits, parts, arrivals
+    launch = problem.launch("attention_decode", constants, blocks, 32 * streams.warps, "split-KV attention", *arguments)
+    return replace(launch, cluster=cluster)

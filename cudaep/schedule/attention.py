@@ -29,6 +29,7 @@ class Attentions:
         self._tensors, self._traits, self._tf32, self._faults = tensors, traits, tf32, faults
         self._in_place = set(in_place)
         self._caches: dict[Value, list[Load]] = {}
+        self._first: Attention | None = None  # of those that have a cache
 
     def emit(self, value: Attention | Present) -> None:
         tensors = self._tensors
@@ -49,13 +50,25 @@ class Attentions:
         problem = Problem(
             value.dtype, value.rules, batch, key_heads, concrete(heads // key_heads), queries, usable_keys(value),
             concrete(head_size), concrete(value_size), q, k, v, _strided(out), value.offset,
-            mask, choices, last_keys, counts, sinks, fresh, self._tf32,
+            mask, choices, last_keys, counts, sinks, fresh, self._tf32, self._settled(value),
         )  # fmt: skip
         launches = attention(problem, self._traits, lambda: tensors.arrivals(self._traits))
         if fresh is None:  # how much of a cache is in use is known only on the device
             flops = (2, batch, heads, queries, problem.keys, problem.head_size + problem.value_size)
             launches = [dataclasses.replace(step, flops=flops) for step in launches]
         tensors.steps += [dataclasses.replace(step, label=describe(step.label, value.origins)) for step in launches]
+
+    def _settled(self, value: Attention) -> bool:
+        """Whether its cache is the caller's, and an earlier attention runs the same variant on the same lengths."""
+        if value.capacity is None:
+            return False
+        first = self._first = self._first or value
+        return (
+            first is not value
+            and same(first.shape[2], value.shape[2])
+            and all(first.operand(role) is value.operand(role) for role in ("last_keys", "counts"))
+            and all(isinstance(past := value.past(part), Input) and past in self._in_place for part in (0, 1))
+        )
 
     def _rows(self, value: Value) -> Strided:
         load = self._tensors.in_memory(value)
