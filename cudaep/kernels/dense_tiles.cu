@@ -22,6 +22,7 @@ constexpr int SHARE = TILE_STAGES * LINE;  // of the depth
 // neighbouring features, and four lanes' runs make a stretch.
 constexpr int STRETCH = 4 * RUN, STRETCHES = TILE_FEATURES / STRETCH, LANE_ROWS = 2 * ROW_TILES;
 static_assert(TILE_FEATURES % STRETCH == 0 && (RUN == 2 || FEATURES % STRETCH == 0) && FEATURES % RUN == 0);
+static_assert(!SPLIT || TEAMS * ROW_TILES == 1, "two sets of sums leave no registers for more");
 
 using Registers = RegisterShares<GROUPS, RESIDENT_BLOCKS>;
 using Slot = RingPlace<STAGES>;
@@ -86,21 +87,20 @@ __device__ __forceinline__ void stream_tokens(Shared& shared, const TensorMap& m
 }
 
 __device__ __forceinline__ void split_weights(Shared& shared, u32 thread, u32 tiles) {
-    constexpr int CHUNKS = COLUMNS * 8, BATCH = 6;
+    constexpr int CHUNKS = COLUMNS * 8 / SPLITTERS, BATCH = CHUNKS % 6 == 0 ? 6 : CHUNKS % 4 == 0 ? 4 : 2;
     Slot slot;
 #pragma unroll 1
     for (u32 left = (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x * TILE_STAGES; left; --left, slot.advance()) {
         shared.landed[slot.index].wait(slot.round);
         u32* const words = (u32*)shared.stages[slot.index].w + 4 * thread;
 #pragma unroll
-        for (int first = 0; first < CHUNKS; first += BATCH * SPLITTERS) {
+        for (int first = 0; first < CHUNKS; first += BATCH) {
             Pack<u32, 4> chunks[BATCH];
-            const auto real = [&](int at) { return at + SPLITTERS <= CHUNKS || (at < CHUNKS && at + thread < CHUNKS); };
-            EACH(i, BATCH) if (real(first + i * SPLITTERS)) chunks[i] = load<4>(words + 4 * (first + i * SPLITTERS));
-            EACH(i, BATCH) if (real(first + i * SPLITTERS)) {
+            EACH(i, BATCH) chunks[i] = load<4>(words + 4 * SPLITTERS * (first + i));
+            EACH(i, BATCH) {
                 for (u32& word : chunks[i].v)
                     word = round_to_tf32(bit_cast<u32>(bit_cast<f32>(word) - bit_cast<f32>(word & ~0x1fffu)));
-                store(words + 4 * (CHUNKS + first + i * SPLITTERS), chunks[i]);
+                store(words + 4 * SPLITTERS * (CHUNKS + first + i), chunks[i]);
             }
         }
         publish_tiles();
@@ -108,9 +108,9 @@ __device__ __forceinline__ void split_weights(Shared& shared, u32 thread, u32 ti
     }
 }
 
-// Each calls `last_started` when the tile's last products are on their way. `row` is the warpgroup's first.
-template <class Element, class Work>
-__device__ __forceinline__ void multiply(Sums& sums, Shared& shared, Slot slot, u32 row, Work last_started) {
+// `row` is the warpgroup's first. The next team's turn begins when the last products are on their way.
+template <class Element>
+__device__ __forceinline__ void multiply(Sums& sums, Shared& shared, Slot slot, u32 row, Phases& next_turn) {
     u32 before = 0;
 #pragma unroll 1
     for (int stage = 0; stage < TILE_STAGES; ++stage, before = slot.index, slot.advance()) {
@@ -125,14 +125,14 @@ __device__ __forceinline__ void multiply(Sums& sums, Shared& shared, Slot slot, 
         wait_for_earlier_products();
         if (stage) arrive_as_warp(shared.used[before]);
     }
-    last_started();
+    if (TEAMS > 1) arrive_as_warp(next_turn);
     EACH(m, ROW_TILES) wait_for_products(sums[m]);
     arrive_as_warp(shared.used[before]);
 }
 
 // Tensor cores truncate as they add, which would bias a long sum. So they add only a stage, the small products first.
-template <class Element, class Work>
-__device__ __forceinline__ void multiply_split(Sums& sums, Shared& shared, Slot slot, u32 row, Work last_started) {
+template <class Element>
+__device__ __forceinline__ void multiply_split(Sums& sums, Shared& shared, Slot slot, u32 row) {
     const int lane = threadIdx.x % 32, own_row = row + threadIdx.x / 32 % 4 * 16 + lane % 16;
     u32 words[STEPS][4];
     const auto read_tokens = [&](Slot from) {
@@ -157,7 +157,6 @@ __device__ __forceinline__ void multiply_split(Sums& sums, Shared& shared, Slot 
         commit_products();
         slot.advance();
         if (stage + 1 < TILE_STAGES) read_tokens(slot);
-        else last_started();
         wait_for_products(part);
         arrive_as_warp(shared.used[index]);
         EACH(i, 4 * COLUMN_TILES) sums[0][i / 4][i % 4] += part[i / 4][i % 4];
@@ -194,7 +193,7 @@ __device__ __forceinline__ void mend(f32 (&sums)[COLUMN_TILES][4], const f32* x,
 struct Finisher {
     using Operands = Epilogue::Several<RUN>;
     static constexpr int RUNS = STRETCHES * LANE_ROWS, COMMON = RUN * Epilogue::COMMON_BYTES;
-    static constexpr int RUN_BYTES = sizeof(Operands) - COMMON + COMMON / LANE_ROWS;
+    static constexpr int RUN_BYTES = sizeof(Operands) - COMMON + (COMMON + LANE_ROWS - 1) / LANE_ROWS;
     static constexpr int SPARE = Registers::COMPUTING - 40 - COLUMNS / 2 * ROW_TILES, BUSY = SPLIT ? COLUMNS / 2 + 56 : 0;
 
     const Epilogue& epilogue;
@@ -240,8 +239,8 @@ struct Finisher {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-dense_tiles(MAP_PARAMETER x_map, MAP_PARAMETER w_map, i64 tokens, const T* x,
-            i64 x_stride, const u8* codes, const u8*, const u8* PARAMETERS) {
+dense_tiles(MAP_PARAMETER x_map, MAP_PARAMETER w_map, i64 tokens, const T* x, i64 x_stride, const u8* codes,
+            const u8*, const u8* PARAMETERS) {
     start_next_kernel();
     Shared& shared = *(Shared*)swizzled_shared();
     if (threadIdx.x == 0) {
@@ -270,16 +269,13 @@ dense_tiles(MAP_PARAMETER x_map, MAP_PARAMETER w_map, i64 tokens, const T* x,
             const int shift = tile.split * tokens;
             Finisher finisher(epilogue, shift + tokens, shift + token, tile.feature + threadIdx.x % 4 * RUN);
             finisher.begin();
-            Sums sums = {};
-            if (TEAMS > 1 && turn) shared.turns[team].wait((turn - 1) / TEAMS);
-            const auto pass_turn = [&] {
-                if (TEAMS > 1) arrive_as_warp(shared.turns[(team + 1) % TEAMS]);
-            };
+            Sums sums = {};  // products that only overwrote them would keep their registers through the epilogue
             if constexpr (SPLIT) {
-                multiply_split<T>(sums, shared, Slot::after(turn * TILE_STAGES), row, pass_turn);
+                multiply_split<T>(sums, shared, Slot::after(turn * TILE_STAGES), row);
                 mend(sums[0], (const f32*)x, x_stride, tokens, (const f32*)codes, token, finisher.feature, tile.split * SHARE);
             } else {
-                multiply<T>(sums, shared, Slot::after(turn * TILE_STAGES), row, pass_turn);
+                if (TEAMS > 1 && turn) shared.turns[team].wait((turn - 1) / TEAMS);
+                multiply<T>(sums, shared, Slot::after(turn * TILE_STAGES), row, shared.turns[(team + 1) % TEAMS]);
             }
             finisher.finish(sums);
         }

@@ -30,6 +30,7 @@ class DenseTiles(ProductKernel):
     columns: int  # of all parts together
     resident_blocks: int = 1  # of the grid, on each multiprocessor
     splits: int = 1  # with more, a second kernel adds the sums
+    alone: bool = False  # it takes just too much shared memory for a second block, and leaves the rest to others
     run: int = 0
     parts: int = 1
     stages: int = 0
@@ -52,10 +53,12 @@ class DenseTiles(ProductKernel):
 
     def fitted(self, w: Form, traits: Traits, tf32: bool) -> "DenseTiles":
         """With the longest runs, and all the stages that there is room for."""
+        longest = 16 // (w.dtype if self.splits == 1 else FLOAT32).itemsize
         widths = self.columns // w.parts, w.features // w.parts
-        runs = (run for run in (16 // w.dtype.itemsize, 4) if all(width % (4 * run) == 0 for width in widths))
+        runs = (run for run in (longest, 4) if all(width % (4 * run) == 0 for width in widths))
         stage_bytes = LINE * (self.tokens + self.columns * (1 + (w.dtype == FLOAT32 and not tf32)))
-        stages = min((traits.share_of_shared(self.resident_blocks) - BARRIER_BYTES) // stage_bytes, 16)
+        room = traits.share_of_shared(self.resident_blocks) - BARRIER_BYTES
+        stages = min(room // stage_bytes + self.alone, 16)
         return replace(self, run=next(runs, 2), parts=w.parts, stages=stages, stage_bytes=stage_bytes)
 
     def blocks(self, w: Form, tokens: Dim, traits: Traits) -> Dim:
@@ -86,11 +89,11 @@ def _shapes(w: Form, tf32: bool) -> list[tuple[DenseTiles, float]]:
         least, middle = DenseTiles(0, 1, 1, 1, 16 * w.parts, 2), DenseTiles(0, 1, 2, 1, 48 if w.parts == 1 else 64)
         first = [(replace(least, splits=4), 2), (replace(middle, splits=4), 2)] if deep else [(least, 2)]
         return [*first, (middle, 1), (DenseTiles(0, 1, 2, 1, _columns(w, 96, 128, 64)), 0)]
-    short = DenseTiles(0, 2, 1, 1, _columns(w, 96, 128, 64))
-    tall = replace(short, team_groups=2)
+    short = DenseTiles(0, 1, 1, 1, _columns(w, 96, 128, 64), 2, alone=True)
+    tall = DenseTiles(0, 2, 2, 1, short.columns)
     shapes: list[tuple[DenseTiles, float]] = [(DenseTiles(0, 1, 1, 1, 32 * w.parts, 2), 1.5), (short, 1), (tall, 4)]
     if deep:
-        shapes = [(replace(short, splits=4), 1), (replace(tall, splits=2), 1), (tall, 1)]
+        shapes = [(replace(short, splits=4), 1), (replace(short, team_groups=2, splits=2), 1), (tall, 1)]
     if _columns(w, 192, tall.columns) == 192:
         return [*shapes, (DenseTiles(0, 2, 1, 2, 192), 0)]
     return [*shapes[:-1], (tall, 0)]
@@ -103,10 +106,11 @@ def _columns(w: Form, *widths: int) -> int:
 
 
 @functools.lru_cache(256)
-def dense_tiles(w: Form, traits: Traits, tf32: bool) -> tuple[DenseTiles, ...]:
+def dense_tiles(w: Form, traits: Traits, tf32: bool, fused: bool) -> tuple[DenseTiles, ...]:
+    """A `fused` product takes in a kernel that would follow cuBLASLt."""
     if traits.arch != 90 or w.features // w.parts % 2 or w.features * w.depth < LEAST_WEIGHT:
         return ()
-    if not w.small and w.dtype != FLOAT32 and w.depth > LONG_DEPTH:
+    if not w.small and w.dtype != FLOAT32 and (w.depth > LONG_DEPTH or not fused):
         return ()
     tiles: list[DenseTiles] = []
     for shape, load in _shapes(w, tf32):

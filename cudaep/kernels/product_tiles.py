@@ -18,7 +18,7 @@ SHORT_DEPTH = 1024
 Tile: TypeAlias = FewTokens | ManyTokens | Warpgroups | DenseTiles | Float32Tiles
 
 
-def variants(w: Form, traits: Traits, tf32: bool) -> tuple[Tile, ...]:
+def variants(w: Form, traits: Traits, tf32: bool, fused: bool = False) -> tuple[Tile, ...]:
     """By the most tokens that each serves. Beyond the last, cuBLASLt is faster."""
     if not (w.dtype == FLOAT16 or (w.dtype in (BFLOAT16, FLOAT32) and traits.arch >= 80)):
         return ()
@@ -31,6 +31,6 @@ def variants(w: Form, traits: Traits, tf32: bool) -> tuple[Tile, ...]:
         tiles += warpgroups(w, traits) or [many_tokens(w, traits)]
     if not w.quantized and all(tile.most_tokens for tile in tiles):
         served = max((tile.most_tokens for tile in tiles), default=few)
-        plain = dense_tiles(w, traits, tf32) or (float32_tiles(w, traits, tf32) if w.dtype == FLOAT32 else [])
+        plain = dense_tiles(w, traits, tf32, fused) or (float32_tiles(w, traits, tf32) if w.dtype == FLOAT32 else [])
         tiles += [tile for tile in plain if not 0 < tile.most_tokens <= served]
     return few_tokens(w, traits, few), *(t for t in tiles if t.shared_bytes(w, traits) <= traits.shared_bytes)

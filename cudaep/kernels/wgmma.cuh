@@ -66,6 +66,7 @@ __device__ __forceinline__ void wait_for_earlier_products() { asm volatile("wgmm
 #define CUDAEP_SUMS_32 CUDAEP_16(0)
 #define CUDAEP_SUMS_48 CUDAEP_SUMS_32, CUDAEP_4(4), CUDAEP_4(5)
 #define CUDAEP_SUMS_64 CUDAEP_SUMS_32, CUDAEP_16(4)
+#define CUDAEP_SUMS_80 CUDAEP_SUMS_64, CUDAEP_4(8), CUDAEP_4(9)
 #define CUDAEP_SUMS_96 CUDAEP_SUMS_64, CUDAEP_16(8)
 #define CUDAEP_SUMS_128 CUDAEP_SUMS_96, CUDAEP_16(12)
 #define CUDAEP_SUMS_160 CUDAEP_SUMS_128, CUDAEP_16(16)
@@ -77,7 +78,8 @@ __device__ __forceinline__ void wait_for_earlier_products() { asm volatile("wgmm
 #define CUDAEP_NAMES_32 CUDAEP_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define CUDAEP_NAMES_48 CUDAEP_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define CUDAEP_NAMES_64 CUDAEP_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define CUDAEP_NAMES_96 CUDAEP_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define CUDAEP_NAMES_80 CUDAEP_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define CUDAEP_NAMES_96 CUDAEP_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define CUDAEP_NAMES_128 CUDAEP_NAMES_96 ",%48,%49" CUDAEP_TEN(5) ",%60,%61,%62,%63"
 #define CUDAEP_NAMES_160 CUDAEP_NAMES_128 ",%64,%65,%66,%67,%68,%69" CUDAEP_TEN(7)
 #define CUDAEP_NAMES_192 CUDAEP_NAMES_160 CUDAEP_TEN(8) ",%90,%91,%92,%93,%94,%95"
@@ -100,7 +102,8 @@ __device__ __forceinline__ void wait_for_earlier_products() { asm volatile("wgmm
     X(96, 48, 49, 50, 51, 52, 53, 54); X(128, 64, 65, 66, 67, 68, 69, 70); \
     X(160, 80, 81, 82, 83, 84, 85, 86); X(192, 96, 97, 98, 99, 100, 101, 102); \
     X(224, 112, 113, 114, 115, 116, 117, 118); X(256, 128, 129, 130, 131, 132, 133, 134); \
-    static_assert(TILES % (TILES <= 8 ? 2 : 4) == 0, "no such product is spelled out")
+    X(80, 40, 41, 42, 43, 44, 45, 46); \
+    static_assert(TILES % (TILES <= 12 ? 2 : 4) == 0, "no such product is spelled out")
 
 // Both tiles have the depth along their rows. Unless it `adds`, it overwrites the sums.
 template <class T, int TILES>

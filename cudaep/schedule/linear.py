@@ -100,7 +100,9 @@ def _in_reader(own: OwnProduct, result: Expression, reader: Generated) -> Genera
     if any(p.operands or not same(p.at.offset, 0) or not same_shape(p.at.strides, dense.at.strides) for p in loads):
         return None
     moved = reshaped(Apply(own.out.dtype, (result,), fn.RETYPE), (own.tokens, own.w.features), reader.shape)
-    return moved and dataclasses.replace(reader, root=substituted(reader.root, dict.fromkeys(loads, moved)))
+    if moved is None:
+        return None
+    return dataclasses.replace(reader, root=substituted(reader.root, dict.fromkeys(loads, moved)))
 
 
 def _steps(
@@ -139,6 +141,7 @@ class _Variants:
         self.generated = dict(generated)  # those that no product has taken in yet
         self.replaced: dict[Step, list[Step]] = {}
         self.stand_ins: dict[Step, list[tuple[Step, Dim]]] = defaultdict(list)  # each with 1 where it is chosen
+        self._absent: dict[Step, Dim] = {}  # the tokens of a result that is not written while a stand-in runs
         self._outputs = outputs
         self._users: dict[Buffer, dict[Step, None]] = defaultdict(dict)
         for step in steps:
@@ -165,6 +168,7 @@ class _Variants:
             reader = after and self.generated.get(after)
             whole = reader and same(product(reader.shape), own.tokens * own.w.features)
             if after and reader and whole and (merged := _in_reader(own, result, reader)):
+                self._absent[after] = own.tokens
                 self.stand_ins[after].append((generate(merged, f"{adding}; then {after.label}"), chosen))
             else:
                 shape = own.tokens, own.w.features // own.parts
@@ -181,10 +185,12 @@ class _Variants:
         own, label = linear.product, linear.label
         library = list(linear.library)
         after = self.neighbour(own.out.buffer, linear)
+        if after in self._absent:
+            after = None  # another form of it would miss the result that is absent
         if after is not None and (fused := _with_epilogue(own, self.generated[after])):
             own, label = fused, f"{label}; then {after.label}"
             library.append(after)
-        choices = variants(own.w.form(own.parts), traits, own.tf32)
+        choices = variants(own.w.form(own.parts), traits, own.tf32, after in library)
         if not choices:
             return
         if after is not None and after in library:
@@ -193,6 +199,8 @@ class _Variants:
         beyond: Dim = 1  # 1 where no variant so far serves the tokens
         before = self.neighbour(own.x.buffer, linear)
         alone = all(load.buffer is not own.x.buffer for load in parts(own.result) if isinstance(load, Load))
+        if before is not None and not same(self._absent.get(before, own.tokens), own.tokens):
+            before = None
         if before is not None and alone and self.generated[before].out.buffer is own.x.buffer:
             beyond = at_least(own.tokens, 2)
             if not same(beyond, 1) and own.takes_prologue(traits) and _is_prologue(own, self.generated[before]):

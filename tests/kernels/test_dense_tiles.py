@@ -37,7 +37,9 @@ def only(device, monkeypatch):
         pytest.skip("it needs sm_90")
 
     def choose(shape):
-        monkeypatch.setattr("cudaep.schedule.linear.variants", lambda w, *others: (shape.fitted(w, *others),))
+        monkeypatch.setattr(
+            "cudaep.schedule.linear.variants", lambda w, traits, tf32, _: (shape.fitted(w, traits, tf32),)
+        )
         monkeypatch.setattr(DenseTiles, "blocks", lambda *_: 2)
 
     return choose
@@ -107,6 +109,15 @@ def test_a_norm_that_alone_reads_split_sums_adds_them(only, dtype, alone):
     assert distance(y, n if alone else n.T @ p) < 2 * TOLERANCE[dtype]
     (adding,) = (line for line in explained.splitlines() if "partial sums" in line)
     assert ("SimplifiedLayerNormalization" in adding) == alone
+
+
+def test_a_norm_may_read_two_products_with_split_sums(only):
+    only(dataclasses.replace(shapes(FLOAT16)[0], splits=2))
+    x, v, w = draw(20, 128, dtype=FLOAT16), weight(128, 32, FLOAT16), weight(128, 32, FLOAT16, seed=1)
+    y, _ = run("a = MatMul(x, v) r = Relu(x) b = MatMul(r, w) m = Mul(a, b) y = LogSoftmax(m)", x, v=v, w=w)
+    x = x.astype(np.float64)
+    m = (x @ v) * (np.maximum(x, 0) @ w)
+    assert distance(y, m - np.log(np.exp(m).sum(-1, keepdims=True))) < TOLERANCE[FLOAT16]
 
 
 def test_float32_is_accurate_at_any_scale_and_over_a_long_depth(only):
