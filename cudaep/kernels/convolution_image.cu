@@ -4,7 +4,7 @@
 // It reads a tile's pixels once, while it works on the tile before, and each lane picks its operands from them.
 #include "convolution_warp.cuh"
 
-constexpr int THREADS = 128, WARP_LINES = 2, LINES = THREADS / 32 * WARP_LINES;  // of the result
+constexpr int THREADS = 256, LINES = 8, WARP_LINES = COLUMNS / 32;  // a warp has 32 filters, and these lines of the result
 constexpr int HEIGHT = (LINES - 1) * STRIDE_DOWN + (TAPS_DOWN - 1) * DILATION_DOWN + 1;
 constexpr int WIDTH = 15 * STRIDE_ALONG + (TAPS_ALONG - 1) * DILATION_ALONG + 1;
 constexpr int LOADS = (HEIGHT * WIDTH + THREADS - 1) / THREADS;
@@ -32,12 +32,13 @@ convolve_image(const T* x, const T* w, i64 w_is_resident, i64 tiles, i64 filters
     Unit* const pixels = weights + COLUMNS * PITCH;
     const u32 banks = (u32(filters) + COLUMNS - 1) / COLUMNS, first_filter = blockIdx.x % banks * COLUMNS, spacing = gridDim.x / banks;
     const u32 across = (axes[1].count + 15) / 16, down = (axes[0].count + LINES - 1) / LINES;
-    const int lane = threadIdx.x % 32, warp_line = threadIdx.x / 32 * WARP_LINES;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int warp_line = warp / WARP_LINES * WARP_LINES, warp_column = warp % WARP_LINES * 32;
 
     if (!w_is_resident) wait_for_inputs();
-#pragma unroll 13
-    for (int at = threadIdx.x; at < COLUMNS * PITCH; at += THREADS) {
-        const u32 filter = first_filter + filter_at(at / PITCH), unit = at % PITCH;
+#pragma unroll 16
+    for (int i = 0; i < (COLUMNS * PITCH + THREADS - 1) / THREADS; ++i) {
+        const u32 at = min(threadIdx.x + i * THREADS, u32(COLUMNS * PITCH - 1)), filter = first_filter + filter_at(at / PITCH), unit = at % PITCH;
         const bool real = filter < u32(filters) && unit < DEPTH;
         store<2>(weights[at].v, real ? load<2>((const u32*)w + 2 * (u64(filter) * DEPTH + unit)) : Unit{});
     }
@@ -72,7 +73,7 @@ convolve_image(const T* x, const T* w, i64 w_is_resident, i64 tiles, i64 filters
         if (tile + spacing < Count(tiles)) fetch(coming = place_of(tile + spacing));
 
         const Unit* const window = pixels + (warp_line * STRIDE_DOWN * WIDTH + lane / 4 * STRIDE_ALONG) * UNITS;
-        f32 sums[WARP_LINES][COLUMNS / 8][4] = {};
+        f32 sums[WARP_LINES][4][4] = {};
 #pragma unroll ROUNDS_AT_ONCE
         for (int round = 0; round < ROUNDS; ++round) {
             const auto left = [&](u32* words, int step, int m) {
@@ -85,15 +86,15 @@ convolve_image(const T* x, const T* w, i64 w_is_resident, i64 tiles, i64 filters
             };
             const auto right = [&](u32* words, int step, int n) {
                 EACH(half, 2) {
-                    const Unit found = load<2>(weights[(16 * n + 8 * half + lane / 4) * PITCH + 4 * (round * STEPS + step) + lane % 4].v);
+                    const Unit found = load<2>(weights[(warp_column + 16 * n + 8 * half + lane / 4) * PITCH + 4 * (round * STEPS + step) + lane % 4].v);
                     words[2 * half] = found.v[0], words[2 * half + 1] = found.v[1];
                 }
             };
             add_steps<T, SPLIT, STEPS>(sums, left, right);
         }
 
-        EACH(part, COLUMNS / 4 / VECTOR) {
-            const u32 feature = first_filter + part * VECTOR / RUN * 4 * RUN + lane % 4 * RUN + part * VECTOR % RUN;
+        EACH(part, 8 / VECTOR) {
+            const u32 feature = first_filter + warp_column + part * VECTOR / RUN * 4 * RUN + lane % 4 * RUN + part * VECTOR % RUN;
             if (feature >= u32(filters)) continue;
             const auto token_at = [&](int i) {
                 const int row = min(place.top + warp_line + i / 2, axes[0].count - 1);

@@ -10,12 +10,11 @@ from cudaep.plan.steps import Launch
 from cudaep.plan.traits import Traits
 
 CHANNELS = 4  # at most
-THREADS, LINES, WIDTH = 128, 8, 16  # as in the kernel
-MOST_PIXELS = 10 * THREADS  # under a tile, since they wait in registers
+THREADS, LINES, WIDTH = 256, 8, 16  # as in the kernel
+MOST_PIXELS = 5 * THREADS  # under a tile, since they wait in registers
 MOST_TAPS = 64
 SPLIT_STEPS = 5  # the products that tensor cores may add up, since they truncate
-RESIDENT = 3  # blocks on a multiprocessor
-MOST_COLUMNS = 64
+RESIDENT = 2  # blocks on a multiprocessor
 
 
 def _pixels(taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> int:
@@ -32,7 +31,7 @@ def image_launch(conv: OwnConvolution, x_strides: Shape, ending: Ending, traits:
     (down, along), itemsize = conv.axes, conv.dtype.itemsize
     steps = -(-down.taps * along.taps * CHANNELS * itemsize // 32)
     rounds = -(-steps // SPLIT_STEPS) if conv.split else steps
-    each, columns = -(-steps // rounds), min(MOST_COLUMNS, 32 if conv.filters <= 32 or conv.split else 64)
+    each, columns = -(-steps // rounds), 32 if conv.filters <= 32 else 64
     pixels = _pixels((down.taps, along.taps), (down.stride, along.stride), (down.dilation, along.dilation))
     shared_bytes = columns * 32 * (rounds * each | 1) + pixels * CHANNELS * itemsize
     resident = min(RESIDENT, max(traits.shared_bytes // (shared_bytes + 1024), 1))

@@ -1,6 +1,7 @@
 // Convolution in groups too narrow for tensor cores, depthwise above all. w is [taps, a group's CHANNELS, features].
 //
 // A thread has a vector of features at STRIP neighbouring positions, whose windows share what it loads.
+#include "mma.cuh"
 
 constexpr int INPUTS = (VECTOR > FILTERS ? VECTOR / FILTERS : 1) * CHANNELS;  // that a vector of features reads
 constexpr int SPAN = STRIP > 1 ? (STRIP - 1) * STRIDE + (TAPS - 1) * DILATION + 1 : 1;
@@ -16,7 +17,7 @@ template <int N> __device__ __forceinline__ Pack<T, N> load_if(bool wanted, cons
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 convolve_narrow(const T* x, const T* w, i64 lines AXES_PARAMETERS PARAMETERS) {
     start_next_kernel();
     const Epilogue epilogue = EPILOGUE;
@@ -28,6 +29,7 @@ convolve_narrow(const T* x, const T* w, i64 lines AXES_PARAMETERS PARAMETERS) {
     const Count token = strip / strips * last.count + first;
     int corner[SPATIAL];
     const T* const window = x + locate(axes, token, corner) * pixel + feature / FILTERS * CHANNELS;
+    if (u64(thread) * 128 < sizeof(T) * LINES * TAPS * CHANNELS * features) prefetch_line((const u8*)w + u64(thread) * 128);
     wait_for_inputs();
     if (strip / strips >= Count(lines)) return;
 

@@ -8,6 +8,7 @@ from cudaep.plan.sizes import ceil_div, product
 from cudaep.plan.steps import Launch
 
 THREADS = 128
+RESIDENT = 4  # blocks. Unless told so, the compiler saves registers by waiting for one load at a time
 
 
 def narrow_launch(conv: OwnConvolution, ending: Ending, label: str) -> Launch:
@@ -22,7 +23,7 @@ def narrow_launch(conv: OwnConvolution, ending: Ending, label: str) -> Launch:
     overlap = last.taps * conv.channels <= 64 and last.taps * last.dilation + 4 * last.stride <= 128
     strip = 4 if overlap and not (isinstance(last.count, int) and last.count < 4) else 1
     constants = {
-        "SPATIAL": len(conv.axes), "THREADS": THREADS, "VECTOR": vector, "STRIP": strip,
+        "SPATIAL": len(conv.axes), "THREADS": THREADS, "RESIDENT_BLOCKS": RESIDENT, "VECTOR": vector, "STRIP": strip,
         "GROUPS": conv.groups, "CHANNELS": conv.channels, "FILTERS": conv.filters,
         "TAPS": last.taps, "STRIDE": last.stride, "DILATION": last.dilation,
         "LINES": lines, "HEIGHT": outer[-1].taps if outer else 1,

@@ -13,6 +13,9 @@ from cudaep.plan.traits import Traits
 # has faster ones for a plain matrix product than for windows.
 MOST_WORK, MOST_PLAIN_WORK, MOST_SPLIT_WORK = 2_700_000, 1_200_000, 500_000
 LEAST_SHARED_DEPTH = 9  # stages: below, adding partial sums costs more than it saves
+# Blocks that start early are placed two to a multiprocessor while others stay idle. From this much work for a block,
+# that costs more than keeping them apart, by asking for over half the shared memory.
+LONG_READ_BYTES = 96 << 10
 LEAST_SHARE = 2  # the stages that a block keeps where several share the depth
 
 
@@ -53,27 +56,30 @@ def is_small(conv: OwnConvolution, traits: Traits) -> Dim:
     return at_least(_most_tokens(conv, traits), conv.tokens) if able and exact else 0
 
 
-def _choices(conv: OwnConvolution, traits: Traits) -> list[tuple[Tile, Dim]]:
-    """Each tile, and 1 at the sizes that it takes. The less a block must read, the sooner it is done, so that is the
-    smallest whose blocks all run at once."""
-    deep = conv.depth * conv.dtype.itemsize > SMALL.stage_bytes // 2
+def _choices(conv: OwnConvolution, traits: Traits) -> list[tuple[Tile, bool, Dim]]:
+    """Each tile, whether its blocks must each have a multiprocessor, and 1 at the sizes that it takes.
+
+    The less a block must read, the sooner it is done, so the smallest tile runs whose blocks all run at once.
+    """
+    row_bytes, most = conv.depth * conv.dtype.itemsize, _most_tokens(conv, traits)
     largest = THIN if conv.filters <= THIN.columns else SQUARE
-    found: list[tuple[Tile, Dim]] = []
-    taken, most = 0, _most_tokens(conv, traits)
-    for tile, resident in [(TINY, 1), (SMALL, 2)] * deep + [(largest, most)]:
+    ladder = [(TINY, 1), (SMALL, 1), (SMALL, 2)] * (row_bytes > SMALL.stage_bytes // 2) + [(largest, 1), (largest, 0)]
+    limits: dict[tuple[Tile, bool], int] = {}
+    for tile, resident in ladder:
+        long = (tile.rows + tile.columns) * row_bytes * (2 if conv.split else 1) >= LONG_READ_BYTES
         across = -(-conv.filters // tile.columns) * conv.groups
-        limit = most if tile is largest else min(resident * traits.multiprocessors // across * tile.rows, most)
-        if limit > taken:
-            found.append((tile, at_least(limit, conv.tokens) - at_least(taken, conv.tokens)))
-            taken = limit
-    return found
+        limit = min(resident * traits.multiprocessors // across * tile.rows, most) if resident else most
+        if limit > max(limits.values(), default=0):
+            limits[tile, long and resident == 1] = limit
+    within = [0, *(at_least(limit, conv.tokens) for limit in limits.values())]
+    return [(*choice, within[index + 1] - within[index]) for index, choice in enumerate(limits)]
 
 
 def small_launches(conv: OwnConvolution, ending: Ending, traits: Traits, label: str) -> list[Launch]:
     """Their grids are empty but for one, and all are unless `is_small`."""
     launches, itemsize = [], conv.dtype.itemsize
     twin = PackedTwin(conv.w, conv.dtype, conv.features, conv.depth, None)
-    for tile, chosen in _choices(conv, traits):
+    for tile, alone, chosen in _choices(conv, traits):
         if same(chosen, 0):
             continue
         count, stages = conv.count(tile.rows, tile.columns), -(-conv.depth * itemsize // tile.stage_bytes)
@@ -86,13 +92,14 @@ def small_launches(conv: OwnConvolution, ending: Ending, traits: Traits, label: 
             "VECTOR": math.gcd(conv.filters, 16 // itemsize, max(tile.rows * tile.columns // tile.threads, 4)),
         }  # fmt: skip
         kernel, arguments = conv.kernel("convolve_small", "convolution_small.cu", constants, ending, operands)
+        shared_bytes = max(tile.shared_bytes(stages), alone * (traits.shared_bytes // 2 + 1024))
         blocks, text = chosen * count * splits, f"in small tiles of {tile.rows}: {label}"
         launch = Launch(
             kernel,
             blocks,
             tile.threads,
             arguments,
-            tile.shared_bytes(stages),
+            shared_bytes,
             label=text,
             packed=twin,
             flops=conv.flops,
