@@ -17,8 +17,8 @@ constexpr int WARP_QUERIES = 16 * ROW_TILES, TILE_QUERIES = WARP_QUERIES * QUERY
 constexpr int WARP_KEYS = 16 * KEY_GROUPS, TILE_KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int TEAM_QUERIES = WARPGROUPS ? 64 : WARP_QUERIES;  // of the warps that multiply together
 constexpr int VALUE_TILES = VALUE_SIZE / 8;
-constexpr int K_PITCH = WARPGROUPS ? HEAD_SIZE : ODD_PITCH<HEAD_CHUNKS>;
-constexpr int V_PITCH = WARPGROUPS ? VALUE_SIZE : ODD_PITCH<VALUE_CHUNKS>;
+template <int CHUNKS> constexpr int PITCH_OF = WARPGROUPS ? (CHUNKS + 7) / 8 * 8 * CHUNK : ODD_PITCH<CHUNKS>;
+constexpr int K_PITCH = PITCH_OF<HEAD_CHUNKS>, V_PITCH = PITCH_OF<VALUE_CHUNKS>;
 constexpr int Q_PITCH = K_PITCH > V_PITCH ? K_PITCH : V_PITCH;
 
 // One warp's softmax over the keys that it has seen so far.
@@ -202,13 +202,13 @@ __device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const
     gather<GROUPS>(scores, partial, stage, at);
 }
 
-// The same for a warpgroup and a whole stage. It calls `meanwhile` while the first product runs.
-template <class Work>
+// The same for a warpgroup and a stage's first GROUPS times 16 keys. It calls `meanwhile` while the first product runs.
+template <int GROUPS, class Work>
 __device__ __forceinline__ void attend_together(Partial& partial, const Inputs& in, Descriptor<T, Q_PITCH> q,
                                                 const Stage& stage, const f32* key_mask, int first, bool edge,
                                                 Work meanwhile) {
     const Descriptor k(stage.k);
-    f32 scores[ROW_TILES][2 * KEY_GROUPS][4] = {};
+    f32 scores[ROW_TILES][2 * GROUPS][4] = {};
     open_products();
     EACH(step, DEPTH_STEPS) start_product<T>(scores[0], q.at(0, 16 * step), k.at(0, 16 * step), step > 0);
     commit_products();
@@ -220,10 +220,10 @@ __device__ __forceinline__ void attend_together(Partial& partial, const Inputs& 
     weigh(scores, partial);
 
     const Descriptor v(stage.v);
-    u32 weights[KEY_GROUPS][4];
-    EACH(step, KEY_GROUPS) pack(weights[step], scores[0], step);
+    u32 weights[GROUPS][4];
+    EACH(step, GROUPS) pack(weights[step], scores[0], step);
     open_products(partial.values[0], weights);
-    EACH(step, KEY_GROUPS) start_product<T>(partial.values[0], weights[step], v.at(16 * step, 0));
+    EACH(step, GROUPS) start_product<T>(partial.values[0], weights[step], v.at(16 * step, 0));
     commit_products();
     wait_for_products(partial.values[0]);
 }
@@ -322,8 +322,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         partial.peak[row / 2][row % 2] = LOWEST;
     }
 
-    Fetcher<HEAD_CHUNKS, THREADS> q_rows(q, tile_query), k_rows(k, 0);
-    Fetcher<VALUE_CHUNKS, THREADS> v_rows(v, 0);
+    Fetcher<HEAD_CHUNKS, THREADS, WARPGROUPS> q_rows(q, tile_query), k_rows(k, 0);
+    Fetcher<VALUE_CHUNKS, THREADS, WARPGROUPS> v_rows(v, 0);
     // Never true. It keeps the assembler from putting the arithmetic above after the wait.
     if ((u64(q_rows.next) | u64(k_rows.next) | u64(v_rows.next)) == 0) return;
     wait_for_inputs();
@@ -376,10 +376,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         const bool edge = first + start + WARP_KEYS > inner_until || (LEFT >= 0 && first + start < inner_from);
         if constexpr (WARPGROUPS) {
             const Descriptor q_tile(shared.q + team_row);
-            if (uniform(first < outer_until && (LEFT < 0 || first + TILE_KEYS > outer_from)))
-                attend_together(partial, in, q_tile, stage, key_mask, first, edge, fetch_ahead);
-            else
-                fetch_ahead();
+            // Lengths are often a little over a round number, so the last stage has narrower products.
+            constexpr int FEW = KEY_GROUPS / 4, SOME = KEY_GROUPS / 2 + 1;
+            const int seen = uniform(LEFT < 0 || first + TILE_KEYS > outer_from ? outer_until - first : 0);
+            if (seen > 16 * SOME) attend_together<KEY_GROUPS>(partial, in, q_tile, stage, key_mask, first, edge, fetch_ahead);
+            else if (seen > 16 * FEW) attend_together<SOME>(partial, in, q_tile, stage, key_mask, first, true, fetch_ahead);
+            else if (seen > 0) attend_together<FEW>(partial, in, q_tile, stage, key_mask, first, true, fetch_ahead);
+            else fetch_ahead();
             continue;
         }
         fetch_ahead();

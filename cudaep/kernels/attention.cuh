@@ -62,7 +62,6 @@ struct Problem {
 // What the device knows of one sequence's length.
 struct Lengths {
     i32 last_key, count;
-    __device__ bool operator==(Lengths other) const { return last_key == other.last_key && count == other.count; }
 };
 
 // Ahead of wait_for_inputs(), a Word that is volatile keeps a stale length out of the L1 cache. Otherwise it must
@@ -156,9 +155,10 @@ __device__ __forceinline__ f32 zeros_times(Rows v, int keys, int column) {
 }
 
 // How TEAM neighbouring threads copy rows to shared memory.
-template <int CHUNKS, int TEAM>
+template <int CHUNKS, int TEAM, bool SWIZZLED = false>
 struct Fetcher {
-    static constexpr int WIDTH = PADDED<CHUNKS> < TEAM ? PADDED<CHUNKS> : TEAM, AT_ONCE = TEAM / WIDTH;
+    static constexpr int MOST = SWIZZLED && CHUNKS != 16 ? 8 : PADDED<CHUNKS>;  // swizzled rows go in eights
+    static constexpr int WIDTH = MOST < TEAM ? MOST : TEAM, AT_ONCE = TEAM / WIDTH;
     const T* next;  // this thread's first chunk
     i64 stride;
 

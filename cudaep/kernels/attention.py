@@ -41,7 +41,7 @@ class Tile:
         keys = 16 * self.key_groups * self.key_warps
         k_row, v_row = padded_row_bytes(dtype, head_size), padded_row_bytes(dtype, value_size)
         if self.warpgroups:
-            k_row, v_row = head_size * dtype.itemsize, value_size * dtype.itemsize
+            k_row, v_row = (-(-size * dtype.itemsize // 128) * 128 for size in (head_size, value_size))
         partials = (self.threads - 32 * self.query_warps) * self.row_tiles * (2 * value_size + 16)
         return self.queries * max(k_row, v_row) + 8 * keys + max(self.stages * keys * (k_row + v_row), partials)
 
@@ -84,12 +84,14 @@ def _shrunk(tile: Tile, dtype: DType, head_size: int, value_size: int, traits: T
 def _warpgroup_tiles(problem: Problem, traits: Traits) -> list[Tile]:
     """The usual tile, and any for the largest problems. There are none where Hopper's products do not apply."""
     sizes = problem.dtype, problem.head_size, problem.value_size
-    if traits.arch != 90 or problem.dtype == FLOAT32 or sizes[1:] not in ((64, 64), (128, 128)):
+    if traits.arch != 90 or problem.dtype == FLOAT32 or problem.head_size != problem.value_size:
+        return []
+    if problem.head_size not in (64, 80, 96, 128, 160, 192, 256):  # the widths that wgmma.cuh has
         return []
     if problem.head_size == 64:
         tiles = [Tile(4, 1, 1, 8, resident_blocks=3, warpgroups=True)]
     else:
-        tiles = [Tile(4, 1, 1, 4, resident_blocks=2, warpgroups=True)]
+        tiles = [Tile(4, 1, 1, 4, resident_blocks=2 if problem.head_size <= 128 else 1, warpgroups=True)]
         if not (problem.full_mask or problem.choices):  # two warpgroups leave no registers for those
             tiles.append(replace(tiles[0], query_warps=8))
     return [tile for tile in tiles if tile.shared_bytes(*sizes) <= traits.shared_bytes]
@@ -137,7 +139,7 @@ def attention(problem: Problem, traits: Traits, arrivals: Callable[[], Address])
         launches.append(_append(problem, many, starts_next=1 - piles_up))
     if problem.changes_queries:
         problem = replace(problem, q=problem.out)  # each block reads its own rows before it overwrites them
-    return launches + [_flash(problem, tile, many * fits) for tile, fits in variants]
+    return launches + [each for tile, fits in variants for each in _flash(problem, tile, many * fits, traits)]
 
 
 def _append(problem: Problem, chosen: Dim, starts_next: Dim) -> Launch:
@@ -151,8 +153,16 @@ def _append(problem: Problem, chosen: Dim, starts_next: Dim) -> Launch:
     return problem.launch("attention_append", constants, blocks, threads, "rotate and append to the cache", starts_next)
 
 
-def _flash(problem: Problem, tile: Tile, chosen: Dim) -> Launch:
+def _flash(problem: Problem, tile: Tile, chosen: Dim, traits: Traits) -> list[Launch]:
     constants = {name.upper(): value for name, value in vars(tile).items()}
     constants["SHARED_BYTES"] = tile.shared_bytes(problem.dtype, problem.head_size, problem.value_size)
-    blocks = chosen * problem.heads * ceil_div(problem.queries, tile.queries)
-    return problem.launch("attention", constants, blocks, tile.threads, "flash attention")
+    blocks = problem.heads * ceil_div(problem.queries, tile.queries)
+    launch = problem.launch("attention", constants, chosen * blocks, tile.threads, "flash attention")
+    if problem.fresh or tile.resident_blocks == 1:
+        return [launch]
+    # Blocks that start early pile up on the multiprocessors that the kernel before leaves free. That matters unless
+    # they are few, or so many that all multiprocessors fill up anyway.
+    some, full = traits.multiprocessors // 2, tile.resident_blocks * traits.multiprocessors * 3 // 4
+    piles_up = at_least(blocks, some) - at_least(blocks, full)
+    ways = (True, 1 - piles_up), (False, piles_up)
+    return [replace(launch, blocks=chosen * fits * blocks, overlaps=early) for early, fits in ways if not same(fits, 0)]

@@ -133,7 +133,15 @@ def test_any_lengths(run, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "head_size", "value_size"),
-    [(FLOAT16, 8, 24), (FLOAT16, 40, 40), (FLOAT16, 128, 128), (BFLOAT16, 128, 80), (FLOAT32, 256, 40)],
+    [
+        (FLOAT16, 8, 24),
+        (FLOAT16, 40, 40),
+        (FLOAT16, 80, 80),
+        (FLOAT16, 128, 128),
+        (BFLOAT16, 256, 256),
+        (BFLOAT16, 128, 80),
+        (FLOAT32, 256, 40),
+    ],
     ids=str,
 )
 def test_head_sizes(run, dtype, head_size, value_size):
@@ -235,7 +243,8 @@ def symbolic_launches(traits, dtype, batch, length):
 def test_one_plan_serves_all_sizes(batch, length, chosen):
     trace, launches = symbolic_launches(H100, FLOAT16, batch, length)
     assert not trace.guards
-    assert [i for i, launch in enumerate(launches) if hint(launch.blocks)] == [chosen]
+    kernels = list(dict.fromkeys(launch.kernel for launch in launches))
+    assert [kernels.index(launch.kernel) for launch in launches if hint(launch.blocks)] == [chosen]
 
 
 @pytest.mark.parametrize(
