@@ -49,7 +49,7 @@ class _Alone:
             for index, operand in enumerate(self._operands)
             if isinstance(operand, Address)
         ]
-        self._grid = register(step.blocks if isinstance(step, Launch) else getattr(step, "batch", 1))
+        self.grid = register(step.blocks if isinstance(step, Launch) else getattr(step, "batch", 1))
 
     def _own_register(self, operand):
         self._operands.append(operand)
@@ -64,8 +64,6 @@ class _Alone:
         ) % ALIGNMENT // _WIDEST_ACCESS * _WIDEST_ACCESS + start % _WIDEST_ACCESS
 
     def run(self, stream, registers):
-        if not registers[self._grid]:
-            return False
         values, ranges = registers[self._sources], {}
         for index, offset, extent, span in self._addresses:
             base, span = int(values[index] - registers[offset]), span or range(int(registers[extent]))
@@ -85,17 +83,19 @@ class _Alone:
             for home, copy, nbytes in copies:
                 stream.copy(home, copy, nbytes)
             stream.wait()
-        return True
 
 
 class _StepByStep:
-    def __init__(self, steps, launched):
-        self._steps, self._launched = steps, launched
+    def __init__(self, steps, watcher):
+        self._steps, self._watcher = steps, watcher
 
     def launch(self, stream, registers):
         for each in self._steps:
-            if each.run(stream, registers):
-                self._launched.add(each.step.kernel.name if isinstance(each.step, Launch) else type(each.step).__name__)
+            if registers[each.grid]:
+                name = each.step.kernel.name if isinstance(each.step, Launch) else type(each.step).__name__
+                self._watcher.begun.append(name)
+                each.run(stream, registers)
+                self._watcher.ended += 1
 
     def capture(self, registers):
         raise CaptureError("the steps run one by one.")
@@ -117,7 +117,7 @@ def _sampled(step):
 
 class _Watcher:
     def __init__(self, sampled):
-        self.launched, self._sampled = set(), sampled
+        self.begun, self.ended, self._sampled = [], 0, sampled
 
     def span(self, *_):
         return nullcontext()
@@ -128,12 +128,12 @@ class _Watcher:
         ):
             return device.program(commands, register)  # a paged run, whose copies and fences are what is checked
         steps = [_sampled(step) for step in commands if isinstance(step, Launch)] if self._sampled else commands
-        return _StepByStep([_Alone(device, step, register) for step in steps], self.launched)
+        return _StepByStep([_Alone(device, step, register) for step in steps], self)
 
 
 @contextmanager
 def isolated(sampled=False):
-    """For the sessions that are opened within. Gives the names of the kernels that have run so.
+    """For the sessions that are opened within. It gives the names of the steps `begun`, and how many `ended`.
 
     If `sampled`, the answers are wrong: cuBLASLt and cuDNN are left out, and most blocks of the largest kernels. That
     serves racecheck, which looks within blocks, is slow, and crashes in cuBLASLt.
@@ -160,4 +160,4 @@ def isolated(sampled=False):
         mock.patch.object(Linked, "_loosen", lambda *_: None),
         mock.patch.object(watch, "watcher", _Watcher(sampled)) as watcher,
     ):
-        yield watcher.launched
+        yield watcher

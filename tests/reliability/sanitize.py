@@ -6,35 +6,73 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cudaep import Error
 from cudaep.kernels import sources
+from tests.reliability.families import CASES
+from tests.reliability.isolation import isolated
 
 TOOLS = {"memcheck": ["--padding=4096"], "racecheck": []}
+STUCK_TENTHS = 100  # of a second, for one launch
+
+
+def _without_moving_registers(name, read=sources.read):
+    """The tools give a kernel more registers, and a warp that asks for others' then waits for ever."""
+    return re.sub(r'asm volatile\("setmaxnreg.*?\)\);', ";", read(name))
+
+
+def _end_if_stuck(watcher, label, over):
+    seen, tenths = None, 0
+    while not over.wait(0.1):
+        now = len(watcher.begun)
+        seen, tenths = now, tenths + 1 if now == seen and now > watcher.ended else 0
+        if tenths > STUCK_TENTHS:
+            print(f"{label}: {watcher.begun[-1]} does not end", flush=True)
+            os._exit(1)
 
 
 def work(tool, claims, pattern):
     """Runs the cases that no other process of this tool has claimed."""
-    from tests.reliability.families import CASES
-    from tests.reliability.isolation import isolated
-
+    sources.read = _without_moving_registers
     names = [name for name in CASES if re.search(pattern, name)]
     # The tools begin in different places, so that each finds in the cache what the other has compiled.
     for name in names if tool == "memcheck" else names[1::2] + names[::2]:
+        claim, began, over = Path(claims, f"{tool}, {name}"), time.perf_counter(), threading.Event()
         try:
-            Path(claims, f"{tool} {name}").touch(exist_ok=False)
+            claim.touch(exist_ok=False)
         except FileExistsError:
             continue
-        began = time.perf_counter()
-        with isolated(sampled=tool == "racecheck") as launched:
+        with isolated(sampled=tool == "racecheck") as watcher:
+            threading.Thread(target=_end_if_stuck, args=(watcher, claim.name, over), daemon=True).start()
             try:
                 CASES[name]()
             except Error as error:
-                sys.exit(f"{tool}, {name}, after {sorted(launched)}: {error}")
-        Path(claims, f"{tool} {name}").write_text(" ".join(launched))
-        print(f"{tool}, {name}: {time.perf_counter() - began:.1f} s, {' '.join(sorted(launched))}", flush=True)
+                sys.exit(f"{claim.name}, at {watcher.begun[-1:]}: {error}")
+        over.set()
+        claim.write_text(kernels := " ".join(sorted(set(watcher.begun))))
+        print(f"{claim.name}: {time.perf_counter() - began:.1f} s, {kernels}", flush=True)
+    Path(claims, tool).touch()
+
+
+def faults_found(tool, claims, pattern):
+    """A fault may end a process, and the next then goes on with the cases that are left."""
+    options = (
+        "--error-exitcode=1",
+        "--print-limit=6",
+        "--report-api-errors=no",
+        "--show-backtrace=no",
+        "--launch-timeout=0",
+    )
+    worker = sys.executable, "-m", __spec__.name, pattern, "--claims", claims, "--tools", tool
+    command = "compute-sanitizer", f"--tool={tool}", *TOOLS[tool], *options, "--require-cuda-init=no", *worker
+    faults, before = 0, None
+    while before != (before := set(os.listdir(claims))) and tool not in before:
+        faults += bool(subprocess.run(command, check=False).returncode)
+    return faults
 
 
 def packaged_kernels():
@@ -52,18 +90,13 @@ def main():
     given = parser.parse_args()
     if given.claims:
         return work(*given.tools, given.claims, given.cases)
-    with tempfile.TemporaryDirectory() as claims:
-        commands = [
-            ["compute-sanitizer", f"--tool={tool}", *TOOLS[tool], "--error-exitcode=1", "--print-limit=6",
-             "--report-api-errors=no", "--show-backtrace=no", "--launch-timeout=0",
-             sys.executable, "-m", __spec__.name, given.cases, "--claims", claims, "--tools", tool]
-            for tool in given.tools * max(given.n // len(given.tools), 1)
-        ]  # fmt: skip
-        failed = sum(bool(process.wait()) for process in list(map(subprocess.Popen, commands)))
+    tools = given.tools * max(given.n // len(given.tools), 1)
+    with tempfile.TemporaryDirectory() as claims, ThreadPoolExecutor(len(tools)) as pool:
+        faults = sum(pool.map(lambda tool: faults_found(tool, claims, given.cases), tools))
         launched = {name for claim in Path(claims).iterdir() for name in claim.read_text().split()}
     print("Not run in isolation:", ", ".join(sorted(packaged_kernels() - launched)))
-    print(f"{failed} of {len(commands)} processes found a fault.")
-    return bool(failed)
+    print(f"{faults} processes found a fault.")
+    return bool(faults)
 
 
 if __name__ == "__main__":

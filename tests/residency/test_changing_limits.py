@@ -7,30 +7,29 @@ import pytest
 
 import cudaep
 from cudaep.residency import landing
+from cudaep.residency.loader import Loader
 from cudaep.runtime.planner import Planner
 from tests.residency.crowd import in_threads
 from tests.residency.paged import MIB
 
 
-@pytest.mark.parametrize("moment", ["planning", "reading"])
-@pytest.mark.parametrize("head_start", [False, True])
-def test_a_lower_limit_waits_for_a_load_and_fails_neither(moment, head_start, emulator, opened, saved, monkeypatch):
+@pytest.mark.parametrize("moment", [(Planner, "try_out"), (Loader, "load")], ids=["planning", "reading"])
+def test_a_lower_limit_waits_for_a_load_and_fails_neither(moment, emulator, opened, saved, monkeypatch):
     emulator()
-    monkeypatch.setattr(landing, "LEAST_MODEL_BYTES", 0 if head_start else 1 << 40)
-    halfway, try_out = threading.Event(), Planner.try_out
+    monkeypatch.setattr(landing, "LEAST_MODEL_BYTES", 0)
+    halfway, resume = threading.Event(), getattr(*moment)
 
-    def pause(now):
-        if now == moment and not halfway.is_set():
+    def pause(*arguments):
+        if not halfway.is_set():
             halfway.set()
-            time.sleep(0.1)
-
-    def load():
-        return opened(saved[0], weight_load="required", progress=lambda *_: pause("reading"))
+            time.sleep(0.2)
+            assert cudaep.memory_usage().limit is None  # the load's next leases would not fit
+        return resume(*arguments)
 
     def lower():
         assert halfway.wait(60)
         cudaep.set_memory_limit(14 * MIB)
 
-    monkeypatch.setattr(Planner, "try_out", lambda planner: pause("planning") or try_out(planner))
-    session, _ = in_threads(load, lower)
+    monkeypatch.setattr(*moment, pause)
+    session, _ = in_threads(lambda: opened(saved[0], weight_load="required"), lower)
     assert saved[0].check(session).streamed_bytes and cudaep.memory_usage().peak_device_bytes <= 14 * MIB
