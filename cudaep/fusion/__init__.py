@@ -15,8 +15,8 @@ from cudaep.ir.values import Value
 from cudaep.plan.traits import Traits
 
 
-def fuse(outputs: list[Value], traits: Traits, computed: Computed | None = None) -> list[Value]:
+def fuse(outputs: list[Value], traits: Traits, computed: Computed) -> list[Value]:
     outputs = expand_attention(fuse_attention(share_repeats(work_on_codes(outputs)), traits), traits)
     outputs = keep_codes(requantize_in_reductions(merge_integer_products(outputs)))
     outputs = fuse_epilogues(split_reductions(expand_softmax(outputs)), traits)
-    return merge_products(compute_constant_products(outputs, {} if computed is None else computed))
+    return merge_products(compute_constant_products(outputs, computed))
