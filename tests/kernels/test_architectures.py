@@ -48,6 +48,8 @@ FAMILIES = {
                 'y = com.microsoft.QMoE<weights_prepacked=0>(x, r, w, s, "", w, s)'),
     "linear attention": ("float16[1, N, 64] x, float16[1, N, 2] g",
                          'y, s = com.microsoft.LinearAttention<q_num_heads=2, kv_num_heads=2>(x, x, x, "", g, g)'),
+    "resizing": ("float[N, 3, 19, 22] x", 's = Constant<value_floats=[1.0, 1.0, 2.0, 2.0]>()'
+                 ' y = Resize<mode="linear">(x, "", s)'),
     "determinants": ("float[N, 20, 20] x", "y = Det(x)"),
     "long columns": ("float[1000, 64] x", "y = Softmax<axis=0>(x)"),
 }  # fmt: skip
