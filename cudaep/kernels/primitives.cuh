@@ -39,6 +39,13 @@ template <class To, class From> __device__ __forceinline__ To bit_cast(const Fro
     return to;
 }
 
+// What this thread has written to host memory arrives before anything that a later kernel writes there.
+__device__ __forceinline__ void flush_to_host() {
+#ifndef CUDAEP_EMULATOR
+    asm volatile("fence.acq_rel.sys;");
+#endif
+}
+
 #ifndef CUDAEP_EMULATOR
 
 // Until this returns, the previous kernel may still be running. Do not mark a pointer to what it writes
