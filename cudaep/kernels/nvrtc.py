@@ -19,7 +19,8 @@ def compile_kernels(kernels: Sequence[Kernel], arch: int) -> tuple[list[bytes], 
 
 def cache_for(arch: int) -> KernelCache:
     target = "sm_90a" if arch == 90 else f"sm_{arch}"  # wgmma is in no other
-    options = (f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space")
+    # NVRTC parses in one thread at a time, and --minimal spares it a fifth of its built-in declarations' cost.
+    options = (f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space", "--minimal")
     return KernelCache((version(), *options), functools.partial(_compile, options=options))
 
 

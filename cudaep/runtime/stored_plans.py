@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 LEAST_NODES = 100  # fewer are planned in a few milliseconds
 FOLDER_BYTES = 1 << 30
-enabled = False  # until code from outside the package has a say in plans
+enabled = True  # until code from outside the package has a say in plans
 
 
 def _stamps(folder: str) -> Iterator[str]:
