@@ -184,3 +184,12 @@ def test_the_kernels_compile_for_the_oldest_and_newest_cards(arch):
     macros = {"THREADS": 256, "CENTRED": True, "THRESHOLDED": True}
     kernels = [Kernel(name, sources.configured(f"{name}.cu", **macros)) for name in ("places", "suppress")]
     assert all(cubin.startswith(b"\x7fELF") for cubin in compile_kernels(kernels, arch)[0])
+
+
+@pytest.mark.parametrize(("limit", "at_open"), [(None, 1), ("64MiB", 2)])
+def test_a_model_of_many_nodes_plans_for_a_guessed_count_only_under_a_limit(limit, at_open, monkeypatch):
+    monkeypatch.setattr("cudaep.runtime.seams.calls.MOST_GUESSED_NODES", 1)
+    text = "(float[N] x) => (y) { i = NonZero(x) y = Neg(i) }"
+    with cudaep.Session(model(text), memory_limit=limit) as session:
+        assert session.metrics().plans == at_open
+        assert session.run({"x": np.array([0, 3, 0, 1], np.float32)})["y"].tolist() == [[-1, -3]]

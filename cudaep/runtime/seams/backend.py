@@ -120,21 +120,36 @@ class Backend:
             target += part.nbytes // rows
 
 
+class CannotRehearse(Exception):
+    """What follows depends on real inputs."""
+
+
 class Rehearsal(Backend):
-    """Loads each segment's weights, and guesses what the host would read."""
+    """Loads each segment's weights, and guesses what the host would read.
+
+    A count that turns out to be 0 voids the plans behind it. So the device's counts are guessed only if `thorough`.
+    """
 
     rehearses = True
+
+    def __init__(self, launcher: Launcher, store: Store, thorough: bool) -> None:
+        super().__init__(launcher, store)
+        self._thorough, self._computed = thorough, set[Tensor]()
 
     def launch(
         self, piece: Piece, shaped: Shaped, inputs: list[Tensor], to_host: Container[str], spare: Mapping[str, Tensor]
     ) -> list[Tensor]:
         self._launcher.expect(shaped)
         arrays = shaped.arrays[len(inputs) :]
-        return [
+        outputs = [
             Tensor(shape, dtype, fixed) for (_, fixed), (shape, dtype, _) in zip(piece.outputs, arrays, strict=True)
         ]
+        self._computed.update(outputs)
+        return outputs
 
     def array(self, tensor: Tensor) -> Array:
+        if tensor.dtype in dtypes.INTEGERS and tensor in self._computed and not self._thorough:
+            raise CannotRehearse
         guess = GUESSED_SIZE if tensor.dtype in dtypes.INTEGERS else tensor.dtype != dtypes.BOOL
         return np.full(tensor.shape, guess, tensor.dtype) if tensor.host is None else tensor.host
 

@@ -19,6 +19,7 @@ from cudaep.memory.tenants import StartOver
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
+from cudaep.residency.landing import LEAST_MODEL_BYTES
 from cudaep.runtime.arguments import Arguments, Collector
 from cudaep.runtime.arrays import DeviceArray
 from cudaep.runtime.exportable import DEFAULT_STREAM
@@ -27,10 +28,12 @@ from cudaep.runtime.launcher import Launcher
 from cudaep.runtime.linked import Linked
 from cudaep.runtime.planner import Planner, nominal_shape
 from cudaep.runtime.recent import Recent
-from cudaep.runtime.seams.backend import Backend, Rehearsal
+from cudaep.runtime.seams.backend import Backend, CannotRehearse, Rehearsal
 from cudaep.runtime.seams.segments import Cutter, Piece, Sequel, arriving
 from cudaep.runtime.seams.store import Store, Tensor
-from cudaep.runtime.seams.walk import CannotRehearse, State, Walk
+from cudaep.runtime.seams.walk import State, Walk
+
+MOST_GUESSED_NODES = 1000  # planning more in vain takes longer than loading a small model late
 
 
 class _Door:
@@ -76,6 +79,8 @@ class SeamedCalls:
                 )
         self._model, self._device, self._launcher, self._metrics = model, device, launcher, metrics
         self._cutter = Cutter(planner, link, seamless=options.capture == "required")
+        large = sum(tensor.nbytes for tensor in model.stored) >= LEAST_MODEL_BYTES
+        self._thorough = large or account.limit is not None or len(model.nodes) <= MOST_GUESSED_NODES
         self._doors: Recent[frozenset[str], _Door] = Recent(8)
         self.store = Store(device, account, launcher.stream)
         self._backend = Backend(launcher, self.store)
@@ -106,7 +111,7 @@ class SeamedCalls:
 
         try:
             state = {info.name: guess(info) for info in door.inputs}
-            self._walk(door, Rehearsal(self._launcher, self.store), state, ())
+            self._walk(door, Rehearsal(self._launcher, self.store, self._thorough), state, ())
         except (InputError, CannotRehearse):
             pass  # a guess may be at fault, and the first call will go further
 

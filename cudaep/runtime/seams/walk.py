@@ -13,7 +13,7 @@ from cudaep.ir.views import normalize_axis
 from cudaep.observe.metrics import Metrics
 from cudaep.ops.sequences import position_in
 from cudaep.runtime.linked import Shaped
-from cudaep.runtime.seams.backend import Backend
+from cudaep.runtime.seams.backend import Backend, CannotRehearse
 from cudaep.runtime.seams.entries import (
     Cells,
     Entry,
@@ -33,10 +33,6 @@ from cudaep.runtime.seams.trips import alike, computes_all_results, steady_trips
 
 # By slot: a `Tensor`, a list of them, None for an optional that holds nothing, or what onnx.reference has made.
 State = dict[str, Any]
-
-
-class CannotRehearse(Exception):
-    """What follows depends on a node that only real inputs may be given to."""
 
 
 class Walk:
