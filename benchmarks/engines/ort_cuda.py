@@ -22,6 +22,7 @@ from benchmarks.results import LOOSE_LIMIT, relative_error
 from benchmarks.rows import DECODER_KINDS, Row
 
 PROVIDER = "CUDAExecutionProvider"
+FRUGAL = {"arena_extend_strategy": "kSameAsRequested"}  # since many sessions share the card
 TRIALS = 5
 NO_GRAPH = -1
 
@@ -87,7 +88,7 @@ def _tuned(row: Row, path: Path, offline: bool, nhwc: bool, graph: bool) -> Runn
     """Its free dimensions are fixed, so that the arithmetic on shapes folds away."""
     model, feed, default = MODELS[row.model], feeds.random_feed(row, path), _default(row, path)
     outputs = dict(zip((each.name for each in default.get_outputs()), default.run(None, feed), strict=True))
-    provider = {**_precision(row), "prefer_nhwc": int(nhwc), "enable_cuda_graph": int(graph)}
+    provider = {**_precision(row), **FRUGAL, "prefer_nhwc": int(nhwc), "enable_cuda_graph": int(graph)}
     session = open_session(optimized(row.model, path) if offline else path, provider, {}, sizes=feeds.sizes(row, path))
     runner = _on_host(session) if model.sized_by_data else gpu.device_runner(feed, outputs, partial(bind, session))
     found = measure.warmed(runner, feed).fetch(runner.run(runner.place(feed)))
@@ -130,7 +131,7 @@ def _fastest(row: Row, path: Path, with_numpy: bool) -> Measure:
 @cache
 def _decoder_session(path: Path, fpa_intb: bool, varying: bool) -> ort.InferenceSession:
     """Each run chooses its own graph, or none, so one copy of the weights serves all rows."""
-    provider = {"enable_cuda_graph": int(not varying), "arena_extend_strategy": "kSameAsRequested"}
+    provider = {"enable_cuda_graph": int(not varying), **FRUGAL}
     return open_session(path, provider, {"ep.cuda.fpa_intb_gemm": "1"} if fpa_intb else {}, varying)
 
 
