@@ -20,7 +20,9 @@ struct IndexCheck {
 
     __device__ __forceinline__ void report(volatile i64* fault) const {
         constexpr i64 most = (1ll << 43) - 1;
-        if (bad_code && !*fault) *fault = smaller(larger(bad_index, -most), most) * (1 << 20) + bad_code;
+        if (!bad_code || *fault) return;
+        *fault = smaller(larger(bad_index, -most), most) * (1 << 20) + bad_code;
+        flush_to_host();
     }
 };
 
