@@ -11,12 +11,12 @@ THREADS = 256
 BLOCK_BYTES = THREADS * 16
 
 
-def transfer(blocks: Given, ports: Sequence[tuple[Given, Given, Given]], label: str) -> Launch:
+def transfer(blocks: Given, ports: Sequence[tuple[Given, Given, Given]], label: str, signal: Operand = 0) -> Launch:
     """Each port is a target, a source and a count of bytes. It takes `blocks_for` of those bytes."""
     arguments: list[Operand] = [given for port in ports for given in port]
     arguments += [0] * (3 * PORTS - len(arguments))
     kernel = Kernel("transfer", sources.read("transfer.cu"))
-    return Launch(kernel, blocks, THREADS, tuple(arguments), movable=True, label=label)
+    return Launch(kernel, blocks, THREADS, (*arguments, signal), movable=True, label=label)
 
 
 def blocks_for(nbytes: int) -> int:

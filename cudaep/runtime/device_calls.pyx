@@ -1,7 +1,8 @@
 """Calls that read or write the caller's device arrays."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
 from cudaep.device.dlpack cimport Borrowed, Tensor
@@ -18,8 +19,14 @@ from cudaep.runtime.route import Way
 # A graph on the arrays' own addresses saves two transfers a call. It is captured once those have cost about as much.
 LEAST_REPEATS = 32
 cdef int REPEATS_FOR_A_STEP = 2
-# Asking whether the arrays' stream is idle takes over a microsecond. A plan this short is repeated on that stream itself.
-cdef int SHORT_STEPS = 16
+cdef int POLLS = 2_000_000  # up to a millisecond. The driver's wait then takes over, and notices errors
+
+
+cdef bint signalled(atomic[int64_t]* signal) noexcept nogil:
+    for _ in range(POLLS):
+        if signal.load():
+            return True
+    return False
 
 
 @cython.final
@@ -39,7 +46,7 @@ cdef class Checked:
         linked = shaped.linked
         self.shaped, self.is_loose, self.ways, self.fresh = shaped, bool(linked.loose), tuple(ways), fresh
         self.small = [i for i, way in enumerate(ways) if way == Way.STAGED and i not in fresh and i not in linked.loose]
-        self.is_short = len(linked.plan.steps) <= SHORT_STEPS
+        self.is_short = linked.is_short
         self.addresses.resize(self.small.size())
         self.patience = LEAST_REPEATS + REPEATS_FOR_A_STEP * len(linked.plan.steps)
 
@@ -72,7 +79,8 @@ cdef class Repetition:
     """A call on dense device arrays. If the next has the same addresses, types and shapes, so has all that follows."""
 
     cdef Checked checked
-    cdef object graph, registers, selection
+    cdef object launch, registers, selection
+    cdef atomic[int64_t]* signal  # or NULL
     cdef object version, epoch  # of the launcher's routes, and of the weights
     cdef object producer_stream  # of this call's arrays, if one stream orders them all
     cdef dict wanted
@@ -181,12 +189,15 @@ cdef class DeviceCalls:
             if not repetition.checked.count_repeat():
                 return None
             if repetition.checked.is_short and repetition.producer_stream is not None:
+                # Asking whether that stream is idle would take over a microsecond.
                 stream = self.ordering.borrowed(repetition.producer_stream)
             else:
                 self.ordering.follow(arguments.streams)
-            repetition.graph.launch(stream, repetition.registers)
+            if repetition.signal != NULL:
+                repetition.signal.store(0)
+            repetition.launch(stream, repetition.registers)
             self.metrics.replays += 1
-            outputs = self.finish(arguments, repetition.wanted, stream)
+            outputs = self.finish(arguments, repetition.wanted, stream, repetition.signal)
         except BaseException:
             stream.wait()  # what was queued may use arrays that are about to go
             raise
@@ -222,28 +233,34 @@ cdef class DeviceCalls:
             self.ordering.hand_over(caller, done, (arguments, route))
             arguments.note_pending(done)
             return {name: arguments.given[index] for name, index in wanted.items()}
-        if checked.repeats > 2 and not (checked.fresh or arguments.any_shared or self.holder.paging):
+        if checked.repeats > 2 and route.graph and not (checked.fresh or arguments.any_shared or self.holder.paging):
             self.expect_again(checked, route, arguments, wanted, wants_all)
-        outputs = self.finish(arguments, wanted, self.stream)
+        outputs = self.finish(arguments, wanted, self.stream, NULL)
         self.ordering.in_flight.clear()
         return outputs
 
-    cdef dict finish(self, Arguments arguments, dict wanted, stream):
+    cdef dict finish(self, Arguments arguments, dict wanted, stream, atomic[int64_t]* signal):
         """It does what it can while the GPU works."""
         outputs = {name: arguments.given[index] for name, index in wanted.items()}
         arguments.let_go()
-        stream.wait()
+        cdef bint finished = False
+        if signal != NULL:
+            with nogil:
+                finished = signalled(signal)
+        if not finished:
+            stream.wait()
         self.launcher.raise_fault()
         arguments.note_finished(self.handle)
         return outputs
 
     cdef expect_again(self, Checked checked, route, Arguments arguments, dict wanted, bint wants_all):
         cdef Repetition repetition = Repetition.__new__(Repetition)
-        repetition.checked, repetition.graph, repetition.registers = checked, route.graph, route.registers
+        repetition.checked, repetition.launch, repetition.registers = checked, route.graph.launch, route.registers
+        repetition.signal = <atomic[int64_t]*><uintptr_t>route.signal
         repetition.version, repetition.epoch = self.routes.version, route.epoch
         repetition.names, repetition.wanted = self.names, wanted
         repetition.selection = None if wants_all else list(wanted)
-        if route.graph is not None and repetition.describe(arguments):
+        if repetition.describe(arguments):
             self.repetition = repetition
 
     def clear(self):
@@ -281,7 +298,8 @@ cdef class DeviceCalls:
             arguments.given[index] = DeviceArray(self.device, block, shape, dtype, done)
             if way := way_of(block.address, nbytes):
                 ways = (*ways[:index], way, *ways[index + 1 :])
-        route = self.launcher.route(checked.shaped, ways)
+        signals = checked.is_short and ways is checked.settled_ways and done is None and not checked.fresh
+        route = self.launcher.route(checked.shaped, ways, signals)
         return route if not checked.is_loose or route.stretch(arguments.arrays) else None
 
     cdef Checked check(self, Arguments arguments, dict wanted, selection):

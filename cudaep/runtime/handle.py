@@ -13,6 +13,7 @@ from cudaep.observe import opened
 from cudaep.options import Options
 from cudaep.runtime import process
 from cudaep.runtime.recipe import Recipe
+from cudaep.runtime.turns import Turns
 
 if TYPE_CHECKING:
     from cudaep.residency.holder import Holder
@@ -25,8 +26,10 @@ class _Engine(Protocol):
 E = TypeVar("E", bound=_Engine)
 
 
-class Handle(opened.Observed, Generic[E]):
+class Handle(Turns, opened.Observed, Generic[E]):
     """It pickles as its recipe. `name` stands for it in metrics, traces and the log, and may be changed."""
+
+    _engine: E
 
     def __init__(
         self,
@@ -36,10 +39,11 @@ class Handle(opened.Observed, Generic[E]):
         lock: "threading.RLock",
         recipe: Recipe | None = None,
     ) -> None:
-        self._noun, self._engine, self._lock, self._recipe = noun, engine, lock, recipe
+        self._noun, self._recipe = noun, recipe
         self.name = recipe.name if recipe else "model"
-        self._closed, self._resources = False, resources
-        self._tenant = tenant = engine._holder.tenant
+        self._resources = resources
+        tenant = engine._holder.tenant
+        self._take_turns(engine, lock, tenant)
         self._finalizer = weakref.finalize(self, process.release, tenant.landlord.soon, resources)
         self._finalizer.atexit = False  # other threads and exit handlers may still be running it
         tenant.used, tenant.callee, tenant.calls = time.monotonic(), None, lock
@@ -60,26 +64,12 @@ class Handle(opened.Observed, Generic[E]):
         with self._turn():
             yield not self._closed
 
-    def _turn(self) -> "threading.RLock":
-        if process.forked:
-            process.refuse_if_forked()  # before the lock, which a thread of the parent may have held
-        self._tenant.landlord.note_call(self._tenant)
-        return self._lock
-
     def _open(self) -> E:
         if self._closed:
             raise Error(f"the {self._noun} is closed. Open a new one.")
         if self._tenant.flagged and not process.forked:
             with self._tenant.landlord.lock():  # another session may be taking its memory just now
                 pass
-        return self._engine
-
-    def _awake(self) -> E:
-        """Within a turn, for a call that runs the model."""
-        tenant = self._tenant
-        tenant.thread, tenant.used, tenant.callee = threading.get_ident(), time.monotonic(), None
-        if tenant.flagged or self._closed:
-            self._open()._holder.wake()
         return self._engine
 
     def sleep(self) -> None:

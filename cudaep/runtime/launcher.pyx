@@ -59,16 +59,16 @@ cdef class Launcher:
                 raise
             shaped.linked.admit()  # the shapes are a guess, and real calls may be far smaller
 
-    def route(self, shaped, ways):
+    def route(self, shaped, ways, signals=False):
         if self.holder.paging:
             self._workspace.review()
         self.routes.version += 1
-        route = self.routes.get((shaped, ways))
+        route = self.routes.get((shaped, ways, signals))
         if route is not None:
             return route
         offsets = arena_offsets(shaped, ways)
         arena = self._workspace.address(offsets[-1])
-        return self.routes.put((shaped, ways), Route(shaped, ways, offsets, arena, self._mailbox))
+        return self.routes.put((shaped, ways, signals), Route(shaped, ways, signals, offsets, arena, self._mailbox))
 
     cpdef launch(self, route, list feeds, bint warming):
         """A route's first call launches its steps, and its second captures them."""

@@ -27,6 +27,8 @@ from cudaep.runtime.meanwhile import meanwhile
 from cudaep.runtime.variants import Variants
 
 MOST_MOVED_STEPS = 4  # patching one in a graph costs about as much as launching it
+SHORT_STEPS = 16  # up to this many, a microsecond at either end of a call matters
+_SIGNAL = Given("signal")
 _MOST_BYTES = 1 << 48  # no device addresses more, and sums of such sizes still fit a register
 
 
@@ -88,6 +90,7 @@ class Linked:
         self._loose_registers: list[tuple[int, int, int]] = []  # with the input and the axis
         self._moved_grids: list[int] = []
         self._loosen([set(map(tape.register, operands_of(step))) for step in self._steps])
+        self.is_short, self.signal = len(plan.steps) <= SHORT_STEPS, tape.register(_SIGNAL)
         for reading in clock.READINGS.values():
             for operand in operands_of(reading):
                 tape.register(operand)
@@ -124,7 +127,8 @@ class Linked:
                 far, nbytes = Given(f"far {near.name}"), Given(f"bytes of {near.name}")
                 moves.append((near, far, nbytes) if inward else (far, near, nbytes))
                 self.ports.append(Port(*map(self._tape.register, (near, far, nbytes, blocks))))
-            steps.append(transfer.transfer(blocks, moves, "inputs" if inward else "outputs"))
+            is_last = not inward and first + transfer.PORTS >= len(buffers)
+            steps.append(transfer.transfer(blocks, moves, "inputs" if inward else "outputs", _SIGNAL if is_last else 0))
         return steps
 
     def admit(self, *reserves: int) -> None:

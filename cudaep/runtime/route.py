@@ -19,6 +19,7 @@ from cudaep.runtime.recent import Recent
 MAILBOX_BYTES = 1 << 20  # a session's fixed pinned memory: the fault word, then small host arrays
 SMALL_OUTPUT_BYTES = 32 << 10  # above this, lending pinned memory beats copying out of the mailbox
 IN_PLACE_BYTES = 4 << 20  # below this a copy takes a few microseconds, and frees the graph from the address
+SIGNAL_OFFSET = 128  # in the mailbox
 CACHED_ROUTES = 128
 LEAST_ROOM = 256 << 10  # holds a mask of 32,768 tokens
 
@@ -59,7 +60,7 @@ class Route:
     """Arrays are numbered as in `Shaped.arrays`."""
 
     def __init__(
-        self, shaped: Shaped, ways: tuple[int, ...], offsets: list[int], arena: int, mailbox: PinnedBlock
+        self, shaped: Shaped, ways: tuple[int, ...], signals: bool, offsets: list[int], arena: int, mailbox: PinnedBlock
     ) -> None:
         self._shaped, self._ways, self._mailbox = shaped, ways, mailbox
         self.linked = linked = shaped.linked
@@ -108,6 +109,10 @@ class Route:
                 registers[port.nbytes] = nbytes
                 registers[port.blocks] += blocks_for(nbytes)
         registers[linked.scratch], registers[linked.fault] = arena, mailbox.device_address
+        self.signal = 0  # the address of a word that the graph sets last, which the host sees sooner than its end
+        if signals and linked.is_short and all(way > 0 or way == Way.UNWANTED for way in ways):
+            self.signal = mailbox.address + SIGNAL_OFFSET
+            registers[linked.signal], registers[linked.ports[-1].blocks] = mailbox.device_address + SIGNAL_OFFSET, 1
         self.arena_bytes = offsets[-1]
         self.epoch = linked.bind(registers)
 
@@ -133,8 +138,8 @@ class Route:
         return self._fits
 
 
-class Routes(Recent[tuple[Shaped, tuple[int, ...]], Route]):
-    """By shapes and ways. While `version` stands still, the latest route is as its call left it."""
+class Routes(Recent[tuple[Shaped, tuple[int, ...], bool], Route]):
+    """By shapes, ways and `signals`. While `version` stands still, the latest route is as its call left it."""
 
     def __init__(self, metrics: Metrics) -> None:
         super().__init__(CACHED_ROUTES)

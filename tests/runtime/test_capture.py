@@ -186,7 +186,7 @@ def test_a_repeated_call_follows_memory_that_has_moved(session, allocator):
 def test_a_repeated_call_holds_no_array_and_still_reports_bad_indices(session):
     s, rows, y = session(GATHER), on_device([0]), on_device(draw(1, 2))
     table = View(draw(3, 2), np.asarray)
-    for _ in range(5):
+    for _ in range(SETTLED):
         s.run({"table": table, "rows": rows}, out={"y": y})
     rows.write(np.array([3]))
     with pytest.raises(cudaep.InputError, match="index 3"):

@@ -9,7 +9,7 @@ import cudaep.onnxruntime
 from cudaep.runtime.device_calls import LEAST_REPEATS
 from cudaep.runtime.route import IN_PLACE_BYTES
 from tests.models import draw, model
-from tests.runtime.cases import DOUBLE, DOUBLE_2D, address, ramp
+from tests.runtime.cases import DOUBLE, DOUBLE_2D, GATHER, address, ramp
 
 pytestmark = pytest.mark.gpu
 
@@ -120,6 +120,18 @@ def test_a_repeated_call_follows_whichever_torch_stream_is_current(torch, sessio
     x.resize_(4)
     with pytest.raises(cudaep.InputError, match=r"the output is float32 \[4\]"):
         s.run({"x": x}, out={"y": y})
+
+
+def test_a_repeated_call_reports_each_bad_index_itself(torch, session):
+    s, rows = session(GATHER), torch.zeros(1, dtype=torch.int64, device="cuda")
+    inputs, out = {"table": torch.ones(3, 4, device="cuda"), "rows": rows}, {"y": torch.zeros(1, 4, device="cuda")}
+    for _ in range(200):
+        for _ in range(LEAST_REPEATS):
+            s.run(inputs, out=out)
+        rows.fill_(3)
+        with pytest.raises(cudaep.InputError, match="index 3"):
+            s.run(inputs, out=out)
+        rows.fill_(0)
 
 
 def test_a_slow_cupy_producer(cupy, session):
