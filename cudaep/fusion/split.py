@@ -10,8 +10,8 @@ from cudaep.plan.sizes import Dim, ceil_div, divides, product, same
 
 LONG_ROW = 1 << 16  # one block gets through a shorter row in the time that more kernels would take to start
 LONG_VARYING_ROW = (1 << 17) + 1  # so that a decoder's mask grows through a whole context on one plan
-# Elements of 64 bits, such as ArgMax's keys, cost a lone block so much arithmetic that splitting pays sooner.
-LONG_WIDE_ROW, WIDE_ROWS, WIDE_PIECE = 1 << 14, 16, 2048
+# ArgMax's keys of 64 bits cost so much arithmetic that short blocks win, until the rows alone fill the device.
+LONG_KEY_ROW, KEY_ROWS, KEY_PIECE = 1 << 14, 256, 2048
 FEW_ROWS = 256  # rows are few where their length is this many times their number
 PIECE = 8192  # about this many elements make one partial result
 # A block takes dozens of neighbouring columns, so it takes thousands of them to fill the device.
@@ -28,13 +28,8 @@ def _split(value: Value, _: object = None) -> Value | None:
         if value.size > FEW_COLUMNS:
             return None
         piece = COLUMN_PIECE
-    elif (
-        x.dtype.itemsize == 8
-        and isinstance(length, int)
-        and LONG_WIDE_ROW <= length < LONG_ROW
-        and value.size <= WIDE_ROWS
-    ):
-        piece = WIDE_PIECE
+    elif x.dtype == "uint64" and isinstance(length, int) and length >= LONG_KEY_ROW and value.size <= KEY_ROWS:
+        piece = KEY_PIECE
     elif length < (LONG_ROW if isinstance(length, int) else LONG_VARYING_ROW) or length < FEW_ROWS * value.size:
         return None
     # A piece is all of the innermost reduced axes, and a stretch of the next one.

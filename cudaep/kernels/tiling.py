@@ -178,6 +178,8 @@ def tile(found: Sequence[Expression], shape: Shape, out: Load, threads: int | No
     vector = _vector(size, 0 if steady else points, moving or [out.dtype.itemsize])
     if not reduced:
         vector = min(vector, 16 // out.dtype.itemsize)  # or each store would fill only halves of sectors
+    if along and any(isinstance(step := main.at.strides[i], int) and step % 2 for _, i in kept):
+        vector = min(vector, 4)  # rows start anywhere, so each lane loads by itself, into a register of its own
     if window:
         vector = min(vector, 2)  # each lane loads by itself, so neighbouring threads must stay close in memory
     # A row that is walked several times stays in registers, if little else needs them.

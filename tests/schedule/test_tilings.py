@@ -115,9 +115,8 @@ def test_narrow_accesses_are_unrolled_up_to_the_last_point(shape, dtype):
     assert_array_equal(found, np.pad(x, (1, 3)))
 
 
-@pytest.mark.parametrize("rows", [1, 17])
-@pytest.mark.parametrize("length", [16385, 24575, 24577])
+@pytest.mark.parametrize(("rows", "length"), [(1, 16385), (17, 24575), (257, 16385), (257, 24577)])
 def test_the_first_maximum_of_a_long_row_wherever_it_lies(rows, length):
     x = whole(rows, length)
-    x[np.arange(rows), length - 1 - 1000 * np.arange(rows)] = x[:, -1] = 3
+    x[np.arange(rows), length - 1 - 60 * np.arange(rows)] = x[:, -1] = 3
     assert_array_equal(compute("y = ArgMax<axis=1, keepdims=0>(x)", {"x": x}), x.argmax(1))
