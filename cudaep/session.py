@@ -54,8 +54,7 @@ class Session(Handle["Engine"]):
         They are NumPy arrays, unless an input or an array of `out` is on the device. Device arrays are ready on
         return, or, with `stream`, are ready for that stream's next work, and the host does not wait.
         """
-        with self._turn():
-            return self._awake().run(inputs, outputs, out, stream, False)
+        return self._run(inputs, outputs, out, stream)
 
     def warm_up(self, example_inputs: Mapping[str, Any]) -> None:
         """Run once, so that the next call with such inputs is a replay, and no other size waits for a compile."""

@@ -17,7 +17,7 @@ from benchmarks.progress import save, say, today
 from benchmarks.results import Record
 from benchmarks.starting.report import misses
 
-IMPORTS = 5
+IMPORTS, PREPARED_AT_ONCE = 5, 4
 DECODERS = (*models.DECODERS, *models.WIDE_DECODERS)
 FIRST_ROWS = {row.model: row for row in reversed(rows.ROWS) if row.kind in ("forward", "decode")}
 _IMPORT = "import time; start = time.perf_counter(); import cudaep; print(time.perf_counter() - start)"
@@ -35,11 +35,12 @@ def _call(model: str, path: Path) -> str:
     return processes.saved(processes.call_of(path, feeds.random_feed(FIRST_ROWS[model], path)))
 
 
-def prepare(model: str, path: Path) -> None:
-    """Writes both engines' bytecode, and brings their libraries into the page cache."""
-    call = _call(model, path)
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda engine: child("sessions", engine, str(path), call), ("cudaep-packed", "ort")))
+def prepare(paths: dict[str, Path]) -> None:
+    """Writes both engines' bytecode. Each model's libraries come into the page cache, and the driver's cache fills."""
+    jobs = [("cudaep-packed", next(iter(paths))), *(("ort", model) for model in paths)]
+    with ThreadPoolExecutor(PREPARED_AT_ONCE) as threads:
+        for engine, model in jobs:
+            threads.submit(child, "sessions", engine, str(paths[model]), _call(model, paths[model]))
 
 
 def measure(model: str, path: Path) -> Record:
@@ -75,7 +76,7 @@ def main() -> int:
         parser.error(f"no model matches. They are {', '.join(reversed(FIRST_ROWS))}")
 
     paths = {name: models.provide(name, args.models) for name in names}
-    prepare(names[0], paths[names[0]])
+    prepare(paths)
     results: Record = {"date": today(), **processes.machine(), "import_ms": import_ms(), "starting": []}
     for name, path in paths.items():
         results["starting"].append(row := measure(name, path))

@@ -72,7 +72,7 @@ class Engine:
             names = [info.name for info in (*model.inputs, *model.outputs)]
             self._device_calls = DeviceCalls(names, self._collector, device, self._plans, launcher)
             undo.callback(self._device_calls.clear)
-            self.wait = launcher.wait
+            self.wait, self.repeat = launcher.wait, self._device_calls.repeat
             self.close = undo.pop_all().close
 
     def _ways(self, wanted: Collection[int]) -> tuple[int, ...]:
@@ -99,8 +99,6 @@ class Engine:
     ) -> dict[str, Any]:
         if self._launcher.fault[0]:
             self.wait()
-        if stream is None and (repeated := self._device_calls.repeat(inputs, outputs, out)):
-            return repeated
         wanted = self._outputs if outputs is None else self._select(outputs)
         caller = None if stream is None else stream_handle(stream)
         if out is not None and type(out) is not dict:
