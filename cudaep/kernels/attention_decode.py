@@ -37,9 +37,10 @@ def _part_bytes(value_size: int) -> int:
 
 def _streams(dtype: DType, head_size: int, value_size: int, traits: Traits) -> Streams:
     key_bytes = (head_size + value_size) * dtype.itemsize
-    key_groups = 2 if key_bytes <= 256 else 1
+    # The products that follow inherit the share of shared memory, and their loads in flight need the L1 cache's.
+    key_groups = stages = 2 if key_bytes <= 256 else 1
     unsplit, near, prefetched = ((kibibytes << 10) // key_bytes for kibibytes in (88, 160, 64))
-    return Streams(4, key_groups, 2, unsplit, near, prefetched, MOST_CLUSTER if traits.arch == 90 else 1)
+    return Streams(4, key_groups, stages, unsplit, near, prefetched, MOST_CLUSTER if traits.arch == 90 else 1)
 
 
 def _fitted(problem: Problem, traits: Traits) -> Streams:
