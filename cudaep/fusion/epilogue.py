@@ -1,6 +1,7 @@
 """Moves a bias, a residual and a convolution's Relu into the product that alone feeds them.
 
-GELU stays a kernel of its own: cuBLASLt has only its tanh form, and the graph may say erf.
+That is all that the libraries can take in: cuBLASLt has only the tanh form of GELU, and the graph may say erf. Our own
+kernels take in the rest when they are scheduled.
 """
 
 import dataclasses

@@ -6,27 +6,16 @@
 //
 // With WARPGROUPS, four warps multiply together, straight from swizzled tiles. Other warpgroups on the
 // multiprocessor keep the tensor cores busy while one weighs its scores.
-//
-// In every fragment of sums, element i of a lane lies in row lane / 4 + 8 * (i / 2) and in column
-// 2 * (lane % 4) + i % 2. So a lane has two rows of each 16, which it shares with three others.
 
-#include "attention.cuh"
+#include "attention_softmax.cuh"
 
 constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS;
 constexpr int WARP_QUERIES = 16 * ROW_TILES, TILE_QUERIES = WARP_QUERIES * QUERY_WARPS;
 constexpr int WARP_KEYS = 16 * KEY_GROUPS, TILE_KEYS = WARP_KEYS * KEY_WARPS;
 constexpr int TEAM_QUERIES = WARPGROUPS ? 64 : WARP_QUERIES;  // of the warps that multiply together
-constexpr int VALUE_TILES = VALUE_SIZE / 8;
 template <int CHUNKS> constexpr int PITCH_OF = WARPGROUPS ? (CHUNKS + 7) / 8 * 8 * CHUNK : ODD_PITCH<CHUNKS>;
 constexpr int K_PITCH = PITCH_OF<HEAD_CHUNKS>, V_PITCH = PITCH_OF<VALUE_CHUNKS>;
 constexpr int Q_PITCH = K_PITCH > V_PITCH ? K_PITCH : V_PITCH;
-
-// One warp's softmax over the keys that it has seen so far.
-struct alignas(16) Partial {
-    f32 values[ROW_TILES][VALUE_TILES][4];  // weighted, and not yet divided by the total
-    f32 peak[ROW_TILES][2];                 // never under LOWEST, so that -inf less the peak is no NaN
-    f32 total[ROW_TILES][2];                // of this lane's columns alone
-};
 
 struct Stage {
     T k[TILE_KEYS][K_PITCH];
@@ -81,46 +70,6 @@ __device__ __forceinline__ void score(f32 (&scores)[ROW_TILES][2 * GROUPS][4], c
     for (int m = 0; m < ROW_TILES; ++m)
 #pragma unroll
         for (int n = 0; n < 2 * GROUPS; ++n) sums[m][n].read(scores[m][n]);
-}
-
-// Turns the scores into weights, and brings what was summed before to the new peak.
-template <int TILES>
-__device__ __forceinline__ void weigh(f32 (&scores)[ROW_TILES][TILES][4], Partial& partial) {
-#pragma unroll
-    for (int row = 0; row < 2 * ROW_TILES; ++row) {
-        const int m = row / 2, half = row % 2;
-        f32 peak = partial.peak[m][half];
-#pragma unroll
-        for (int n = 0; n < TILES; ++n) peak = fmax(peak, fmax(scores[m][n][2 * half], scores[m][n][2 * half + 1]));
-        peak = fmax(peak, shuffle_xor(peak, 1));
-        peak = fmax(peak, shuffle_xor(peak, 2));
-        const f32 fade = fast_exp2((partial.peak[m][half] - peak) * RATE);
-        f32 total = 0;  // a score of NaN or +inf makes it NaN for good
-#pragma unroll
-        for (int i = 0; i < 2 * TILES; ++i) {
-            f32& weight = scores[m][i / 2][2 * half + i % 2];
-            weight = fast_exp2((weight - peak) * RATE);
-            total = i ? total + weight : weight;
-        }
-        partial.peak[m][half] = peak;
-        partial.total[m][half] = partial.total[m][half] * fade + total;
-#pragma unroll
-        for (int i = 0; i < 2 * VALUE_TILES; ++i) partial.values[m][i / 2][2 * half + i % 2] *= fade;
-    }
-}
-
-// The weights as one step's left operand. Sums of one product already lie as the next needs them, except
-// that TF32 takes a lane's two columns as depths t and t + 4: v's rows are read to match.
-template <int TILES>
-__device__ __forceinline__ void pack(u32 (&words)[4], const f32 (&weights)[TILES][4], int step) {
-    EACH(i, 4) {
-        if constexpr (NARROW) {
-            const f32* pair = &weights[2 * step + i / 2][i % 2 * 2];
-            words[i] = bit_cast<u32>(narrow<T>({pair[0], pair[1]}));
-        } else {
-            words[i] = bit_cast<u32>(weights[step][i % 2 * 2 + i / 2]);
-        }
-    }
 }
 
 // Adds weights times values.
@@ -226,24 +175,6 @@ __device__ __forceinline__ void attend_together(Partial& partial, const Inputs& 
     EACH(step, GROUPS) start_product<T>(partial.values[0], weights[step], v.at(16 * step, 0));
     commit_products();
     wait_for_products(partial.values[0]);
-}
-
-// Adds another warp's share of the keys.
-__device__ __forceinline__ void merge(Partial& partial, const Partial& other) {
-#pragma unroll
-    for (int row = 0; row < 2 * ROW_TILES; ++row) {
-        const int m = row / 2, half = row % 2;
-        const f32 peak = fmax(partial.peak[m][half], other.peak[m][half]);
-        const f32 ours = fast_exp2((partial.peak[m][half] - peak) * RATE);
-        const f32 theirs = fast_exp2((other.peak[m][half] - peak) * RATE);
-        partial.peak[m][half] = peak;
-        partial.total[m][half] = partial.total[m][half] * ours + other.total[m][half] * theirs;
-#pragma unroll
-        for (int i = 0; i < 2 * VALUE_TILES; ++i) {
-            f32& value = partial.values[m][i / 2][2 * half + i % 2];
-            value = value * ours + other.values[m][i / 2][2 * half + i % 2] * theirs;
-        }
-    }
 }
 
 // Divides by the totals, and writes `count` rows by way of the warp's `tile`, 16 bytes a lane.

@@ -57,8 +57,9 @@ def _tiles(dtype: DType, value_size: int, causal: bool) -> tuple[Tile, Tile, int
     """The tiles for small and for large problems, given enough shared memory, and the load that counts as large."""
     if dtype == FLOAT32:
         groups = 2 if value_size <= 64 else 1  # more would run out of registers, and take seconds to compile
-        large = Tile(4, 2, 1, 2, resident_blocks=3) if value_size <= 32 else Tile(4, 1, 1, groups)
-        return Tile(2, 1, 4, groups), large, LARGE_FROM
+        if value_size <= 32:
+            return Tile(2, 1, 4, groups), Tile(4, 2, 1, 2, resident_blocks=3), LARGE_FROM
+        return Tile(2, 1, 4, groups), Tile(4, 1, 1, groups, resident_blocks=2), LARGE_FROM // 2
     if value_size > 128:
         return Tile(2, 1, 2, 2), Tile(4, 1, 1, 2), LARGE_FROM
     # With long rows or a causal triangle, the longest block sets the time until there are more blocks than fit.

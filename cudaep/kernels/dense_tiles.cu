@@ -194,7 +194,7 @@ struct Finisher {
     using Operands = Epilogue::Several<RUN>;
     static constexpr int RUNS = STRETCHES * LANE_ROWS, COMMON = RUN * Epilogue::COMMON_BYTES;
     static constexpr int RUN_BYTES = sizeof(Operands) - COMMON + (COMMON + LANE_ROWS - 1) / LANE_ROWS;
-    static constexpr int SPARE = Registers::COMPUTING - 40 - COLUMNS / 2 * ROW_TILES, BUSY = SPLIT ? COLUMNS / 2 + 56 : 0;
+    static constexpr int SPARE = Registers::COMPUTING - 36 - COLUMNS / 2 * ROW_TILES, BUSY = SPLIT ? COLUMNS / 2 + 56 : 0;
 
     const Epilogue& epilogue;
     int tokens, token, feature;

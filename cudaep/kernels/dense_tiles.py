@@ -86,12 +86,14 @@ def _shapes(w: Form, tf32: bool) -> list[tuple[DenseTiles, float]]:
     # Such a product has few tiles and each is long, so they share the depth until there are enough.
     deep = w.parts == 1 and w.depth >= 2 * w.features and w.depth * w.dtype.itemsize >= 16 * LINE
     if w.dtype == FLOAT32 and not tf32:
-        least, middle = DenseTiles(0, 1, 1, 1, 16 * w.parts, 2), DenseTiles(0, 1, 2, 1, 48 if w.parts == 1 else 64)
+        least = DenseTiles(0, 1, 1, 1, 16 * w.parts, resident_blocks=2)
+        middle = DenseTiles(0, 1, 2, 1, 48 if w.parts == 1 else 64)
         first = [(replace(least, splits=4), 2), (replace(middle, splits=4), 2)] if deep else [(least, 2)]
         return [*first, (middle, 1), (DenseTiles(0, 1, 2, 1, _columns(w, 96, 128, 64)), 0)]
-    short = DenseTiles(0, 1, 1, 1, _columns(w, 96, 128, 64), 2, alone=True)
+    short = DenseTiles(0, 1, 1, 1, _columns(w, 96, 128, 64), resident_blocks=2, alone=True)
     tall = DenseTiles(0, 2, 2, 1, short.columns)
-    shapes: list[tuple[DenseTiles, float]] = [(DenseTiles(0, 1, 1, 1, 32 * w.parts, 2), 1.5), (short, 1), (tall, 4)]
+    least = DenseTiles(0, 1, 1, 1, 32 * w.parts, resident_blocks=2)
+    shapes: list[tuple[DenseTiles, float]] = [(least, 1.5), (short, 1), (tall, 4)]
     if deep:
         shapes = [(replace(short, splits=4), 1), (replace(short, team_groups=2, splits=2), 1), (tall, 1)]
     if _columns(w, 192, tall.columns) == 192:

@@ -1,4 +1,4 @@
-"""Gives each product with a weight its variants for few tokens, which take in the kernels on either side.
+"""Gives each product with a weight its variants in our own kernels, which take in the kernels on either side.
 
 All variants stand in one plan, and the number of tokens empties the grids of all but one. A guard would cost a
 new plan, and its compiles, in the middle of traffic.
