@@ -13,14 +13,10 @@ constexpr int LOADS = (HEIGHT * WIDTH + THREADS - 1) / THREADS;
 using Unit = Pack<u32, 2>;
 using Pixel = Pack<T, 4>;
 constexpr int UNITS = sizeof(Pixel) / 8, DEPTH = TAPS_DOWN * TAPS_ALONG * UNITS;
-constexpr int PITCH = 4 * (ROUNDS * STEPS | 1);  // an odd number of steps spreads the filters over the banks
-constexpr int RUN = 16 / sizeof(T);              // of neighbouring filters, whose sums a lane ends up with
-static_assert(COLUMNS * PITCH * 8 + HEIGHT * WIDTH * sizeof(Pixel) <= SHARED_BYTES, "shared memory is counted differently");
-
-// The filter of a column of the sums.
-__device__ __forceinline__ int filter_at(int column) {
-    return column / (4 * RUN) * 4 * RUN + column % 8 / 2 * RUN + column % (4 * RUN) / 8 * 2 + column % 2;
-}
+// Filters are the products' rows, in such an order that a lane ends up with four neighbours. They are kept as operands.
+using Filters = Pack<u32, 4>[ROUNDS * STEPS][2][32];
+constexpr int OPERANDS = COLUMNS / 32 * sizeof(Filters) / 16;
+static_assert(OPERANDS * 16 + HEIGHT * WIDTH * sizeof(Pixel) <= SHARED_BYTES, "shared memory is counted differently");
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 convolve_image(const T* x, const T* w, i64 w_is_resident, i64 tiles, i64 filters, i64 image_stride, i64 channel_stride,
@@ -28,23 +24,28 @@ convolve_image(const T* x, const T* w, i64 w_is_resident, i64 tiles, i64 filters
     start_next_kernel();
     const Epilogue epilogue = EPILOGUE;
     const Axis axes[2] = AXES;
-    Unit* const weights = (Unit*)dynamic_shared();
-    Unit* const pixels = weights + COLUMNS * PITCH;
-    const u32 banks = (u32(filters) + COLUMNS - 1) / COLUMNS, first_filter = blockIdx.x % banks * COLUMNS, spacing = gridDim.x / banks;
+    Pack<u32, 4>* const weights = (Pack<u32, 4>*)dynamic_shared();
+    Unit* const pixels = (Unit*)(weights + OPERANDS);
+    const u32 banks = (u32(filters) + COLUMNS - 1) / COLUMNS, first_filter = blockIdx.x % banks * COLUMNS;
+    const u32 spacing = gridDim.x / banks;
     const u32 across = (axes[1].count + 15) / 16, down = (axes[0].count + LINES - 1) / LINES;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    const int warp_line = warp / WARP_LINES * WARP_LINES, warp_column = warp % WARP_LINES * 32;
+    const int warp_line = warp / WARP_LINES * WARP_LINES;
 
     if (!w_is_resident) wait_for_inputs();
-#pragma unroll 16
-    for (int i = 0; i < (COLUMNS * PITCH + THREADS - 1) / THREADS; ++i) {
-        const u32 at = min(threadIdx.x + i * THREADS, u32(COLUMNS * PITCH - 1)), filter = first_filter + filter_at(at / PITCH), unit = at % PITCH;
-        const bool real = filter < u32(filters) && unit < DEPTH;
-        store<2>(weights[at].v, real ? load<2>((const u32*)w + 2 * (u64(filter) * DEPTH + unit)) : Unit{});
+    EACH(i, (OPERANDS + THREADS - 1) / THREADS) {
+        const u32 at = min(warp + i * THREADS / 32, OPERANDS / 32 - 1), unit = at / 2 % (ROUNDS * STEPS) * 4 + lane % 4;
+        const u32 filter = first_filter + at / (2 * ROUNDS * STEPS) * 32 + lane / 4 * 4 + at % 2 * 2;
+        const u32* const source = (const u32*)w + 2 * (u64(filter) * DEPTH + unit);
+        Unit pair[2];
+        EACH(half, 2) pair[half] = filter + half < u32(filters) && unit < DEPTH ? load<2>(source + 2 * half * DEPTH) : Unit{};
+        store<4>(weights[32 * at + lane].v, {pair[0].v[0], pair[1].v[0], pair[0].v[1], pair[1].v[1]});
     }
 
     struct Place { Count image; int top, left; };
-    const auto place_of = [&](Count tile) { return Place{tile / across / down, int(tile / across % down * LINES), int(tile % across * 16)}; };
+    const auto place_of = [&](Count tile) {
+        return Place{tile / across / down, int(tile / across % down * LINES), int(tile % across * 16)};
+    };
     T next[LOADS][CHANNELS];
     const auto fetch = [&](Place place) {
         EACH(i, LOADS) {
@@ -73,40 +74,42 @@ convolve_image(const T* x, const T* w, i64 w_is_resident, i64 tiles, i64 filters
         if (tile + spacing < Count(tiles)) fetch(coming = place_of(tile + spacing));
 
         const Unit* const window = pixels + (warp_line * STRIDE_DOWN * WIDTH + lane / 4 * STRIDE_ALONG) * UNITS;
-        f32 sums[WARP_LINES][4][4] = {};
+        const Filters& own = ((const Filters*)weights)[warp % WARP_LINES];
+        f32 sums[2][2 * WARP_LINES][4] = {};
 #pragma unroll ROUNDS_AT_ONCE
         for (int round = 0; round < ROUNDS; ++round) {
-            const auto left = [&](u32* words, int step, int m) {
-                const u32 unit = 4 * (round * STEPS + step) + lane % 4, tap = unit / UNITS;
-                const u32 at = (m * STRIDE_DOWN + tap / TAPS_ALONG * DILATION_DOWN) * WIDTH + tap % TAPS_ALONG * DILATION_ALONG;
-                EACH(half, 2) {
-                    const Unit found = unit < DEPTH ? load<2>(window[(at + 8 * half * STRIDE_ALONG) * UNITS + unit % UNITS].v) : Unit{};
-                    words[half] = found.v[0], words[2 + half] = found.v[1];
-                }
+            const auto of_filters = [&](u32* words, int step, int m) {
+                const auto found = load<4>(own[round * STEPS + step][m][lane].v);
+                EACH(i, 4) words[i] = found.v[i];
             };
-            const auto right = [&](u32* words, int step, int n) {
+            const auto of_pixels = [&](u32* words, int step, int line) {
+                const u32 unit = 4 * (round * STEPS + step) + lane % 4, tap = unit / UNITS;
+                const u32 row = line * STRIDE_DOWN + tap / TAPS_ALONG * DILATION_DOWN;
+                const u32 at = (row * WIDTH + tap % TAPS_ALONG * DILATION_ALONG) * UNITS + unit % UNITS;
                 EACH(half, 2) {
-                    const Unit found = load<2>(weights[(warp_column + 16 * n + 8 * half + lane / 4) * PITCH + 4 * (round * STEPS + step) + lane % 4].v);
+                    const Unit found = unit < DEPTH ? load<2>(window[at + 8 * half * STRIDE_ALONG * UNITS].v) : Unit{};
                     words[2 * half] = found.v[0], words[2 * half + 1] = found.v[1];
                 }
             };
-            add_steps<T, SPLIT, STEPS>(sums, left, right);
+            add_steps<T, SPLIT, STEPS>(sums, of_filters, of_pixels);
         }
 
-        EACH(part, 8 / VECTOR) {
-            const u32 feature = first_filter + warp_column + part * VECTOR / RUN * 4 * RUN + lane % 4 * RUN + part * VECTOR % RUN;
-            if (feature >= u32(filters)) continue;
-            const auto token_at = [&](int i) {
-                const int row = min(place.top + warp_line + i / 2, axes[0].count - 1);
-                return (place.image * axes[0].count + row) * axes[1].count + min(place.left + i % 2 * 8 + lane / 4, axes[1].count - 1);
+        const int top = place.top + warp_line, left = place.left + lane % 4 * 2;
+        const Count first_token = (place.image * axes[0].count + top) * axes[1].count + left;
+        EACH(part, 4 / VECTOR) {
+            const u32 feature = first_filter + warp % WARP_LINES * 32 + lane / 4 * 4 + part * VECTOR;
+            const auto column_of = [](int i) { return i / 2 % 2 * 8 + i % 2; };
+            const auto token_of = [&](int i) { return first_token + i / 4 * axes[1].count + column_of(i); };
+            const auto is_real = [&](int i) {
+                return feature < u32(filters) && top + i / 4 < axes[0].count && left + column_of(i) < axes[1].count;
             };
-            Epilogue::Operands operands[2 * WARP_LINES];
-            EACH(i, 2 * WARP_LINES) operands[i] = epilogue.fetch(token_at(i), feature);
-            EACH(i, 2 * WARP_LINES) {
-                f32 own[VECTOR];
-                EACH(l, VECTOR) own[l] = sums[i / 2][(part * VECTOR + l) / 2][i % 2 * 2 + (part * VECTOR + l) % 2];
-                if (place.top + warp_line + i / 2 < axes[0].count && place.left + i % 2 * 8 + lane / 4 < axes[1].count)
-                    epilogue.finish(operands[i], own, token_at(i), feature);
+            Epilogue::Operands operands[4 * WARP_LINES];
+            EACH(i, 4 * WARP_LINES)
+                operands[i] = epilogue.fetch(is_real(i) ? token_of(i) : 0, min(feature, u32(filters) - VECTOR));
+            EACH(i, 4 * WARP_LINES) {
+                f32 values[VECTOR];
+                EACH(l, VECTOR) values[l] = sums[(part * VECTOR + l) / 2][i / 2][(part * VECTOR + l) % 2 * 2 + i % 2];
+                if (is_real(i)) epilogue.finish(operands[i], values, token_of(i), feature);
             }
         }
     }

@@ -31,14 +31,14 @@ def image_launch(conv: OwnConvolution, x_strides: Shape, ending: Ending, traits:
     (down, along), itemsize = conv.axes, conv.dtype.itemsize
     steps = -(-down.taps * along.taps * CHANNELS * itemsize // 32)
     rounds = -(-steps // SPLIT_STEPS) if conv.split else steps
-    each, columns = -(-steps // rounds), 32 if conv.filters <= 32 else 64
+    each, columns = -(-steps // rounds), 32 if conv.filters <= 32 or conv.split else 64
     pixels = _pixels((down.taps, along.taps), (down.stride, along.stride), (down.dilation, along.dilation))
-    shared_bytes = columns * 32 * (rounds * each | 1) + pixels * CHANNELS * itemsize
+    shared_bytes = columns * 32 * rounds * each + pixels * CHANNELS * itemsize
     resident = min(RESIDENT, max(traits.shared_bytes // (shared_bytes + 1024), 1))
     constants = {
         "SPATIAL": 2, "CHANNELS": conv.channels, "COLUMNS": columns, "SPLIT": conv.split, "STEPS": each,
         "ROUNDS": rounds, "ROUNDS_AT_ONCE": 1 if conv.split else rounds, "SHARED_BYTES": shared_bytes,
-        "VECTOR": math.gcd(conv.filters, 16 // itemsize), "RESIDENT_BLOCKS": resident,
+        "VECTOR": math.gcd(conv.filters, 4), "RESIDENT_BLOCKS": resident,
     }  # fmt: skip
     for name, axis in ("DOWN", down), ("ALONG", along):
         constants |= {f"TAPS_{name}": axis.taps, f"STRIDE_{name}": axis.stride, f"DILATION_{name}": axis.dilation}

@@ -1,6 +1,7 @@
-// The product of convolution_large.cu for work that takes a few microseconds, where latency counts and the tensor cores' rate
-// does not. A block has one tile of ROWS tokens by COLUMNS filters, and its first weights arrive while the kernel before
-// it runs. All warps copy and multiply. Each has a part of the tile, and one of SLICES shares of every stage's depth.
+// The product of convolution_large.cu, for work of a few microseconds, where latency counts and not the rate.
+//
+// A block has one tile of ROWS tokens by COLUMNS filters, and its first weights arrive while the kernel before it
+// runs. All warps copy and multiply. Each has a part of the tile, and one of SLICES shares of every stage's depth.
 #include "convolution_warp.cuh"
 
 constexpr int DOWN = ROWS / WARP_ROWS, ACROSS = COLUMNS / 32, THREADS = 32 * DOWN * ACROSS * SLICES;
@@ -94,10 +95,13 @@ convolve_small(const T* x, const T* w, f32* partials, i64 splits, i64 w_is_resid
     if (w_is_resident) {
 #pragma unroll 1
         for (u32 stage = 0; stage < early; ++stage) fetch_weights(stage, stage);
+        // The blocks with the first tokens bring the rest into the L2 cache.
         if (index == 0 && threadIdx.x % COLUMNS < real_filters) {
             const T* const filter = w + u64(first_feature + threadIdx.x % COLUMNS) * u32(depth);
+            constexpr int LINE = 128 / sizeof(T), LINES = THREADS / COLUMNS;
+            const u32 end = (first + stages) * DEPTH;
 #pragma unroll 1
-            for (u32 at = (first + early) * DEPTH + threadIdx.x / COLUMNS * 8 * CHUNK; at < (first + stages) * DEPTH; at += THREADS / COLUMNS * 8 * CHUNK)
+            for (u32 at = (first + early) * DEPTH + threadIdx.x / COLUMNS * LINE; at < end; at += LINES * LINE)
                 prefetch_line(filter + at);
         }
     }
@@ -117,7 +121,9 @@ convolve_small(const T* x, const T* w, f32* partials, i64 splits, i64 w_is_resid
     };
     const bool finishes = splits == 1;
     Epilogue::Operands operands[FINISHES];
-    EACH(i, FINISHES) if (finishes && is_real(i)) operands[i] = epilogue.fetch(first_token + top + i * NEXT, first_feature + left);
+    EACH(i, FINISHES) {
+        if (finishes && is_real(i)) operands[i] = epilogue.fetch(first_token + top + i * NEXT, first_feature + left);
+    }
 
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, slice = warp / (DOWN * ACROSS);
     const int warp_row = warp % DOWN * WARP_ROWS, warp_column = warp / DOWN % ACROSS * 32;
@@ -129,11 +135,12 @@ convolve_small(const T* x, const T* w, f32* partials, i64 splits, i64 w_is_resid
         if (stage + STAGES - 1 < stages) fetch_weights(stage + STAGES - 1, vacant), fetch_windows(stage + STAGES - 1, vacant);
         commit_copies();
         Row *const rows = ring + slot * SLOT + warp_row, *const columns = ring + slot * SLOT + ROWS + warp_column;
+        const int chunk = 2 * slice * STEPS;
         const auto of_rows = [&](u32* words, int step, int m) {
-            load_matrices(words, place_in(rows, 16 * m + lane % 16, (2 * (slice * STEPS + step) + lane / 16) * CHUNK));
+            load_matrices(words, place_in(rows, 16 * m + lane % 16, (chunk + 2 * step + lane / 16) * CHUNK));
         };
         const auto of_columns = [&](u32* words, int step, int n) {
-            load_matrices(words, place_in(columns, 16 * n + lane / 16 * 8 + lane % 8, (2 * (slice * STEPS + step) + lane / 8 % 2) * CHUNK));
+            load_matrices(words, place_in(columns, 16 * n + lane / 16 * 8 + lane % 8, (chunk + 2 * step + lane / 8 % 2) * CHUNK));
         };
         add_steps<T, SPLIT, STEPS>(sums, of_rows, of_columns);
         vacant = slot, slot = slot + 1 < STAGES ? slot + 1 : 0;

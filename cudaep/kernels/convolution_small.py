@@ -9,9 +9,9 @@ from cudaep.plan.sizes import Dim, at_least, maximum, minimum, same
 from cudaep.plan.steps import Launch, PackedTwin
 from cudaep.plan.traits import Traits
 
-# Multiplications of narrow floats for each multiprocessor, up to which it beats the other kernels on an H100. cuDNN
-# has faster ones for a plain matrix product than for windows.
-MOST_WORK, MOST_PLAIN_WORK, MOST_SPLIT_WORK = 2_700_000, 1_200_000, 500_000
+# Multiplications for each multiprocessor, up to which it beats the other kernels on an H100 or H200. cuDNN has
+# faster ones for a plain matrix product than for windows.
+MOST_WORK, MOST_PLAIN_WORK, MOST_SPLIT_WORK = 3_600_000, 1_600_000, 500_000
 LEAST_SHARED_DEPTH = 9  # stages: below, adding partial sums costs more than it saves
 # Blocks that start early are placed two to a multiprocessor while others stay idle. From this much work for a block,
 # that costs more than keeping them apart, by asking for over half the shared memory.
@@ -45,7 +45,7 @@ SQUARE, THIN = Tile(64, 64, 32, 1, 128, 4), Tile(128, 32, 32, 1, 128, 3)
 
 def _most_tokens(conv: OwnConvolution, traits: Traits) -> int:
     plain = all(axis.taps == axis.stride == 1 for axis in conv.axes)
-    work = MOST_SPLIT_WORK if conv.split else (MOST_PLAIN_WORK if plain else MOST_WORK) * 2 // conv.dtype.itemsize
+    work = MOST_SPLIT_WORK if conv.split else MOST_PLAIN_WORK if plain else MOST_WORK
     return work * traits.multiprocessors // (conv.features * conv.depth)
 
 
