@@ -1,6 +1,7 @@
 """compute-sanitizer over every family of kernel: `python -m tests.reliability.sanitize`. It needs a GPU."""
 
 import argparse
+import importlib
 import os
 import re
 import subprocess
@@ -17,11 +18,15 @@ from tests.reliability.families import CASES
 from tests.reliability.isolation import isolated
 
 TOOLS = {"memcheck": ["--padding=4096"], "racecheck": []}
+OPTIONS = (
+    *("--error-exitcode=1", "--print-limit=6", "--report-api-errors=no", "--show-backtrace=no"),
+    *("--launch-timeout=0", "--require-cuda-init=no", "--target-processes=application-only"),
+)
 STUCK_TENTHS = 100  # of a second, for one launch
 
 
 def _without_moving_registers(name, read=sources.read):
-    """The tools give a kernel more registers, and a warp that asks for others' then waits for ever."""
+    """A precaution: racecheck crashes in cuBLASLt's kernels, whose warps hand registers to each other."""
     return re.sub(r'asm volatile\("setmaxnreg.*?\)\);', ";", read(name))
 
 
@@ -37,10 +42,11 @@ def _end_if_stuck(watcher, label, over):
 
 def work(tool, claims, pattern):
     """Runs the cases that no other process of this tool has claimed."""
-    sources.read = _without_moving_registers
+    importlib.import_module("cudaep.device.cuda.device")  # it runs ldconfig, which hangs while the tool attaches
+    if tool == "racecheck":
+        sources.read = _without_moving_registers
     names = [name for name in CASES if re.search(pattern, name)]
-    # The tools begin in different places, so that each finds in the cache what the other has compiled.
-    for name in names if tool == "memcheck" else names[1::2] + names[::2]:
+    for name in names:
         claim, began, over = Path(claims, f"{tool}, {name}"), time.perf_counter(), threading.Event()
         try:
             claim.touch(exist_ok=False)
@@ -60,15 +66,8 @@ def work(tool, claims, pattern):
 
 def faults_found(tool, claims, pattern):
     """A fault may end a process, and the next then goes on with the cases that are left."""
-    options = (
-        "--error-exitcode=1",
-        "--print-limit=6",
-        "--report-api-errors=no",
-        "--show-backtrace=no",
-        "--launch-timeout=0",
-    )
     worker = sys.executable, "-m", __spec__.name, pattern, "--claims", claims, "--tools", tool
-    command = "compute-sanitizer", f"--tool={tool}", *TOOLS[tool], *options, "--require-cuda-init=no", *worker
+    command = "compute-sanitizer", f"--tool={tool}", *TOOLS[tool], *OPTIONS, *worker
     faults, before = 0, None
     while before != (before := set(os.listdir(claims))) and tool not in before:
         faults += bool(subprocess.run(command, check=False).returncode)

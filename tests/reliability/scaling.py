@@ -1,7 +1,7 @@
-"""How opening grows with a graph: `python -m tests.reliability.scaling MODEL 1 3 10` opens so many copies as one."""
+"""How opening grows with a graph: `python -m tests.reliability.scaling MODEL 1 1 10` opens so many copies as one."""
 
 import multiprocessing
-import resource
+import re
 import shutil
 import sys
 import tempfile
@@ -12,6 +12,7 @@ import onnx
 import onnx.compose
 
 import cudaep
+from cudaep.kernels.compilers import compilers
 from tests.models import model
 
 
@@ -32,14 +33,17 @@ def side_by_side(path, copies, folder):
 
 
 def _resident_mib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    """At its peak."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
 
 def opening(path):
     cudaep.run(model("(float[2] x) => (y) { y = Neg(x) }"), {"x": [1, 2]})  # imports, and the driver
     began, before = time.perf_counter(), _resident_mib()
     with cudaep.Session(path) as session:
-        return time.perf_counter() - began, _resident_mib() - before, session.metrics().device_bytes >> 20
+        found = time.perf_counter() - began, _resident_mib() - before, session.metrics().device_bytes >> 20
+    compilers.wait()  # so that only the first size is measured with a cold cache
+    return found
 
 
 if __name__ == "__main__":
