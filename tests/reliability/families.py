@@ -84,8 +84,8 @@ def grouped(queries, past, head=128):
     return session(inputs, body, f"{table} cos; {table} sin", constants=lengths)
 
 
-def convolution(kind, x, w, attributes="", then="Relu(c)", operator="Conv"):
-    return session(f"{kind}[N, {x}] x", f"c = {operator}{attributes}(x, w) y = {then}", f"{kind}[{w}] w")
+def convolution(kind, x, w, attributes="", then="Relu(c)", operator="Conv", sizes=(3,)):
+    return session(f"{kind}[N, {x}] x", f"c = {operator}{attributes}(x, w) y = {then}", f"{kind}[{w}] w", sizes)
 
 
 def strided():
@@ -137,7 +137,7 @@ CASES = {
         "float16[72, 64, 3, 3] u; float16[136, 72, 1, 1] v",
         (1, 40),
     ),
-    "deep convolution": convolution("float16", "512, 7, 7", "512, 512, 3, 3", _PADDED),
+    "deep convolution": convolution("float16", "512, 7, 7", "512, 512, 3, 3", _PADDED, sizes=(3, 130)),
     "float32 convolution": convolution("float", "256, 7, 5", "40, 256, 3, 3", _PADDED),
     "convolution of one axis": convolution("float16", "24, 301", "40, 24, 5", "<dilations=[3], pads=[6, 6]>"),
     "first convolution": convolution("float16", "3, 45, 45", "64, 3, 7, 7", "<strides=[2, 2], pads=[3, 3, 3, 3]>"),
