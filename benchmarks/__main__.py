@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import models
+from benchmarks.measure import PROFILE
 from benchmarks.models import DECODERS, WIDE_DECODERS
 from benchmarks.progress import save, today
 from benchmarks.report import speed
@@ -95,7 +96,7 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     args = _arguments()
     if args.profile:
-        os.environ["BENCHMARK_PROFILE"] = "1"
+        os.environ[PROFILE] = "1"
     rows = select(args.rows)
     paths = {row.model: models.provide(row.model, args.models) for row in rows if row != LIMITS}
     results: Record = {"commit": args.commit, "date": today(), "machine": {}, "rows": {}}

@@ -19,6 +19,7 @@ WARM_UP_SECONDS = 0.05
 SAMPLE_SECONDS = 0.1
 FEWEST_WARM_UPS = 3
 FEWEST_SAMPLES = 10
+PROFILE = "BENCHMARK_PROFILE"  # in the workers' environment, it adds the time of each step to the results
 COUNTERS = ("captures", "replays", "fallbacks", "plans")
 MEMORY_CHECKPOINTS = (100, 500, 1000, 2000)
 

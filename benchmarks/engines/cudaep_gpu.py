@@ -26,7 +26,6 @@ from benchmarks.rows import DECODER_KINDS, Row
 from cudaep.cli.main import main
 from cudaep.observe.profile import Profile
 
-PROFILE = "BENCHMARK_PROFILE"  # in the environment, it adds the time of each step to the results
 PROFILED_RUNS = 5
 COUNTED_REQUESTS = slice(None, None, 50)
 
@@ -85,7 +84,7 @@ def _with_work(timed: Measure, open_call: Callable[[], Callable[[], object]], nb
 
     def noted() -> Measurement:
         found = timed().noting(work=work)
-        if os.environ.get(PROFILE):
+        if os.environ.get(measure.PROFILE):
             return found.noting(profile=str(_profile(open_call(), PROFILED_RUNS, 3)).splitlines())
         return found
 
