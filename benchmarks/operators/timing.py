@@ -17,6 +17,7 @@ from benchmarks.results import COUNTERS, Record
 
 SECONDS = 0.006  # of warming up, and again of timing
 FEWEST_CALLS = 3
+WARM_UP_CALLS = 60  # cudaep's way of making a repeated call settles after about 40
 COPIED_BYTES = 256 << 20
 LIMITS = {torch.float16: 3e-3, torch.float32: 1e-4}  # of the relative error. Other types must be equal
 ON_THE_GPU = {"session.disable_cpu_ep_fallback": "1"}
@@ -24,7 +25,7 @@ ON_THE_GPU = {"session.disable_cpu_ep_fallback": "1"}
 
 def _microseconds(run: Callable[[Any], Any]) -> float:
     samples(run, None, 0, FEWEST_CALLS)  # the first calls compile and capture
-    samples(run, None, SECONDS, 1)
+    samples(run, None, SECONDS, WARM_UP_CALLS)
     return statistics.median(samples(run, None, SECONDS, FEWEST_CALLS)[0]) * 1e6
 
 
