@@ -49,10 +49,10 @@ def schedule(
                 if place:
                     tensors.bind(value, place)
         elif value in joins.pieces:
-            whole, rest = joins.finish(value)
+            joined, rest = joins.finish(value)
             for piece, place in rest:
                 tensors.copy(piece, place, "it is part of a concatenation")
-            tensors.bind(value, whole)
+            tensors.bind(value, joined)
         elif isinstance(value, MatMul):
             linears += emit_matmul(tensors, value, traits, tf32, decoder)
         elif isinstance(value, IntegerProduct):
