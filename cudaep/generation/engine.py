@@ -50,7 +50,7 @@ class Engine:
             stored = StoredPlans(source, planner, packer, self._loader.read_on)
             self._layout = layout = StepPlanner(planner, decoder, context, device.traits, device.granule, stored)
             if options.capture == "required" and not layout.ragged:
-                raise CaptureError(f"Steps cannot be captured, since {_GROWING}. Pass capture='preferred'.")
+                raise CaptureError(f"Not all steps can be captured, since {_GROWING}. Pass capture='preferred'.")
             self.vocabulary = min(layout.logits, decoder.embedded_tokens or layout.logits)
             stream = device.stream()
             undo.callback(stream.close)
@@ -91,10 +91,13 @@ class Engine:
 
     def explain(self) -> str:
         metrics, plans = self.metrics(), self._stepper.plans
-        if not self._layout.ragged:
-            graphs = f"none, since {_GROWING}. A batch's sequences take turns"
-        elif self._options.capture == "off":
+        if self._options.capture == "off":
             graphs = "none, since capture='off'"
+        elif not self._layout.ragged:
+            graphs = (
+                f"{metrics.captures} captured, one for each length that keeps coming back, since {_GROWING}. "
+                "A batch's sequences take turns"
+            )
         else:
             graphs = f"{metrics.captures} captured, one for each size of batch, and {metrics.replays} replays"
         memories = len(self._decoder.memories)

@@ -12,7 +12,6 @@ from cudaep.errors import InputError, OutOfMemoryError
 from cudaep.generation import stepper
 from cudaep.generation.cache import Cache
 from cudaep.generation.metrics import GeneratorMetrics
-from cudaep.generation.planning import Extent
 from cudaep.generation.settings import Settings
 from cudaep.generation.sources import Sources
 from cudaep.kernels.sample import RING, SEQUENCE
@@ -172,7 +171,7 @@ class Loop:
                 self._stepper.replay(len(self._slots))
             else:
                 for place, length in lengths.items():
-                    self._stepper.launch(place, Extent(1, 1, length - 1, True))
+                    self._stepper.extend(place, length - 1)
             self._stream.record(self._events[self._queued % IN_FLIGHT])
             self._queued += 1
 

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,11 +32,17 @@ from cudaep.runtime.plans import PlanCache
 
 SLOTS = 64  # the most sequences at a time
 CHUNK = 2048  # the most tokens of a prompt in one step
+CAPTURED_AT = 3  # a step that serves only one length is captured when it comes for this time
+MOST_COUNTED = 1 << 14  # of such steps
+MOST_CAPTURED = 1 << 15  # kernels in their graphs, for each of which the driver holds about 5 KB. The first stay
 
 
 def _offset_of(field: str) -> int:
     assert SEQUENCE.fields is not None
     return SEQUENCE.fields[field][1]
+
+
+_Key: TypeAlias = tuple[int, Extent]  # the first slot, and the step
 
 
 class _Bound(NamedTuple):
@@ -46,7 +53,7 @@ class _Bound(NamedTuple):
     graph: Graph | None = None
 
 
-def _forget(replays: dict[int, _Bound], metrics: Metrics) -> None:
+def _forget(replays: dict[_Key, _Bound], metrics: Metrics) -> None:
     metrics.invalidations += sum(bound.graph is not None for bound in replays.values())
     replays.clear()
 
@@ -70,7 +77,8 @@ class Stepper:
         self._copier = Copier(device, stream, metrics)
         self._planner, self._link, self._cache_address = planner, link, cache_address
         self._plans = PlanCache()
-        self._replays: dict[int, _Bound] = {}  # by batch
+        self._replays: dict[_Key, _Bound] = {}
+        self._met: Counter[_Key] = Counter()
         self._encoded: dict[
             int, tuple[int, list[int]]
         ] = {}  # by slot: the source's tokens, and the memories' addresses
@@ -160,15 +168,30 @@ class Stepper:
         bound.linked.program.launch(self._stream, bound.registers)
         self._metrics.launches += 1
 
+    def extend(self, slot: int, past: int) -> None:
+        """One more token for a sequence whose step changes with its length. Later sequences meet the same lengths."""
+        key = slot, Extent(1, 1, past, True, self._encoded.get(slot, (0,))[0])
+        if len(self._met) == MOST_COUNTED:
+            self._met.clear()
+        self._met[key] += 1
+        held = next((len(self._replays) * len(bound.linked.plan.steps) for bound in self._replays.values()), 0)
+        if key in self._replays or (self._met[key] >= CAPTURED_AT and held < MOST_CAPTURED):
+            self._replay(key)
+        else:
+            self.launch(*key)
+
     def replay(self, batch: int) -> None:
         """One more token for each of the first slots. Nothing about it changes with their lengths."""
+        self._replay((0, Extent(batch, 1, 0, True)))
+
+    def _replay(self, key: _Key) -> None:
         self._workspace.review()
-        if batch in self._replays and self._replays[batch].epoch != self._holder.epoch:
+        if key in self._replays and self._replays[key].epoch != self._holder.epoch:
             self._forget()
-        if batch not in self._replays:
-            bound = self._bind(0, Extent(batch, 1, 0, True))
-            self._replays[batch] = bound._replace(graph=self.capturer.capture(bound.linked.program, bound.registers))
-        linked, registers, _, _, graph = bound = self._replays[batch]
+        if key not in self._replays:
+            bound = self._bind(*key)
+            self._replays[key] = bound._replace(graph=self.capturer.capture(bound.linked.program, bound.registers))
+        linked, registers, _, _, graph = bound = self._replays[key]
         self._count(bound)
         if graph is not None:
             graph.launch(self._stream, registers)

@@ -46,6 +46,15 @@ def test_each_source_is_encoded_once_and_a_new_length_costs_no_plan(generator, r
     assert (after.launches - before.launches, after.plans - before.plans, after.reused_tokens) == (4 * (1 + 6), 0, 0)
 
 
+def test_captured_steps_follow_each_source_and_slot(opened, folder, reference):
+    generator = opened(folder)
+    for seed in range(4):
+        sources = [text(length, seed) for length in ((8, 13) if seed < 3 else (8, 8))]
+        for source, tokens in zip(sources, generator.generate_batch(sources, 4), strict=True):
+            reference.assert_greedy(source, [START], tokens, 4)
+    assert (generator.metrics().captures, generator.metrics().replays) == (6, 9)
+
+
 @pytest.mark.parametrize("path", ["", "onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"])
 def test_a_merged_export_as_the_hub_has_it(tmp_path, opened, reference, path):
     export(tmp_path / "onnx", parts=MERGED)

@@ -215,6 +215,16 @@ def test_a_failed_capture_is_reported(opened, emulator):
     assert generator.metrics().fallbacks == 3 and "Not captured: capture failed" in generator.explain()
 
 
+@pytest.mark.parametrize(("most_kernels", "captures"), [(1, 1), (10**6, 4)])
+def test_lengths_that_come_back_are_captured_up_to_a_limit(opened, monkeypatch, most_kernels, captures):
+    monkeypatch.setattr("cudaep.generation.stepper.MOST_CAPTURED", most_kernels)
+    graph = decoder("concat")
+    generator = opened(graph)
+    for first in range(1, 6):
+        assert_greedy(graph, [first, 2], list(generator.generate([first, 2], 5)), 5)
+    assert (generator.metrics().captures, generator.metrics().replays) == (captures, 3 * captures)
+
+
 def test_a_growing_cache_says_that_it_is_not_captured(opened):
     generator = opened(decoder("concat"))
     list(generator.generate(prompt_of(3), 12))
