@@ -53,14 +53,18 @@ struct Phases {
 
 // By one thread. The box that begins at these indices, outermost first, goes to the same place in the cluster's first
 // BLOCKS blocks. The target is aligned to eight of its lines. Products may read it with no fence.
-template <int BLOCKS = 1, class... Indices>
+// What is read ONCE is the first to leave the L2 cache.
+template <int BLOCKS = 1, bool ONCE = false, class... Indices>
 __device__ __forceinline__ void copy_box(void* target, Phases& landed, const TensorMap& map, Indices... indices) {
     constexpr int RANK = sizeof...(indices);
     const int at[5] = {int(indices)...};
+    u64 policy;
+    if (ONCE) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
 #define CUDAEP_BOX_TO(N, AT, SHARED, MASK)                                                                            \
     asm volatile("cp.async.bulk.tensor." #N "d.shared::cluster.global.mbarrier::complete_tx::bytes" SHARED            \
-                 " [%0], [%2, {" AT "}], [%1]" MASK ";" ::"r"(shared_offset(target)), "r"(shared_offset(&landed)),    \
-                 "l"(&map), "h"(u16((1 << BLOCKS) - 1)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory")
+                 ".L2::cache_hint [%0], [%2, {" AT "}], [%1]" MASK ", %9;" ::"r"(shared_offset(target)), "r"(shared_offset(&landed)),    \
+                 "l"(&map), "h"(u16((1 << BLOCKS) - 1)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "l"(policy) : "memory")
 #define CUDAEP_BOX(N, AT)                                                  \
     if constexpr (RANK == N && BLOCKS == 1) CUDAEP_BOX_TO(N, AT, "", ""); \
     if constexpr (RANK == N && BLOCKS > 1) CUDAEP_BOX_TO(N, AT, ".multicast::cluster", ", %3")
@@ -129,7 +133,7 @@ struct Phases {
     }
 };
 
-template <int BLOCKS = 1, class... Indices>
+template <int BLOCKS = 1, bool ONCE = false, class... Indices>
 void copy_box(void* target, Phases& landed, const TensorMap& map, Indices... indices) {
     static_assert(BLOCKS == 1);
     constexpr int RANK = sizeof...(indices);

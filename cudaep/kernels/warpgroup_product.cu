@@ -5,13 +5,13 @@
 // A block stays for a whole launch, and takes one tile after another: 128 rows of w, half from each of two PARTS, by up
 // to TOKENS tokens. Its twelve warps have four roles. Two warpgroups multiply. One warp fills a ring with weights, and
 // starts on that while the previous kernel runs. One fills it with tokens, for all CLUSTER blocks. Two finish a tile
-// while the next one is multiplied.
+// while the next one is multiplied. Weights are the first to leave the L2 cache, which so keeps this long code.
 
 #include "copy_engine.cuh"
 #include "wgmma.cuh"
 
 constexpr int TOGETHER = SHARERS<CLUSTER>, ROWS = 128, TILE_FEATURES = ROWS / PARTS, STEPS = (DEPTH + 63) / 64;
-constexpr int MULTIPLIERS = 256, FINISHERS = 64, BOX_TOKENS = 32, MOST_SLOTS = 16;
+constexpr int THREADS = 384, MULTIPLIERS = 256, FINISHERS = 64, BOX_TOKENS = 32, MOST_SLOTS = 16;
 constexpr u32 FEATURE_TILES = (FEATURES + TILE_FEATURES * TOGETHER - 1) / (TILE_FEATURES * TOGETHER);
 
 // A slot of the ring has a step of 64 of the depth: the tokens, the weights, and the words that say how to decode them.
@@ -21,7 +21,7 @@ static_assert(!QUANTIZED || (BITS >= 4 && BLOCK >= 32), "many_tokens.cu has the 
 
 struct Shared {
     Phases filled[MOST_SLOTS], emptied[MOST_SLOTS], staged, finished;
-    bool is_last;
+    u32 is_last, unread[FINISHERS];
 };
 constexpr u32 ROOM = SHARED_BYTES - sizeof(Shared);
 using Sums = f32[TOKENS / 8][4];
@@ -34,7 +34,7 @@ struct Tile {
 };
 
 // Each width is a loop of its own, which costs time to compile.
-constexpr bool is_width(u32 width) { return width <= TOKENS && width != 224 && (width != 32 || TOKENS <= 64); }
+constexpr bool is_width(u32 width) { return width <= TOKENS && width != 224 && (width != 32 || TOKENS <= 128); }
 constexpr int narrower(int width) { return width == 32 ? 0 : is_width(width - 32) ? width - 32 : narrower(width - 32); }
 
 // Which tiles a block takes. Those of the last round, which would leave multiprocessors idle, are split along the depth.
@@ -46,7 +46,7 @@ struct Division {
 
     __device__ Division(u32 all, u32 choice) : tokens(all), width(choice % 8 * 32 + 32), token_tiles((tokens + width - 1) / width) {
         rounds = token_tiles * FEATURE_TILES / clusters(), left_over = token_tiles * FEATURE_TILES % clusters();
-        const u32 most = min(min(1u << choice / 8, ROOM / (width * ROWS * 4)), u32(STEPS / LEAST_STEPS));
+        const u32 most = min(1u << choice / 8, u32(STEPS / LEAST_STEPS));
         splits = max(min(clusters() / max(left_over, 1u), most), 1u);
     }
 
@@ -118,6 +118,10 @@ __device__ __forceinline__ u32 row_of(const Tile& tile, u32 row) {
     return min(row / TILE_FEATURES * FEATURES + tile.feature + row % TILE_FEATURES, u32(PARTS * FEATURES - 1));
 }
 
+__device__ __forceinline__ const TileHeader* header_of(Planes w, const Tile& tile, u32 warp, u32 step) {
+    return (const TileHeader*)w.scales + row_of(tile, warp * TILE_ROWS) / TILE_ROWS * STEPS + step;
+}
+
 constexpr int NOTE_LANES = PACKED ? 16 : QUANTIZED ? 32 : 0;
 
 __device__ __forceinline__ void fetch_weights(const Ring& ring, const TensorMap& codes, Planes w, const Tile& tile, u32 step) {
@@ -128,21 +132,32 @@ __device__ __forceinline__ void fetch_weights(const Ring& ring, const TensorMap&
         for (int part = 0; part < PARTS; ++part) {
             u8* target = ring.weights() + part * WEIGHT_BYTES / PARTS;
             const int row = part * FEATURES + tile.feature;
-            if (PACKED) copy_box(target, ring.filled(), codes, row / TILE_ROWS, step * (TILE_BYTES / 128), 0);
-            else copy_box(target, ring.filled(), codes, row, step * 8 * BITS);
+            if (PACKED) copy_box<1, true>(target, ring.filled(), codes, row / TILE_ROWS, step * (TILE_BYTES / 128), 0);
+            else copy_box<1, true>(target, ring.filled(), codes, row, step * 8 * BITS);
         }
     }
     if (lane >= NOTE_LANES) return;
-    if (PACKED) {
-        const u32* header = (const u32*)w.scales + 2 * (row_of(tile, lane / 2 * TILE_ROWS) / TILE_ROWS * STEPS + step);
-        copy_word_async(ring.notes() + lane, header + lane % 2, true);
-    }
+    if (PACKED) copy_word_async(ring.notes() + lane, (const u32*)header_of(w, tile, lane / 2, step) + lane % 2, true);
 #pragma unroll
     for (u32 row = lane; QUANTIZED && row < ROWS; row += 32) {
         copy_word_async(ring.notes() + row, w.scales + i64(row_of(tile, row)) * SCALE_ROW + block / 2 * 4, true);
         if (ZERO_BITS) copy_word_async(ring.notes() + ROWS + row, w.zeros + i64(row_of(tile, row)) * ZERO_ROW + block * ZERO_BITS / 32 * 4, true);
     }
     ring.filled().arrive_after_copies();
+}
+
+// A warp that has to read the pool holds up its whole cluster, so a tile's escapes are brought into the L1 cache first.
+__device__ __forceinline__ void touch_escapes(Planes w, const Tile& tile) {
+    constexpr int BATCH = ROWS / TILE_ROWS;
+#pragma unroll 1
+    for (int step = threadIdx.x % FINISHERS; PACKED && step < tile.steps; step += FINISHERS) {
+        TileHeader headers[BATCH];
+        EACH(i, BATCH) headers[i] = *header_of(w, tile, i, tile.first_step + step);
+        u32 escapes[BATCH], all = 0;
+        EACH(i, BATCH) escapes[i] = headers[i].escape & ESCAPE_MORE ? ((const u32*)w.zeros)[headers[i].next] : 0;
+        EACH(i, BATCH) all |= escapes[i];
+        Ring::shared().unread[threadIdx.x % FINISHERS] = all;  // or the loads would be dropped
+    }
 }
 
 // A warp's 16 rows of a step, as the left operands of four products.
@@ -185,7 +200,7 @@ template <int WIDTH>
 __device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, const Tile& tile) {
     if constexpr (narrower(WIDTH) > 0)
         if (ring.width < WIDTH) return multiply<narrower(WIDTH)>(all_sums, ring, w, tile);
-    constexpr int SETS = RESIDENT_BLOCKS == 1 ? 2 : 1;
+    constexpr int SETS = TOKENS > 128 || (TOKENS > 64 && WIDTH < 128) ? 2 : 1;
     auto& sums = prefix<WIDTH / 8>(all_sums);
     Lefts lefts[SETS];
     const auto take = [&](int turn, int step) { ring.filled().wait(ring.lap), expand(lefts[turn], ring, w, tile.first_step + step); };
@@ -216,8 +231,10 @@ __device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, c
 // Calls `visit` for each 8 tokens that the tile has.
 template <class Visit> __device__ __forceinline__ void each_eight(const Tile& tile, Visit visit) {
 #pragma unroll
-    for (int n = 0; n < TOKENS / 8; ++n)
+    for (int n = 0; n < TOKENS / 8; ++n) {
+        if (n % 4 == 0 && 8 * n >= tile.tokens) break;
         if (8 * n < tile.tokens) visit(n);
+    }
 }
 
 // The last block of a tile to get here adds all their sums, in the order of the depth. The others are done.
@@ -230,20 +247,26 @@ __device__ __forceinline__ bool adds_splits(Sums& sums, const Division& tiles, c
     if (threadIdx.x == 0) Ring::shared().is_last = arrives_last(arrivals + first_block, tiles.splits);
     sync_some<MULTIPLIERS>(1);
     if (!Ring::shared().is_last) return false;
-    // By way of shared memory, all are on their way at once.
-#pragma unroll 1
-    for (u32 split = 0; split < tiles.splits; ++split)
-        for (int n = 0; 8 * n < tile.tokens; ++n)
-            copy_async(gathered[split * eights + n] + threadIdx.x, written[split * TOGETHER * eights + n] + threadIdx.x, true);
-    commit_copies();
-    wait_for_copies<0>();
     EACH(i, TOKENS / 2) sums[i / 4][i % 4] = 0;
+    // By way of shared memory, as many as fit are on their way at once.
+    const u32 taken = (tile.tokens + 7) / 8, fit = ROOM / sizeof(Eights) / taken;
 #pragma unroll 1
-    for (u32 split = 0; split < tiles.splits; ++split)
-        each_eight(tile, [&](int n) {
-            const auto more = load<4>(gathered[split * eights + n][threadIdx.x].v);
-            EACH(i, 4) sums[n][i] += more.v[i];
-        });
+    for (u32 first = 0; first < tiles.splits; first += fit) {
+        const u32 count = min(tiles.splits - first, fit);
+#pragma unroll 1
+        for (u32 split = 0; split < count; ++split)
+#pragma unroll 1
+            for (u32 n = 0; n < taken; ++n)
+                copy_async(gathered[split * taken + n] + threadIdx.x, written[(first + split) * TOGETHER * eights + n] + threadIdx.x, true);
+        commit_copies();
+        wait_for_copies<0>();
+#pragma unroll 1
+        for (u32 split = 0; split < count; ++split)
+            each_eight(tile, [&](int n) {
+                const auto more = load<4>(gathered[split * taken + n][threadIdx.x].v);
+                EACH(i, 4) sums[n][i] += more.v[i];
+            });
+    }
     return true;
 }
 
@@ -266,7 +289,7 @@ __device__ __forceinline__ void stage(const Sums& sums, Staged* staged, const Ti
 template <int THREADS, class Ready>
 __device__ __forceinline__ void finish(const Epilogue& epilogue, Staged* staged, const Tile& tile, u32 thread, Ready ready) {
     constexpr u32 RUN = FEATURES % 8 ? 1 : 8, ACROSS = TILE_FEATURES / RUN, BYTES = sizeof(Epilogue::Several<RUN>);
-    constexpr int BATCH = BYTES > 32 ? 1 : BYTES > 16 || TOKENS <= 64 ? 2 : 4;
+    constexpr int BATCH = BYTES > 32 ? 1 : BYTES > 16 || TOKENS <= 128 ? 2 : 4;
     const auto fetch = [&](u32 run) {
         return epilogue.fetch<RUN>(tile.token + min(int(run / ACROSS), tile.tokens - 1), min(tile.feature + run % ACROSS * RUN, FEATURES - RUN));
     };
@@ -290,15 +313,18 @@ __device__ __forceinline__ void finish(const Epilogue& epilogue, Staged* staged,
     }
 }
 
+// Narrow variants are bounded as if they had more threads, which leaves registers for their neighbours' blocks.
+// The box of `last_x` ends with the tokens. A slot's further rows hold anything, and reach only sums that are dropped.
 // `partials` has room for a tile's sums from each block. `arrivals` has a zero for each block, and is left so.
-extern "C" __global__ void IN_CLUSTERS_OF(CLUSTER) __launch_bounds__(MULTIPLIERS + 128, RESIDENT_BLOCKS)
-warpgroup_product(MAP_PARAMETER x, MAP_PARAMETER codes, i64 tokens, f32* partials, u32* arrivals, const u8* scales,
-                  const u8* zeros PARAMETERS) {
+extern "C" __global__ void IN_CLUSTERS_OF(CLUSTER) __launch_bounds__(TOKENS > 128 ? THREADS : THREADS + 128, 1)
+warpgroup_product(MAP_PARAMETER x, MAP_PARAMETER last_x, MAP_PARAMETER codes, i64 tokens, f32* partials, u32* arrivals,
+                  const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();
     Shared& shared = Ring::shared();
     if (threadIdx.x < MOST_SLOTS) {
         shared.filled[threadIdx.x].begin(2 + NOTE_LANES), shared.emptied[threadIdx.x].begin(TOGETHER * MULTIPLIERS / 32);
-        if (threadIdx.x == 0) shared.staged.begin(MULTIPLIERS), shared.finished.begin(FINISHERS), prefetch_map(codes), prefetch_map(x);
+        if (threadIdx.x == 0) shared.staged.begin(MULTIPLIERS), shared.finished.begin(FINISHERS);
+        if (threadIdx.x == 0) prefetch_map(codes), prefetch_map(x), prefetch_map(last_x);
     }
     const Division tiles = Division::cheapest(tokens);
     const Planes w = {nullptr, scales, zeros};
@@ -310,18 +336,21 @@ warpgroup_product(MAP_PARAMETER x, MAP_PARAMETER codes, i64 tokens, f32* partial
         if (TOKENS > 128) give_registers<88>();
         if (warp == MULTIPLIERS / 32) {
             ring.fill(tiles, [&](const Tile& tile, u32 step) { __syncwarp(), fetch_weights(ring, codes, w, tile, step); });
-        } else if (wait_for_inputs(); warp > MULTIPLIERS / 32 + 1) {
+        } else if (warp > MULTIPLIERS / 32 + 1) {
+            if (count) touch_escapes(w, tiles[0]);
+            wait_for_inputs();
             for (u32 round = 0; round + 1 < count; ++round) {
+                touch_escapes(w, tiles[round + 1]);
                 shared.staged.wait(round);
                 finish<FINISHERS>(EPILOGUE, ring.staged(), tiles[round], threadIdx.x % FINISHERS, [] { return true; });
                 shared.finished.arrive();
             }
-        } else if (threadIdx.x % 32 == 0) {
+        } else if (wait_for_inputs(); threadIdx.x % 32 == 0) {
             ring.fill(tiles, [&](const Tile& tile, u32 step) {
-                ring.filled().arrive_expecting(128 * ring.width);
+                ring.filled().arrive_expecting(128 * tile.tokens);
 #pragma unroll 1
-                for (u32 row = blockIdx.x % TOGETHER * BOX_TOKENS; row < ring.width; row += TOGETHER * BOX_TOKENS)
-                    copy_box<TOGETHER>(ring.tokens() + row, ring.filled(), x, tile.token + row, 64 * step);
+                for (int row = blockIdx.x % TOGETHER * BOX_TOKENS; row < tile.tokens; row += TOGETHER * BOX_TOKENS)
+                    copy_box<TOGETHER>(ring.tokens() + row, ring.filled(), row + BOX_TOKENS > tile.tokens ? last_x : x, tile.token + row, 64 * step);
             });
         }
     } else {

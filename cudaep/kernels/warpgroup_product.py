@@ -12,6 +12,8 @@ from cudaep.plan.steps import Address, Scratch, TensorMap
 from cudaep.plan.traits import Traits
 
 ROWS, BOX_TOKENS, LINE_BYTES = 128, 32, 128
+# Enough for an attention's block, but not for a second of this kernel: early blocks would crowd in pairs.
+SPARE_BYTES = 101 << 10
 LEAST_STEPS = 4  # of a block that shares the depth with others
 
 
@@ -25,11 +27,11 @@ class Warpgroups(ProductKernel):
     most_tokens: int  # 0 for any number
     tokens: int
     cluster: int
-    resident_blocks: int  # 2 leaves room for the next product to ask for its weights
+    spare_bytes: int  # of a multiprocessor's shared memory, beside which it can ask for its weights early
     least_steps: int
 
     def shared_bytes(self, w: Form, traits: Traits) -> int:
-        return (traits.shared_bytes + 1024) // self.resident_blocks - 1024  # the driver keeps 1 KiB for each block
+        return traits.shared_bytes - self.spare_bytes
 
     def blocks(self, w: Form, tokens: Dim, traits: Traits) -> int:
         return traits.multiprocessors // self.cluster * self.cluster
@@ -43,22 +45,23 @@ class Warpgroups(ProductKernel):
 
 def tensor_maps(w: Form, x: Address, x_stride: Dim, tokens: Dim, codes: Address, packed: bool) -> tuple[TensorMap, ...]:
     size, rows = w.dtype.itemsize, ROWS // w.parts
-    of_tokens = TensorMap(x, size, (tokens, w.depth), (x_stride * size,), (BOX_TOKENS, TILE_COLUMNS))
+    heights = BOX_TOKENS, (tokens - 1) % BOX_TOKENS + 1
+    of_tokens = (TensorMap(x, size, (tokens, w.depth), (x_stride * size,), (each, TILE_COLUMNS)) for each in heights)
     if not packed:
         pitch = round_up(round_up(w.depth, w.block) * w.bits // 8, 16)
-        return of_tokens, TensorMap(codes, 1, (w.features, pitch), (pitch,), (rows, TILE_COLUMNS * w.bits // 8))
+        return *of_tokens, TensorMap(codes, 1, (w.features, pitch), (pitch,), (rows, TILE_COLUMNS * w.bits // 8))
     lines = TILE_BYTES // LINE_BYTES
     shape = -(-w.features // TILE_ROWS), w.steps * lines, LINE_BYTES
     box = rows // TILE_ROWS, lines, LINE_BYTES
-    return of_tokens, TensorMap(codes, 1, shape, (w.steps * TILE_BYTES, LINE_BYTES), box)
+    return *of_tokens, TensorMap(codes, 1, shape, (w.steps * TILE_BYTES, LINE_BYTES), box)
 
 
 def warpgroups(w: Form, traits: Traits) -> list[Warpgroups]:
     decodable = not w.quantized or (w.bits >= 4 and w.block >= 32)
     if traits.arch != 90 or w.dtype == FLOAT32 or w.depth % TILE_COLUMNS or not decodable:
         return []
+    tiles = [Warpgroups(tokens, tokens, 1, SPARE_BYTES, LEAST_STEPS) for tokens in (64, 128)]
     if not (w.quantized or w.often_packed):
-        return [Warpgroups(64, 64, 1, 2, LEAST_STEPS)]
-    narrow = Warpgroups(64 if w.large else 128, 64, 1, 2, LEAST_STEPS)
+        return tiles[:1]
     # With more tokens, cuBLASLt gains on a smaller raw weight what expanding a packed one costs.
-    return [narrow, Warpgroups(0, 256, 2, 1, LEAST_STEPS)] if w.large or w.quantized else [narrow]
+    return [*tiles, Warpgroups(0, 256, 2, 0, LEAST_STEPS)] if w.large or w.quantized else tiles

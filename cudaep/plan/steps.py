@@ -89,7 +89,7 @@ class TensorMap:
     itemsize: int  # 1, 2 or 4
     shape: tuple[Dim, ...]
     strides: tuple[Dim, ...]  # in bytes, of all axes but the last
-    box: tuple[int, ...]  # each at most 256
+    box: tuple[Dim, ...]  # each at most 256
     tf32: bool = False  # float32 is rounded on the way
 
     @property

@@ -123,7 +123,7 @@ def test_large_narrow_weights_with_and_without_a_split_depth(dtype, depth, featu
 
 
 def test_a_block_takes_several_tiles():
-    w = weight(136, 16 * 140, np.float32)
+    w = weight(136, 16 * 140 + 1, np.float32)  # odd, so that float32_tiles.cu has it
     with open_session("y = MatMul(x, w)", 136, np.float32, w=w) as session:
         check(session, 136, np.float32, lambda x: x @ w.astype(np.float64), [(1, 130)])
 

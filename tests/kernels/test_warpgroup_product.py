@@ -42,7 +42,7 @@ def check_gated(depth, features, dtype, counts):
 
 @pytest.mark.usefixtures("few_blocks")
 def test_rounds_of_tiles():
-    check_gated(128, 336, BF16, (33, 150, 530))
+    check_gated(128, 336, BF16, (33, 100, 150, 530))
 
 
 @pytest.mark.gpu
