@@ -58,7 +58,8 @@ def matmul(a, b):
 
 
 def scattered(x, indices, updates, axis, combine):
-    if updates.shape != indices.shape or (indices.size and not x.shape[axis]):
+    # A bad index is refused only if the result is used, and a graph may use just its shape.
+    if updates.shape != indices.shape or (np.maximum(indices, -1 - indices) >= x.shape[axis]).any():
         raise TooLarge
     result = x.copy()
     for place in np.ndindex(indices.shape):
