@@ -1,11 +1,12 @@
 """Calls that read or write the caller's device arrays."""
 
 cimport cython
+from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
-from cudaep.device.dlpack cimport Borrowed, Tensor
+from cudaep.device.dlpack cimport Borrowed, Exchange, Tensor
 from cudaep.runtime.arguments cimport Arguments, Collector, way_of
 
 from cudaep.memory.results import result_pool
@@ -69,9 +70,37 @@ cdef class Checked:
         return self.settled_ways is not None or self.repeats <= self.patience
 
 
-cdef inline int64_t kind_of(Borrowed array) noexcept:
-    cdef const Tensor* tensor = array.tensor
-    return <int64_t>tensor.ndim << 18 | array.dense << 17 | array.read_only << 16 | tensor.code << 8 | tensor.bits
+cdef inline int64_t kind_of(const Tensor* tensor, bint read_only) noexcept:
+    return <int64_t>tensor.ndim << 33 | <int64_t>tensor.lanes << 17 | read_only << 16 | tensor.code << 8 | tensor.bits
+
+
+cdef bint is_described(const Tensor* tensor, bint read_only, const int64_t* words) noexcept:
+    """Whether it is dense, with that address, kind and shape."""
+    cdef int64_t count = 1
+    cdef int axis
+    if words[0] != <int64_t>(<uintptr_t>tensor.data + tensor.byte_offset) or words[1] != kind_of(tensor, read_only):
+        return False
+    for axis in reversed(range(tensor.ndim)):
+        if tensor.shape[axis] != words[2 + axis]:
+            return False
+        if tensor.strides != NULL and tensor.shape[axis] > 1 and tensor.strides[axis] != count:
+            return False
+        count *= max(tensor.shape[axis], 1)
+    return True
+
+
+cdef bint is_described_view(Collector collector, given, const int64_t* words) except -1:
+    """Of a tensor of the kind that the collector has just taken as a view. It spares making a `Borrowed` of it."""
+    cdef Exchange* exchange = collector.borrower.exchange
+    cdef Tensor tensor
+    try:
+        if collector.borrower.is_negated(given):
+            return False
+        exchange.view(<PyObject*>given, &tensor)
+    except Exception:
+        return False  # the full checks will name the cause
+    same_device = tensor.device_type == collector.device_type and tensor.device_id == collector.device_id
+    return same_device and is_described(&tensor, False, words)
 
 
 @cython.final
@@ -87,7 +116,7 @@ cdef class Repetition:
     cdef list names
     cdef Arguments arguments  # it holds arrays only during a call
     cdef vector[int64_t] words  # of each array its address, kind and shape
-    cdef vector[int] indices, partners  # the arrays that were given, and the earlier one that each was, or -1
+    cdef vector[int] indices, partners, starts  # the arrays that were given, each one's twin input or -1, and its words
 
     cdef bint describe(self, Arguments arguments) except -1:
         """False if the call is not one that can be repeated."""
@@ -101,8 +130,9 @@ cdef class Repetition:
             array = arguments.arrays[index]
             self.indices.push_back(index)
             self.partners.push_back(arguments.slots[index].twin if index >= arguments.inputs else -1)
+            self.starts.push_back(self.words.size())
             self.words.push_back(array.address)
-            self.words.push_back(kind_of(array))
+            self.words.push_back(kind_of(array.tensor, array.read_only))
             for axis in range(array.tensor.ndim):
                 self.words.push_back(array.tensor.shape[axis])
         self.arguments = Arguments.__new__(Arguments)
@@ -113,36 +143,37 @@ cdef class Repetition:
     cdef bint take(self, Collector collector, dict inputs, dict out) except -1:
         """Fills the arguments, and tells whether they are as before."""
         cdef Arguments arguments = self.arguments
-        cdef const int64_t* words = self.words.data()
+        cdef const int64_t* words
         cdef Borrowed array
         cdef size_t at
-        cdef int axis
+        cdef bint ordered = True
         if len(inputs) != arguments.inputs or <size_t>(len(inputs) + len(out)) != self.indices.size():
             return False
-        collector.borrower.producer_stream = arguments.latest_stream = None
+        collector.borrower.producer_stream = arguments.latest_stream = viewed_kind = None
         arguments.streams.clear()
-        cdef bint ordered = True
         for at in range(self.indices.size()):
-            index, partner = self.indices[at], self.partners[at]
+            index, partner, words = self.indices[at], self.partners[at], &self.words[self.starts[at]]
             given = (inputs if index < arguments.inputs else out).get(self.names[index])
             if given is None:
                 return False
+            arguments.given[index] = given
             if partner >= 0 and given is arguments.given[partner]:
-                found = arguments.arrays[partner]
+                if words[1] != self.words[self.starts[partner] + 1]:  # the input was read-only, and `out` was not
+                    return False
+            elif type(given) is viewed_kind and viewed_kind is collector.borrower.kind:
+                if not is_described_view(collector, given, words):
+                    return False
             else:
                 found = collector.take(index, given, index < arguments.inputs)
-            if type(found) is not Borrowed:
-                return False
-            array = found
-            if words[0] != <int64_t>array.address or words[1] != kind_of(array):
-                return False
-            for axis in range(array.tensor.ndim):
-                if words[2 + axis] != array.tensor.shape[axis]:
+                if type(found) is not Borrowed:
                     return False
-            words += 2 + array.tensor.ndim
-            arguments.given[index], arguments.arrays[index] = given, array
-            arguments.note_stream(index)
-            ordered &= array.producer_stream is not None
+                arguments.arrays[index] = array = found
+                if not is_described(array.tensor, array.read_only, words):
+                    return False
+                arguments.note_stream(index)
+                ordered &= array.producer_stream is not None
+                if array.viewed is given:
+                    viewed_kind = type(given)
         single = ordered and len(arguments.streams) == 1
         self.producer_stream = (arguments.latest_stream or DEFAULT_STREAM) if single else None
         return True

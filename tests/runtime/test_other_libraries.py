@@ -117,6 +117,10 @@ def test_a_repeated_call_follows_whichever_torch_stream_is_current(torch, sessio
         assert y.tolist() == [2 * call] * 5
     with pytest.raises(cudaep.InputError, match="negated"):
         s.run({"x": x._neg_view()}, out={"y": y})
+    for _ in range(5):
+        s.run({"x": x}, out={"y": y})
+    with pytest.raises(cudaep.InputError, match="negated"):
+        s.run({"x": x}, out={"y": y._neg_view()})
     x.resize_(4)
     with pytest.raises(cudaep.InputError, match=r"the output is float32 \[4\]"):
         s.run({"x": x}, out={"y": y})
