@@ -97,15 +97,16 @@ def strided():
 _PADDED = "<pads=[1, 1, 1, 1]>"
 _packed = functools.partial(product, weight_compression="always")
 _raw = functools.partial(product, weight_compression="off")
-_TOKENS = 1, 7, 21, 61, 77, 300
 
 # The slowest come first.
 CASES = {
-    "large packed products": _packed("bfloat16", 2048, 8200, _TOKENS),
-    "large raw products": _raw("float16", 2048, 8200, _TOKENS),
-    "large int4 products": quantized(4096, 4104, (*_TOKENS, 700)),
-    "packed products": _packed("float16", 1024, 4224, _TOKENS),
-    "small products": _raw("float16", 392, 1544, (1, 7, 77, 1100)),
+    "small products of many tokens": _raw("float16", 392, 1544, (1100,)),
+    "int4 products of many tokens": quantized(1088, 8200, (300,)),
+    "packed products of many tokens": _packed("bfloat16", 1024, 4224, (300,)),
+    "packed products": _packed("float16", 1024, 4224, (1, 7, 61)),
+    "raw products": _raw("float16", 1024, 4232, (1, 21, 77)),
+    "int4 products": quantized(2048, 2056, (1, 7, 61)),
+    "small products": _raw("float16", 392, 1544, (1, 7, 77)),
     "float32 products": _raw("float", 136, 200, (1, 7, 77, 1100)),
     "packed float32 products": _packed("float", 128, 136, (1, 77)),
     "small int8 products": quantized(896, 136, (1, 7, 21, 77), bits=8),

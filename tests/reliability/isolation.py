@@ -106,9 +106,9 @@ class _StepByStep:
 
 
 def _sampled(step):
-    """In a kernel on the tensor cores, only the first blocks work. The grid stays, and with it each one's share."""
+    """In the heavy kernels, only the first blocks work. The grid stays, and with it each one's share."""
     if step.kernel.name in _WHOLE or not re.search(
-        r"mma.cuh|weights.cuh|attention.cuh|integer.cuh", step.kernel.source
+        r"mma.cuh|packed.cuh|weights.cuh|attention.cuh|integer.cuh", step.kernel.source
     ):
         return step
     source = re.sub(r"__global__[^{]*\{", rf"\g<0> if (blockIdx.x >= {_SAMPLED_BLOCKS}) return;", step.kernel.source)

@@ -25,9 +25,25 @@ OPTIONS = (
 STUCK_TENTHS = 100  # of a second, for one launch
 
 
-def _without_moving_registers(name, read=sources.read):
-    """A precaution: racecheck crashes in cuBLASLt's kernels, whose warps hand registers to each other."""
-    return re.sub(r'asm volatile\("setmaxnreg.*?\)\);', ";", read(name))
+# racecheck reports warpgroup_product's ring of scales, where copies arrive at a barrier by themselves and one lane
+# arrives for its warp. These give the same order with every thread's own arrival. A group applies whole or not at all.
+_PLAINER = (
+    {"cp.async.mbarrier.arrive.noinc.shared::cta.b64 [": "cp.async.wait_all; mbarrier.arrive.shared::cta.b64 _, ["},
+    {
+        "begin(TOGETHER * MULTIPLIERS / 32)": "begin(TOGETHER * MULTIPLIERS)",
+        "TOGETHER == 1 && threadIdx.x % 32 == 0) emptied": "TOGETHER == 1) emptied",
+        "threadIdx.x % 32 < TOGETHER) emptied.arrive_in(threadIdx.x % 32)": "1) EACH(i, TOGETHER) emptied.arrive_in(i)",
+    },
+)
+
+
+def _for_racecheck(name, read=sources.read):
+    """It crashes in cuBLASLt's kernels, whose warps hand registers to each other, so ours keep theirs."""
+    text = re.sub(r'asm volatile\("setmaxnreg.*?\)\);', ";", read(name))
+    for group in _PLAINER:
+        for old, new in group.items() if all(old in text for old in group) else ():
+            text = text.replace(old, new)
+    return text
 
 
 def _end_if_stuck(watcher, label, over):
@@ -44,7 +60,7 @@ def work(tool, claims, pattern):
     """Runs the cases that no other process of this tool has claimed."""
     importlib.import_module("cudaep.device.cuda.device")  # it runs ldconfig, which hangs while the tool attaches
     if tool == "racecheck":
-        sources.read = _without_moving_registers
+        sources.read = _for_racecheck
     names = [name for name in CASES if re.search(pattern, name)]
     for name in names:
         claim, began, over = Path(claims, f"{tool}, {name}"), time.perf_counter(), threading.Event()

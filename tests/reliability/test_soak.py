@@ -1,6 +1,7 @@
 """A long life holds no more than a short one, and gives the same bits throughout."""
 
 import gc
+import itertools
 import os
 from contextlib import closing
 from pathlib import Path
@@ -22,16 +23,18 @@ def test_another_process_gets_the_same_bits_without_graphs():
 
 
 def holdings(device):
-    """With the pools as they are, since a leak may hide there."""
+    """Without the idle results, whose number swings within its bound."""
     gc.collect()
     compilers.wait()
+    governor_for(device).empty_caches(Tier.DEVICE)
+    used = device.used_bytes()  # first, since NVML opens files when it starts
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return {
         "device": governor_for(device).held(Tier.DEVICE),
         "pinned": governor_for(device).held(Tier.PINNED),
         "threads": int(status["Threads"]),
         "descriptors": len(os.listdir("/proc/self/fd")),
-        "by the driver's count": device.used_bytes(),
+        "by the driver's count": used,
         "resident": int(status["VmRSS"].split()[0]) << 10,
     }
 
@@ -62,14 +65,14 @@ def test_a_long_life_holds_no_more_than_a_short_one(device, tmp_path, calls, cyc
             cudaep.Session(path) as kept,
             cudaep.Session(path, placement=at_random(1)) as paged,
         ):
-            for shape in range(len(feeds)):  # so that the pools have met every size
-                for way in range(4):
-                    call(kept, shape, way, stream)
+            # So that the pools, and the driver's own for graphs, have met every size.
+            for shape, way, session in itertools.product(range(len(feeds)), (0, 0, 1, 2, 3), (kept, paged)):
+                call(session, shape, way, stream)
             for shape, draw in zip(rng.zipf(1.3, calls) % len(feeds), rng.integers(0, 32, calls), strict=True):
                 call(kept if draw % 8 else paged, shape, draw // 2 if draw < 8 else 0, stream)
         return holdings(device)
 
     before, after = live(calls // 10, max(cycles // 10, 2)), live(calls, cycles)
-    slack = {"device": 1 << 20, "pinned": 1 << 20, "by the driver's count": 8 << 20, "resident": 16 << 20}
+    slack = {"pinned": 1 << 20, "by the driver's count": 8 << 20, "resident": 16 << 20}
     print(before, after)
     assert [name for name in after if after[name] - before[name] > slack.get(name, 0)] == []
