@@ -24,7 +24,8 @@ MOST_PROCESSES = {
     "cudaep_gpu": 7,
     "reference": 4,
 }  # in a wave, since each context costs time and memory
-DECODER_WAVES = (DECODERS[1:3], DECODERS[3:], WIDE_DECODERS)  # 80 GB do not hold them beside other models
+# 80 GB hold none of these beside other models.
+DECODER_WAVES = (DECODERS[1:3], DECODERS[3:], WIDE_DECODERS[:1], WIDE_DECODERS[1:])
 
 
 def engines_for(row: Row, peers: Sequence[str]) -> list[str]:
