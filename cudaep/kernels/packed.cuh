@@ -6,7 +6,7 @@
 #pragma once
 #include "primitives.cuh"
 
-constexpr int TILE_ROWS = 16, TILE_COLUMNS = 64, TILE_BYTES = 1536, LANE_SLOTS = 32, MOST_BASE = 120;
+constexpr int TILE_ROWS = 16, TILE_COLUMNS = 64, TILE_BYTES = 1536, LANE_SLOTS = 32;
 
 // A lane has the elements that it would read of a raw matrix, 16 bytes at a time, so both are summed in one order.
 __device__ __forceinline__ int slot_row(int lane, int slot) { return slot / 16 * 8 + lane / 4; }

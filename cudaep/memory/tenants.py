@@ -41,7 +41,7 @@ class StartOver(Exception):
 
 class Weights(Protocol):
     def evict(self, nbytes: int, willing: Set["Tenant"]) -> None:
-        """Likewise. What sessions share goes only if all of them are `willing`."""
+        """Free so many bytes, or all that it has. What sessions share goes only if all of them are `willing`."""
 
 
 class Tenant:
