@@ -1,7 +1,6 @@
 """The steps for convolutions: in our own kernels, which take in the functions after them, or in cuDNN."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -20,14 +19,14 @@ from cudaep.kernels.convolution_image import image_launch, suits_image
 from cudaep.kernels.convolution_large import large_launches
 from cudaep.kernels.convolution_narrow import narrow_launch
 from cudaep.kernels.convolution_small import is_small, small_launches
-from cudaep.kernels.epilogue import Accumulator, fits_epilogue
-from cudaep.kernels.expression import Affine, Apply, Expression, Load, moved, parts, reshaped, substituted
+from cudaep.kernels.epilogue import Accumulator
+from cudaep.kernels.expression import Affine, Apply, Expression, Load
 from cudaep.kernels.generator import Generated, generate
-from cudaep.kernels.tiling import memory_order
-from cudaep.plan.layout import Order, channels_last, dense_strides
+from cudaep.plan.layout import channels_last, dense_strides
 from cudaep.plan.sizes import Dim, Shape, concrete, hints, multiple_of, product, same, same_shape
-from cudaep.plan.steps import Address, Buffer, Convolution, Launch, Scratch, Step, buffers_of
+from cudaep.plan.steps import Address, Buffer, Convolution, Launch, Scratch, Step
 from cudaep.plan.traits import Traits
+from cudaep.schedule.readers import Users, as_epilogue, reordered
 from cudaep.schedule.tensors import Tensors, dense_load, describe
 from cudaep.schedule.weights import is_weight
 
@@ -87,29 +86,11 @@ def _pixel_of_slice(tensors: Tensors, x: Value) -> int | None:
     return pixel if same_shape(found.at.strides, whole) else None
 
 
-def _by_tokens(part: Expression, old: Shape, order: Order, new: Shape) -> Expression | None:
-    """Over (image, position, feature), which is `old` taken in that order."""
-    permuted = moved(part, lambda at: Affine(at.offset, tuple(at.strides[axis] for axis in order)))
-    return reshaped(permuted, tuple(old[axis] for axis in order), new)
-
-
 def _with_reader(ending: Ending, reader: Generated) -> Ending | None:
-    """If the reader maps the result element by element."""
-
-    def own_loads(root: Expression) -> list[Load]:
-        return [part for part in parts(root) if isinstance(part, Load) and part.buffer is ending.out.buffer]
-
-    if not fits_epilogue(reader.root) or not same(product(reader.shape), product(ending.shape)):
+    found = as_epilogue(reader, ending.out, ending.shape, Apply(ending.out.dtype, (ending.root,), fn.RETYPE))
+    if not found or not same(found[1].at.strides[2], ending.out.at.strides[2]):
         return None
-    order = tuple(memory_order(own_loads(reader.root)[0].at.strides, range(len(reader.shape))))
-    root, out = (_by_tokens(part, reader.shape, order, ending.shape) for part in (reader.root, reader.out))
-    if root is None or not isinstance(out, Load) or not same(out.at.strides[2], ending.out.at.strides[2]):
-        return None
-    loads = own_loads(root)
-    if not all(same(load.at.offset, 0) and same_shape(load.at.strides, ending.out.at.strides) for load in loads):
-        return None
-    result = Apply(ending.out.dtype, (ending.root,), fn.RETYPE)
-    return dataclasses.replace(ending, root=substituted(root, dict.fromkeys(loads, result)), out=out)
+    return dataclasses.replace(ending, root=found[0], out=found[1])
 
 
 def _bulk_of(value: Conv, traits: Traits, tf32: bool) -> _Bulk | None:
@@ -184,7 +165,7 @@ class Convolutions:
         shape = value.shape[0], product(value.shape[2:]), concrete(value.shape[1])
 
         def by_tokens(load: Load) -> Load:
-            found = _by_tokens(load, value.shape, order, shape)
+            found = reordered(load, value.shape, order, shape)
             assert isinstance(found, Load)
             return found
 
@@ -201,18 +182,15 @@ class Convolutions:
 
     def take_in_readers(self, outputs: Container[Buffer]) -> None:
         """Where one generated kernel alone reads a convolution, that takes its place and does its work."""
+        if not self._queued:
+            return
         tensors = self._tensors
-        users: dict[Buffer, dict[Step, None]] = defaultdict(dict)
-        for step in tensors.steps if self._queued else ():
-            for buffer in buffers_of(step):
-                users[buffer][step] = None
+        users = Users(tensors.steps, outputs)
         replaced: dict[Step, list[Launch]] = {}
         for queued, launches, library in reversed(self._queued):
-            buffer = queued.ending.out.buffer
-            others = [step for step in users[buffer] if step not in (*launches, *library)]
-            if len(others) != 1 or others[0] not in tensors.generated or buffer in outputs:
+            reader = users.only_other(queued.ending.out.buffer, (*launches, *library))
+            if reader is None or reader not in tensors.generated:
                 continue
-            (reader,) = others
             if queued.bulk is _Bulk.CUDNN_UNLESS_JOINED:
                 queued = dataclasses.replace(queued, bulk=_Bulk.LARGE)
             elif queued.bulk is _Bulk.CUDNN and not launches:

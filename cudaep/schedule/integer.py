@@ -1,43 +1,28 @@
 """The steps of integer products, each of which takes in the generated kernel that maps its sums."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Container
 
 from cudaep.cancellation import checkpoint
 from cudaep.ir.fold import uniform
 from cudaep.ir.integer import IntegerProduct
-from cudaep.kernels.epilogue import Accumulator, fits_epilogue
-from cudaep.kernels.expression import Expression, Load, parts
+from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.generator import Generated
 from cudaep.kernels.integer_product import IntegerJob
 from cudaep.plan.layout import row_major
-from cudaep.plan.sizes import product, same, same_shape
-from cudaep.plan.steps import Buffer, Kernel, Launch, Step, buffers_of
+from cudaep.plan.sizes import product
+from cudaep.plan.steps import Buffer, Kernel, Launch, Step
 from cudaep.plan.traits import Traits
-from cudaep.schedule.readers import over_matrix
+from cudaep.schedule.readers import Users, as_epilogue
 from cudaep.schedule.tensors import Tensors, dense_load, describe
 
 _UNWRITTEN = Kernel("unwritten", "")
 
 
 def _with_epilogue(job: IntegerJob, reader: Generated) -> IntegerJob | None:
-    """If the reader maps the sums element by element."""
     shape = product(job.value.shape[:-1]), job.value.shape[-1]
-    if not same(product(reader.shape), product(shape)) or not fits_epilogue(reader.root):
-        return None
-    if not (found := over_matrix(reader, job.out.buffer, shape)):
-        return None
-    root, out = found
-    new: dict[Expression, Expression] = {}
-    for part in parts(root):
-        if not (isinstance(part, Load) and part.buffer is job.out.buffer):
-            new[part] = dataclasses.replace(part, operands=tuple(new[operand] for operand in part.operands))
-        elif same(part.at.offset, 0) and same_shape(part.at.strides, job.out.at.strides):
-            new[part] = job.result
-        else:
-            return None
-    return dataclasses.replace(job, result=new[root], out=out)
+    found = as_epilogue(reader, job.out, shape, job.result)
+    return found and dataclasses.replace(job, result=found[0], out=found[1])
 
 
 class IntegerProducts:
@@ -64,20 +49,16 @@ class IntegerProducts:
         if not self._jobs:
             return
         steps, generated = self._tensors.steps, self._tensors.generated
-        users: dict[Buffer, dict[Step, None]] = defaultdict(dict)
-        for step in steps:
-            for buffer in buffers_of(step):
-                users[buffer][step] = None
+        users = Users(steps, outputs)
         replaced: dict[Step, list[Launch]] = {}
         for step, job in reversed(self._jobs.items()):
             checkpoint()
-            _, *readers = users[job.out.buffer]
-            alone = len(readers) == 1 and readers[0] in generated and job.out.buffer not in outputs
-            if alone and (fused := _with_epilogue(job, generated[readers[0]])):
-                del generated[readers[0]]
+            reader = users.only_other(job.out.buffer, [step])
+            if reader and reader in generated and (fused := _with_epilogue(job, generated[reader])):
+                del generated[reader]
                 # It goes where the reader was, since only there are all operands ready.
                 replaced[step] = []
-                replaced[readers[0]] = fused.launches(self._traits, f"{step.label}; then {readers[0].label}")
+                replaced[reader] = fused.launches(self._traits, f"{step.label}; then {reader.label}")
             else:
                 replaced[step] = job.launches(self._traits, step.label)
         steps[:] = [new for step in steps for new in replaced.get(step, [step])]

@@ -22,9 +22,9 @@ from cudaep.kernels.product import OwnProduct
 from cudaep.kernels.product_tiles import Tile, variants
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
-from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step, buffers_of
+from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step
 from cudaep.plan.traits import Traits
-from cudaep.schedule.readers import over_matrix
+from cudaep.schedule.readers import Users, over_result
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ def _with_epilogue(own: OwnProduct, reader: Generated) -> OwnProduct | None:
     if not halves or own.w.features % halves[0] or not fits_epilogue(reader.root):
         return None
     features = own.w.features // halves[0]
-    if not (found := over_matrix(reader, own.out.buffer, (own.tokens, features))):
+    if not (found := over_result(reader, own.out.buffer, (own.tokens, features))):
         return None
     root, out = found
     results = {part * features: _of_part(own, part, features) for part in range(halves[0])}
@@ -142,16 +142,12 @@ class _Variants:
         self.replaced: dict[Step, list[Step]] = {}
         self.stand_ins: dict[Step, list[tuple[Step, Dim]]] = defaultdict(list)  # each with 1 where it is chosen
         self._absent: dict[Step, Dim] = {}  # the tokens of a result that is not written while a stand-in runs
-        self._outputs = outputs
-        self._users: dict[Buffer, dict[Step, None]] = defaultdict(dict)
-        for step in steps:
-            for buffer in buffers_of(step):
-                self._users[buffer][step] = None
+        self._users = Users(steps, outputs)
 
     def neighbour(self, buffer: Buffer, linear: Linear) -> Step | None:
         """The generated kernel that alone shares the buffer with the product."""
-        others = [step for step in self._users[buffer] if step not in linear.library]
-        return others[0] if len(others) == 1 and others[0] in self.generated and buffer not in self._outputs else None
+        other = self._users.only_other(buffer, linear.library)
+        return other if other in self.generated else None
 
     def steps(
         self, own: OwnProduct, choices: Sequence[tuple[Tile, Dim]], after: Step | None, traits: Traits, label: str

@@ -1,22 +1,60 @@
-"""The generated kernel that reads a product's result, as that product would run it."""
+"""The generated kernel that alone reads a product's or a convolution's result, as their epilogue would run it."""
 
-from cudaep.kernels.expression import Affine, Expression, Load, moved, parts, reshaped
+from collections import defaultdict
+from collections.abc import Container, Iterable
+
+from cudaep.kernels.epilogue import fits_epilogue
+from cudaep.kernels.expression import Affine, Expression, Load, moved, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated
 from cudaep.kernels.tiling import memory_order
-from cudaep.plan.sizes import Shape
-from cudaep.plan.steps import Buffer
+from cudaep.plan.layout import Order
+from cudaep.plan.sizes import Shape, product, same, same_shape
+from cudaep.plan.steps import Buffer, Step, buffers_of
 
 
-def over_matrix(reader: Generated, result: Buffer, shape: Shape) -> tuple[Expression, Load] | None:
-    """Its root and its output over the rows and columns of `result`, whichever order its own axes have."""
-    loads = [part for part in parts(reader.root) if isinstance(part, Load) and part.buffer is result]
-    if not loads:
+class Users:
+    """The steps that touch each buffer. `outputs` are read after all steps."""
+
+    def __init__(self, steps: Iterable[Step], outputs: Container[Buffer]) -> None:
+        self._outputs = outputs
+        self._steps: dict[Buffer, dict[Step, None]] = defaultdict(dict)
+        for step in steps:
+            for buffer in buffers_of(step):
+                self._steps[buffer][step] = None
+
+    def only_other(self, buffer: Buffer, own: Container[Step]) -> Step | None:
+        """The step that alone shares the buffer with the steps `own`."""
+        others = [step for step in self._steps[buffer] if step not in own]
+        return others[0] if len(others) == 1 and buffer not in self._outputs else None
+
+
+def reordered(expression: Expression, old: Shape, order: Order, new: Shape) -> Expression | None:
+    """Over `new`, which is `old` taken in that order."""
+    ordered = moved(expression, lambda at: Affine(at.offset, tuple(at.strides[axis] for axis in order)))
+    return reshaped(ordered, tuple(old[axis] for axis in order), new)
+
+
+def _loads(root: Expression, buffer: Buffer) -> list[Load]:
+    return [part for part in parts(root) if isinstance(part, Load) and part.buffer is buffer]
+
+
+def over_result(reader: Generated, result: Buffer, shape: Shape) -> tuple[Expression, Load] | None:
+    """Its root and its output over the `shape` of `result`, whichever order its own axes have."""
+    if not (loads := _loads(reader.root, result)):
         return None
-    order = memory_order(loads[0].at.strides, range(len(reader.shape)))
-
-    def turned(expression: Expression) -> Expression | None:
-        ordered = moved(expression, lambda at: Affine(at.offset, tuple(at.strides[axis] for axis in order)))
-        return reshaped(ordered, tuple(reader.shape[axis] for axis in order), shape)
-
-    root, out = turned(reader.root), turned(reader.out)
+    order = tuple(memory_order(loads[0].at.strides, range(len(reader.shape))))
+    root, out = (reordered(part, reader.shape, order, shape) for part in (reader.root, reader.out))
     return (root, out) if root is not None and isinstance(out, Load) else None
+
+
+def as_epilogue(reader: Generated, result: Load, shape: Shape, value: Expression) -> tuple[Expression, Load] | None:
+    """Its root, with `value` in place of `result`, and its output. None unless it maps that element by element."""
+    if not same(product(reader.shape), product(shape)) or not fits_epilogue(reader.root):
+        return None
+    if not (found := over_result(reader, result.buffer, shape)):
+        return None
+    root, out = found
+    loads = _loads(root, result.buffer)
+    if not all(same(load.at.offset, 0) and same_shape(load.at.strides, result.at.strides) for load in loads):
+        return None
+    return substituted(root, dict.fromkeys(loads, value)), out
