@@ -188,7 +188,7 @@ class Convolutions:
         users = Users(tensors.steps, outputs)
         replaced: dict[Step, list[Launch]] = {}
         for queued, launches, library in reversed(self._queued):
-            reader = users.only_other(queued.ending.out.buffer, (*launches, *library))
+            reader = users.only_other(queued.ending.out.buffer, queued.ending.out.dtype, (*launches, *library))
             if reader is None or reader not in tensors.generated:
                 continue
             if queued.bulk is _Bulk.CUDNN_UNLESS_JOINED:

@@ -53,7 +53,7 @@ class IntegerProducts:
         replaced: dict[Step, list[Launch]] = {}
         for step, job in reversed(self._jobs.items()):
             checkpoint()
-            reader = users.only_other(job.out.buffer, [step])
+            reader = users.only_other(job.out.buffer, job.out.dtype, [step])
             if reader and reader in generated and (fused := _with_epilogue(job, generated[reader])):
                 del generated[reader]
                 # It goes where the reader was, since only there are all operands ready.

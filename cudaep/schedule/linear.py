@@ -146,7 +146,7 @@ class _Variants:
 
     def neighbour(self, buffer: Buffer, linear: Linear) -> Step | None:
         """The generated kernel that alone shares the buffer with the product."""
-        other = self._users.only_other(buffer, linear.library)
+        other = self._users.only_other(buffer, linear.product.w.dtype, linear.library)
         return other if other in self.generated else None
 
     def steps(

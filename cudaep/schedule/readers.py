@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
+from cudaep.dtypes import DType
 from cudaep.kernels.epilogue import fits_epilogue
 from cudaep.kernels.expression import Affine, Expression, Load, moved, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated
 from cudaep.kernels.tiling import memory_order
 from cudaep.plan.layout import Order
 from cudaep.plan.sizes import Shape, product, same, same_shape
-from cudaep.plan.steps import Buffer, Step, buffers_of
+from cudaep.plan.steps import Buffer, Launch, Step, buffers_of
 
 
 class Users:
@@ -22,10 +23,15 @@ class Users:
             for buffer in buffers_of(step):
                 self._steps[buffer][step] = None
 
-    def only_other(self, buffer: Buffer, own: Container[Step]) -> Step | None:
-        """The step that alone shares the buffer with the steps `own`."""
+    def only_other(self, buffer: Buffer, dtype: DType, own: Container[Step]) -> Step | None:
+        """The generated kernel that alone shares the buffer with the steps `own`, unless a bit cast lies between."""
         others = [step for step in self._steps[buffer] if step not in own]
-        return others[0] if len(others) == 1 and buffer not in self._outputs else None
+        if len(others) != 1 or buffer in self._outputs or not isinstance(other := others[0], Launch):
+            return None
+        if not isinstance(job := other.job, Generated):
+            return None
+        accesses = _loads(job.root, buffer) + _loads(job.out, buffer)
+        return other if all(access.dtype == dtype for access in accesses) else None
 
 
 def reordered(expression: Expression, old: Shape, order: Order, new: Shape) -> Expression | None:
