@@ -37,10 +37,19 @@ class Weights:
     zeros: Address | None = None
     zero_bits: int = 0
     often_packed: bool = False  # as a decoder's are by default
+    whole_sums: bool = False  # a node scales or adds to them before it rounds, which may undo an overflow
 
     def form(self, parts: int) -> Form:
         return Form(
-            self.dtype, self.features, self.depth, self.bits, self.block, self.zero_bits, parts, self.often_packed
+            self.dtype,
+            self.features,
+            self.depth,
+            self.bits,
+            self.block,
+            self.zero_bits,
+            parts,
+            self.often_packed,
+            self.whole_sums,
         )
 
 
@@ -54,7 +63,7 @@ def surely_served(w: Weights, traits: Traits, tf32: bool) -> int:
 @functools.lru_cache(1024)
 def _kernel(name: str, w: Form, settings: tuple[tuple[str, int], ...], generated: str) -> Kernel:
     constants = vars(w) | {"features": w.features // w.parts} | dict(settings)
-    del constants["dtype"], constants["often_packed"]
+    del constants["dtype"], constants["often_packed"], constants["whole_sums"]
     return Kernel(name, "\n".join([
         '#include "rows.cuh"',
         f"using T = {c_name(w.dtype)};",

@@ -57,8 +57,9 @@ def tensor_maps(w: Form, x: Address, x_stride: Dim, tokens: Dim, codes: Address,
 
 
 def warpgroups(w: Form, traits: Traits) -> list[Warpgroups]:
+    """The kernel rounds its sums before the epilogue, as a MatMul node does."""
     decodable = not w.quantized or (w.bits >= 4 and w.block >= 32)
-    if traits.arch != 90 or w.dtype == FLOAT32 or w.depth % TILE_COLUMNS or not decodable:
+    if traits.arch != 90 or w.dtype == FLOAT32 or w.depth % TILE_COLUMNS or not decodable or w.whole_sums:
         return []
     tiles = [Warpgroups(tokens, tokens, 1, SPARE_BYTES, LEAST_STEPS) for tokens in (64, 128)]
     if not (w.quantized or w.often_packed):

@@ -20,6 +20,7 @@ class Form:
     zero_bits: int
     parts: int
     often_packed: bool
+    whole_sums: bool
 
     @property
     def small(self) -> bool:

@@ -166,6 +166,8 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool, dec
     if w is None:
         tensors.steps.append(step)
         return []
+    if value.alpha != 1 or any("Gemm" in node.op for node in value.origins):
+        w = dataclasses.replace(w, whole_sums=True)
     linears = []
     stored = all(isinstance(plane.buffer, Weight) for plane in (w.codes, w.scales, w.zeros) if plane)
     nbytes = -(-w.features * w.depth * w.bits // 8)
@@ -174,10 +176,7 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool, dec
         product_of_part = _columns(step, first, count, Matrix(part.codes, k, transposed=True))
         own = _own_product(value, part, product_of_part)
         if own and any(isinstance(tile, Warpgroups) for tile in variants(part.form(1), traits, tf32)):
-            # It rounds its sums first, and a float16 one may overflow where the scaled sum would not.
-            scaled = value.alpha != 1 and value.dtype == dtypes.FLOAT16
-            own = None if scaled else dataclasses.replace(own, arrivals=tensors.arrivals(traits))
-            start = len(tensors.steps)
+            own, start = dataclasses.replace(own, arrivals=tensors.arrivals(traits)), len(tensors.steps)
         if isinstance(b, Quantized):
             most = surely_served(part, traits, tf32) if own else 0
             for expansion in _expansions(tensors, b, first, part, at_least(m, most + 1)):

@@ -23,7 +23,7 @@ TOLERANCE = {FLOAT16: 1e-3, BFLOAT16: 8e-3, FLOAT32: 5e-7}
 
 
 def form(dtype, features, depth, parts=1):
-    return Form(dtype, features, depth, 8 * dtype.itemsize, 1, 0, parts, False)
+    return Form(dtype, features, depth, 8 * dtype.itemsize, 1, 0, parts, False, False)
 
 
 def shapes(dtype, tf32=False, parts=1):

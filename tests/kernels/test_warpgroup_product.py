@@ -85,7 +85,11 @@ def test_quantized_formats(dtype, bits, block, zeros):
         assert "expand" not in session.explain()
 
 
-def test_a_sum_beyond_float16_that_alpha_brings_back():
-    x, w = np.full((20, 64), 100, np.float16), np.full((64, 16), 100, np.float16)
-    with cudaep.Session(model("(float16[N, 64] x) => (y) { y = Gemm<alpha=0.015625>(x, w) }", w=w)) as session:
-        assert (session.run({"x": x})["y"] == 10_000).all()
+@pytest.mark.parametrize(
+    ("node", "expected"), [("Gemm<alpha=0.0625>(x, w)", 4400), ("Gemm(x, w, b)", 60_160), ("Gemm(x, w, c)", 60_160)]
+)
+def test_a_sum_beyond_float16_that_its_node_brings_back(node, expected):
+    x, w = np.full((20, 64), 100, np.float16), np.full((64, 16), 11, np.float16)
+    c = np.full((20, 16), -10_240, np.float16)
+    with cudaep.Session(model(f"(float16[20, 64] x) => (y) {{ y = {node} }}", w=w, b=c[0], c=c)) as session:
+        assert (session.run({"x": x})["y"] == expected).all()
