@@ -182,6 +182,7 @@ __device__ __forceinline__ void finish(const Partial& partial, T (*tile)[Q_PITCH
                                        int keys) {
     const int lane = threadIdx.x % 32;
     u32 spoilt = 0;
+    __syncwarp();  // the tile held the queries
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
         f32 total = partial.total[row / 2][row % 2];

@@ -120,7 +120,7 @@ CASES = {
     "partly paged decode": generation("concat", placement=at_random(1, (Place.KEEP, Place.STREAM))),
     "resident decode": generation("grouped", allocator="plain", capture="off"),
     "causal attention": attention("bfloat16", 128, (9, 33, 300), attributes="<is_causal=1>"),
-    "long attention": attention("float16", 128, (4300,), attributes="<is_causal=1>"),
+    "long attention": attention("float16", 128, (4300,), keys=300, attributes="<is_causal=1>"),
     "linear attention": session(
         "float16[2, N, 136] q; float16[2, N, 144] v",
         'y, s = com.microsoft.LinearAttention<update_rule="linear", q_num_heads=2, kv_num_heads=2>(q, q, v)',

@@ -197,25 +197,28 @@ cdef class Program:
     def capture(self, registers):
         kept = [self.opened()]
         values_of(registers, self.register_count)
-        cdef Graph graph = Graph(self.context, self.register_count, kept)
         multiplier = self.take_multiplier()
         with nogil:
             previous = self.context.enter()
         try:
             for convolution in self.convolutions:
                 kept.append(convolution.build(registers))
-            try:
-                self.record(graph, registers, multiplier)
-                self.recorder.bring_home(<uintptr_t>graph.graph)
-                with nogil:
-                    graph.instantiate()
-            except Exception as error:
-                graph.close()
-                raise CaptureError(f"The steps could not be captured: {error}") from error
+            return self.recorder.graph(lambda streams: self.recorded(streams, registers, multiplier, kept))
         finally:
             with nogil:
                 self.context.leave(previous)
             self.put_back(multiplier)
+
+    def recorded(self, tuple streams, registers, Multiplier multiplier, list kept):
+        cdef Graph graph = Graph(self.context, self.register_count, kept)
+        try:
+            self.record(graph, streams[0], streams[1], registers, multiplier)
+            self.recorder.bring_home(<uintptr_t>graph.graph)
+            with nogil:
+                graph.instantiate()
+        except Exception as error:
+            graph.close()
+            raise CaptureError(f"The steps could not be captured: {error}") from error
         return graph
 
     def close(self):
@@ -283,11 +286,9 @@ cdef class Program:
             self.multipliers.append(multiplier)
         return 0
 
-    cdef int record(self, Graph graph, registers, Multiplier multiplier) except -1:
+    cdef int record(self, Graph graph, Stream compute, Stream copies, registers, Multiplier multiplier) except -1:
         cdef cydriver.CUresult status = cydriver.CUDA_SUCCESS
-        cdef Stream compute, copies
         with self.context.capture_lock:
-            compute, copies = self.recorder.streams()
             stream = compute.opened()
             # A finalizer that waited for the device from this thread would ruin the capture.
             collecting = gc.isenabled()

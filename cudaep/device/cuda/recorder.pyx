@@ -42,25 +42,36 @@ cdef class Recorder:
     """Its callers make the primary context current."""
 
     cdef Context context
-    cdef tuple opened
+    cdef tuple apart, plain
+    cdef bint warned
 
     def __init__(self, Context context not None):
         self.context = context
 
-    def streams(self):
-        """For the compute track and the copy track. The context's capture lock guards them."""
-        if self.opened is None:
-            try:
-                self.opened = self.open_apart()
-            except (Error, RuntimeError) as error:  # the bindings raise the latter where a driver lacks a function
-                watch.log.warning("other threads must not wait for the whole GPU during a capture: %s", str(error))
-                self.opened = Stream(self.context), Stream(self.context)
-        return self.opened
+    def graph(self, record):
+        """`record` gets streams for the compute track and the copy track, which the context's capture lock guards.
+
+        Not every driver has green contexts, and no library promises to work in one, so plain streams come second.
+        """
+        try:
+            with self.context.capture_lock:
+                self.apart = self.apart or self.open_apart()
+            return record(self.apart)
+        except (Error, RuntimeError) as error:  # the bindings raise the latter where a driver lacks a function
+            reason = str(error)
+        with self.context.capture_lock:
+            self.plain = self.plain or (Stream(self.context), Stream(self.context))
+        graph = record(self.plain)
+        if not self.warned:
+            self.warned = True
+            watch.log.warning("other threads must not wait for the whole GPU during a capture: %s", reason)
+        return graph
 
     cdef tuple open_apart(self):
         cdef cydriver.CUdevResource all_of_it
         cdef cydriver.CUdevResourceDesc description
         cdef cydriver.CUgreenCtx green
+        cdef cydriver.CUcontext as_context
         cdef cydriver.CUstream made[2]
         cdef cydriver.CUdevice device = self.context.device
         cdef const char* action = "create a green context"
@@ -69,6 +80,8 @@ cdef class Recorder:
             check(cydriver.cuDeviceGetDevResource(device, &all_of_it, cydriver.CU_DEV_RESOURCE_TYPE_SM), action)
             check(cydriver.cuDevResourceGenerateDesc(&description, &all_of_it, 1), action)
             check(cydriver.cuGreenCtxCreate(&green, description, device, cydriver.CU_GREEN_CTX_DEFAULT_STREAM), action)
+            # Only after this can a library make a stream's context current, as cuDNN does.
+            check(cydriver.cuCtxFromGreenCtx(&as_context, green), action)
             for track in range(2):
                 check(cydriver.cuGreenCtxStreamCreate(&made[track], green, cydriver.CU_STREAM_NON_BLOCKING, 0), action)
         return Stream(self.context, <uintptr_t>made[0]), Stream(self.context, <uintptr_t>made[1])
