@@ -17,8 +17,9 @@ import cudaep
 from benchmarks import models
 from benchmarks.engines import gpu
 from benchmarks.engines.limits import link_rate
+from benchmarks.feeds import Array
 from benchmarks.loading.processes import prompt_call
-from benchmarks.loading.sessions import ENGINES, PROMPT, summary
+from benchmarks.loading.sessions import ENGINES, PROMPT
 from benchmarks.progress import save, say, today
 from benchmarks.results import Record
 from benchmarks.sharing.report import tables
@@ -27,6 +28,7 @@ from benchmarks.sharing.variants import variants
 MODEL, MODELS, LIMIT = "llama-1b-fp16", 6, 8 << 30
 THREADS, REQUESTS, NEW_TOKENS = 4, 48, 16
 ROUNDS, ORT_SAMPLES = 2, 3
+TIE = 0.02  # of the logits' deviation. Each engine's error in this model is about 0.003 of it
 
 Answer: TypeAlias = tuple[tuple[int, float], ...]  # drawn weights repeat tokens, but not their logprobs
 
@@ -101,8 +103,14 @@ def traffic(generators: list[cudaep.Generator], requests: list[Request], answers
     }
 
 
-def recreated(paths: list[Path]) -> tuple[float, list[int]]:
-    """ONNX Runtime closes one model, opens the next from the page cache, and gives its first token."""
+def likeliest(logits: Array) -> list[int]:
+    """Drawn weights give nearly level logits, whose order the engines' rounding decides."""
+    wide = logits.astype(np.float32)
+    return np.flatnonzero(wide >= wide.max() - TIE * wide.std()).tolist()
+
+
+def recreated(paths: list[Path]) -> tuple[float, list[list[int]]]:
+    """ONNX Runtime closes one model, opens the next from the page cache, and gives its likeliest first tokens."""
     from benchmarks.engines.ort_cuda import open_session
 
     (_, its_result), call = ENGINES["ort"], prompt_call(paths[0])
@@ -111,8 +119,9 @@ def recreated(paths: list[Path]) -> tuple[float, list[int]]:
         start = time.perf_counter()
         del session
         session = open_session(path, {"arena_extend_strategy": "kSameAsRequested"}, {})
-        tokens.append(summary(its_result(session, call))[0])
+        logits = its_result(session, call)[0, -1]
         times.append(time.perf_counter() - start)
+        tokens.append(likeliest(logits))
     return statistics.median(times[1:]) * 1e3, tokens
 
 
@@ -155,7 +164,8 @@ def main() -> int:
         save(results := results | measured, args.output)
         if not args.without_ort:
             results["ort_ms"], its_tokens = recreated(paths)
-            results["failures"] += ["ONNX Runtime gives other tokens"] * (its_tokens != tokens[: len(its_tokens)])
+            for ours, its in zip(tokens, its_tokens, strict=False):
+                results["failures"] += [f"ONNX Runtime gives one of {its}, and not {ours}"] * (ours not in its)
             save(results, args.output)
     print(*tables(results).values(), sep="\n")
     return bool(results["failures"])
