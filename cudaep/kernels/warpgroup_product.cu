@@ -12,6 +12,7 @@
 
 constexpr int TOGETHER = SHARERS<CLUSTER>, ROWS = 128, TILE_FEATURES = ROWS / PARTS, STEPS = (DEPTH + 63) / 64;
 constexpr int THREADS = 384, MULTIPLIERS = 256, FINISHERS = 64, BOX_TOKENS = 32, MOST_SLOTS = 16;
+constexpr int LEAST_STEPS = 4;  // of a block that shares the depth with others
 constexpr u32 FEATURE_TILES = (FEATURES + TILE_FEATURES * TOGETHER - 1) / (TILE_FEATURES * TOGETHER);
 
 // A slot of the ring has a step of 64 of the depth: the tokens, the weights, and the words that say how to decode them.

@@ -14,7 +14,6 @@ from cudaep.plan.traits import Traits
 ROWS, BOX_TOKENS, LINE_BYTES = 128, 32, 128
 # Enough for an attention's block, but not for a second of this kernel: early blocks would crowd in pairs.
 SPARE_BYTES = 101 << 10
-LEAST_STEPS = 4  # of a block that shares the depth with others
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,6 @@ class Warpgroups(ProductKernel):
     tokens: int
     cluster: int
     spare_bytes: int  # of a multiprocessor's shared memory, beside which it can ask for its weights early
-    least_steps: int
 
     def shared_bytes(self, w: Form, traits: Traits) -> int:
         return traits.shared_bytes - self.spare_bytes
@@ -61,8 +59,8 @@ def warpgroups(w: Form, traits: Traits) -> list[Warpgroups]:
     decodable = not w.quantized or (w.bits >= 4 and w.block >= 32)
     if traits.arch != 90 or w.dtype == FLOAT32 or w.depth % TILE_COLUMNS or not decodable or w.whole_sums:
         return []
-    tiles = [Warpgroups(tokens, tokens, 1, SPARE_BYTES, LEAST_STEPS) for tokens in (64, 128)]
+    tiles = [Warpgroups(tokens, tokens, 1, SPARE_BYTES) for tokens in (64, 128)]
     if not (w.quantized or w.often_packed):
         return tiles[:1]
     # With more tokens, cuBLASLt gains on a smaller raw weight what expanding a packed one costs.
-    return [*tiles, Warpgroups(0, 256, 2, 0, LEAST_STEPS)] if w.large or w.quantized else tiles
+    return [*tiles, Warpgroups(0, 256, 2, 0)] if w.large or w.quantized else tiles
