@@ -56,14 +56,14 @@ class Engine:
                 reader.roles, self._outputs, device.dlpack_device, launcher.stream.handle, reader.on_host
             )
             link = functools.partial(Linked, len(model.inputs), device, self._holder, metrics)
-            self._plans = Plans(model, self._planner, self._reader, link)
+            stored = StoredPlans(source, planner, packer, self._loader.read_on)
+            self._plans = Plans(model, planner, stored, reader, link)
             undo.callback(self._plans.clear)
             self._later = undo.enter_context(ExitStack())
             self._has_seams = False
             try:
-                stored = StoredPlans(source, planner, packer, self._loader.read_on)
-                if nominal := stored.recall("nominal", planner.try_out):
-                    launcher.expect(self._plans.begin_with(*nominal))
+                if nominal := self._plans.begin():
+                    launcher.expect(nominal)
             except NeedsSeams:
                 self._has_seams = True
             if self._has_seams:

@@ -30,7 +30,12 @@ def _array(dtype: dtypes.DType, shape: tuple[int, ...], data: bytes) -> dtypes.A
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-_MAKERS: tuple[Any, ...] = *_FIELDS, sizes.Size, range, _array
+def _placed(place: int) -> object:
+    """Stands for `_outside(files)[place]`, which the reader looks up. `persistent_id` is asked of every integer."""
+    raise NotImplementedError
+
+
+_MAKERS: tuple[Any, ...] = *_FIELDS, sizes.Size, range, _array, _placed
 _NAMED = {(each.__module__, each.__name__): each for each in _MAKERS}
 
 
@@ -45,9 +50,6 @@ class _Writer(pickle.Pickler):
         self._places = {each: place for place, each in enumerate(_outside(files))}
         self._sources: dict[str, str] = {}
 
-    def persistent_id(self, obj: Any) -> int | None:
-        return self._places.get(obj) if isinstance(obj, _OUTSIDE) else None
-
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind in _FIELDS:  # without what they have cached, such as hashes, which differ between processes
@@ -57,6 +59,8 @@ class _Writer(pickle.Pickler):
             elif kind is sizes.Trace:
                 state |= {"_results": {}, "_bounds": {}}
             return copyreg.__newobj__, (kind,), state  # type: ignore[attr-defined]
+        if isinstance(obj, _OUTSIDE) and obj in self._places:
+            return _placed, (self._places[obj],)
         if kind is np.ndarray:
             return _array, (obj.dtype, obj.shape, obj.tobytes())
         if kind in (sizes.Size, range) or any(obj is each for each in _MAKERS):
@@ -67,13 +71,10 @@ class _Writer(pickle.Pickler):
 class _Reader(pickle.Unpickler):
     def __init__(self, data: bytes, files: Sequence[File]) -> None:
         super().__init__(io.BytesIO(data))
-        self._outside = _outside(files)
-
-    def persistent_load(self, pid: Any) -> object:
-        return self._outside[pid]
+        self._named = _NAMED | {(__name__, _placed.__name__): _outside(files).__getitem__}
 
     def find_class(self, module: str, name: str) -> Any:
-        return _NAMED[module, name]
+        return self._named[module, name]
 
 
 def to_bytes(data: object, files: Sequence[File]) -> bytes:

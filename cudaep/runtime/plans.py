@@ -12,6 +12,7 @@ from cudaep.runtime.feeds import Feed, FeedReader
 from cudaep.runtime.linked import Linked, Shaped
 from cudaep.runtime.planner import Example, Planner
 from cudaep.runtime.recent import Recent
+from cudaep.runtime.stored_plans import StoredPlans
 
 CACHED_PLANS = 32
 CACHED_SHAPES = 256
@@ -44,14 +45,19 @@ class PlanCache(Recent[Linked, Hashable]):
 
 
 class Plans:
-    def __init__(self, model: Model, planner: Planner, reader: FeedReader, link: Callable[[Plan], Linked]) -> None:
-        self._model, self._planner, self._reader, self._link = model, planner, reader, link
+    def __init__(
+        self, model: Model, planner: Planner, stored: StoredPlans, reader: FeedReader, link: Callable[[Plan], Linked]
+    ) -> None:
+        self._model, self._planner, self._stored, self._reader, self._link = model, planner, stored, reader, link
         self.host_inputs: list[int] = []  # those whose contents decide shapes
         self._plans = PlanCache()
         self._shapes: Recent[Hashable, Shaped] = Recent(CACHED_SHAPES)
 
-    def begin_with(self, examples: list[Example], plan: Plan) -> Shaped:
-        """The nominal shapes, and their plan."""
+    def begin(self) -> Shaped | None:
+        """Refuses a model that cannot run. Makes the plan for nominal shapes, unless those do not suit it."""
+        if not (nominal := self._stored.recall("nominal", self._planner.try_out)):
+            return None
+        examples, plan = nominal
         self.host_inputs = [index for index, example in enumerate(examples) if example.contents is not None]
         self._plans.put(self._link(plan), self._planner.pattern(examples)[0])
         return self._shape(examples)
@@ -90,7 +96,7 @@ class Plans:
             for example, info in zip(examples, self._model.inputs, strict=True)
             if info.dtype is not None
         ]
-        return self._plans.shaped(pattern, symbols, inputs, lambda: self._link(self._planner.plan(examples)))
+        return self._plans.shaped(pattern, symbols, inputs, lambda: self._link(self._stored.plan(examples)))
 
     def clear(self) -> None:
         self._plans.entries.clear()

@@ -18,16 +18,21 @@ import numpy as np
 import onnx
 
 from cudaep import disk_cache, watch
+from cudaep.errors import ModelError
 from cudaep.graph.files import File
 from cudaep.graph.model import all_nodes
 from cudaep.graph.read import OpenModel
+from cudaep.plan.plan import Plan
+from cudaep.plan.tape import Tape
 from cudaep.residency.packer import Packer
 from cudaep.runtime.plan_format import from_bytes, to_bytes
-from cudaep.runtime.planner import Planner
+from cudaep.runtime.planner import Example, Planner
 
 T = TypeVar("T")
 
 LEAST_NODES = 100  # fewer are planned in a few milliseconds
+MOST_PLANS = 4  # of a session. Later ones seldom come in the same order twice
+RIVALS = 4  # entries for one request, whose guards differ
 FOLDER_BYTES = 1 << 30
 enabled = True  # until code from outside the package has a say in plans
 
@@ -58,10 +63,23 @@ def _contents(files: Sequence[File], ranges: Sequence[Sequence[tuple[int, int]]]
     return digest.digest()
 
 
+def _serves(plan: Plan, symbols: Sequence[int]) -> bool:
+    """Whether its guards pass."""
+    tape = Tape(lambda address: address)
+    given, guarded = list(map(tape.register, plan.symbols)), [tape.register(guard.size) for guard in plan.guards]
+    arithmetic = tape.finish()
+    registers = arithmetic.registers()
+    registers[given] = symbols
+    arithmetic.run(registers)
+    sizes = zip(registers[guarded].tolist(), plan.guards, strict=True)
+    return all((size == 0 if guard.test == "==" else size >= 0) == guard.holds for size, guard in sizes)
+
+
 class StoredPlans:
     """A plan also follows from those before it, which gave codes to faults and chose what is packed.
 
-    So entries form a chain, and none serves once the planner has made a plan outside it.
+    So each entry has a random name, from which its successors' files take theirs. None serves once the planner has
+    made a plan outside that chain.
     """
 
     def __init__(
@@ -69,41 +87,58 @@ class StoredPlans:
     ) -> None:
         self._before_planning = before_planning
         self._files, self._planner, self._packer = source.files, planner, packer
+        self._latest = repr((_CODE, planner.settings, packer.policy, [file.stamp for file in source.files]))
         large = sum(1 for _ in all_nodes(source.model.nodes)) >= LEAST_NODES
-        self._usable = large and source.only_files and all(file.stamp_tells for file in source.files)
-        self._chain = [_CODE, repr((planner.settings, packer.policy, [file.stamp for file in source.files]))]
-        self._finished = 0
+        usable = large and source.only_files and all(file.stamp_tells for file in source.files)
+        self._finished = 0 if usable else None  # the planner's count as of the latest entry
+        self._entries = 0
 
-    def recall(self, request: str, make: Callable[[], T]) -> T:
-        """What `make` returns. `request` must spell all that decides it, besides the model and the planner."""
+    def plan(self, examples: Sequence[Example]) -> Plan:
+        """For a call that no earlier plan serves. A stored one may have been made for other sizes."""
+        if self._entries >= MOST_PLANS:
+            self._finished = None
+        pattern, symbols = self._planner.pattern(examples)
+        return self.recall(repr(pattern), lambda: self._planner.plan(examples), lambda plan: _serves(plan, symbols))
+
+    def recall(self, request: str, make: Callable[[], T], fits: Callable[[T], bool] = lambda _: True) -> T:
+        """What `make` returns. All that decides it, besides the model, is spelled by `request` or tested by `fits`."""
         planner, packer = self._planner, self._packer
-        if not (enabled and self._usable and planner.finished == self._finished):
+        if not (enabled and planner.finished == self._finished):
             self._before_planning()
             return make()
-        self._usable = False  # if this is interrupted
-        self._chain.append(request)
-        path = disk_cache.folder("plans") / disk_cache.digest(*self._chain)
+        for file in self._files if self._entries else ():
+            file.ranges_read.clear()  # by the loader, or listed by an earlier entry
         made: T
-        if found := self._read(path):
-            made, planner.faults.codes, packer.forms, packer.decided = found
+        for rival in range(RIVALS):
+            path = disk_cache.folder("plans") / disk_cache.digest(self._latest, request, str(rival))
+            if (entry := self._read(path)) is None or fits(entry[1]):
+                break
         else:
+            entry = None
+        if entry is None:
             self._before_planning()
             made = make()
-            self._write(path, (made, planner.faults.codes, packer.forms, packer.decided))
-        self._usable, self._finished = True, planner.finished
+            entry = os.urandom(16).hex(), made, planner.faults.codes, packer.forms, packer.decided
+            if not self._write(path, entry):
+                self._finished = None
+                return made
+        self._latest, made, planner.faults.codes, packer.forms, packer.decided = entry
+        self._finished, self._entries = planner.finished, self._entries + 1
         return made
 
     def _read(self, path: Path) -> Any:
         if (data := disk_cache.read(path)) is not None:
             with suppress(Exception), watch.span("host", "read a stored plan"):  # an unreadable entry is a missing one
-                ranges, contents, state = from_bytes(data, self._files)
+                ranges, contents, entry = from_bytes(data, self._files)
                 if _contents(self._files, ranges) == contents:
-                    return state
+                    return entry
         return None
 
-    def _write(self, path: Path, state: object) -> None:
+    def _write(self, path: Path, entry: object) -> bool:
         ranges = [sorted(file.ranges_read.copy()) for file in self._files]
-        with suppress(pickle.PicklingError):
-            data = to_bytes((ranges, _contents(self._files, ranges), state), self._files)
+        with suppress(pickle.PicklingError, ModelError):
+            data = to_bytes((ranges, _contents(self._files, ranges), entry), self._files)
             if _code() == _CODE:  # or the package has been upgraded beneath this process
                 disk_cache.write(path, data, FOLDER_BYTES)
+                return True
+        return False

@@ -68,7 +68,26 @@ def test_a_later_plan_reads_the_weights_that_the_stored_one_packed(tmp_path, pla
             session.run({"x": draw(0, 128, dtype=BF16)})
             metrics = session.metrics()
             found.append((y.tobytes(), metrics.packed_bytes, metrics.resident_bytes, metrics.loaded_bytes))
-    assert found[0] == found[1] and metrics.packed_bytes and len(planned) == 3
+    assert found[0] == found[1] and metrics.packed_bytes and len(planned) == 2
+
+
+def test_a_calls_plan_is_stored_too_and_serves_only_the_sizes_that_pass_its_guards(tmp_path, planned):
+    text = "(float[N, L] x) => (y) { s = Softmax(x) y = Mul(s, a) }"
+    path, counts = saved(tmp_path, model(text, a=np.float32(2))), []
+    for length in (300, 301, 1500, 1501, 302):
+        with cudaep.Session(path) as session:
+            y = session.run({"x": np.zeros((2, length), np.float32)})["y"]
+        np.testing.assert_allclose(y, np.full((2, length), 2 / length), rtol=1e-6)
+        counts.append(len(planned))
+    assert counts == [2, 2, 3, 3, 3]
+
+
+def test_a_calls_entry_does_not_list_what_the_loader_read(tmp_path, monkeypatch):
+    listed, contents = [], stored_plans._contents
+    monkeypatch.setattr(stored_plans, "_contents", lambda own, ranges: listed.append(ranges) or contents(own, ranges))
+    with cudaep.Session(saved(tmp_path, layer(BF16)), weight_load="off") as session:
+        session.run({"x": draw(0, 128, dtype=BF16)})
+    assert listed[1:] == [[[]]]
 
 
 def test_a_generator_plans_neither_its_prompt_nor_its_steps_again(tmp_path, planned):
