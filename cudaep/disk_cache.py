@@ -11,7 +11,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def folder(kind: str) -> Path:
-    return Path(os.environ.get("CUDAEP_CACHE_DIR") or platformdirs.user_cache_dir("cudaep")) / kind
+    return Path(os.environ.get("CUDAEP_CACHE_DIR") or platformdirs.user_cache_dir("cudaep")).expanduser() / kind
 
 
 def digest(*parts: str) -> str:

@@ -1,6 +1,7 @@
 """Time a new process to its first result, with an empty and a warm cache, beside ONNX Runtime. Write it as JSON."""
 
 import argparse
+import os
 import shutil
 import statistics
 import subprocess
@@ -16,8 +17,9 @@ from benchmarks.loading.processes import child
 from benchmarks.progress import save, say, today
 from benchmarks.results import Record
 from benchmarks.starting.report import misses
+from cudaep.kernels import cache
 
-IMPORTS, PREPARED_AT_ONCE = 5, 4
+IMPORTS, PREPARED_AT_ONCE = 5, 8
 DECODERS = (*models.DECODERS, *models.WIDE_DECODERS)
 FIRST_ROWS = {row.model: row for row in reversed(rows.ROWS) if row.kind in ("forward", "decode")}
 _IMPORT = "import time; start = time.perf_counter(); import cudaep; print(time.perf_counter() - start)"
@@ -44,16 +46,25 @@ def prepare(paths: dict[str, Path]) -> None:
 
 
 def measure(model: str, path: Path) -> Record:
-    """The first process fills the cache for the others. NVRTC keeps what it compiles in the driver's cache too."""
+    """Warm kernels are those of the user's own cache. NVRTC keeps what it compiles in the driver's cache too."""
     for file in path.parent.glob(f"{path.name}*"):
         disk.read_ms(str(file), direct=False)
     arguments = str(path), _call(model, path)
-    with tempfile.TemporaryDirectory() as folder:
-        caches = {"CUDAEP_CACHE_DIR": folder, "CUDA_CACHE_PATH": folder}
-        empty = child("sessions", "cudaep-packed", *arguments, 0, False, True, variables=caches)
-        shutil.rmtree(Path(folder, "plans"), ignore_errors=True)
-        unplanned = child("sessions", "cudaep-packed", *arguments, variables=caches)
-        warm = child("sessions", "cudaep-packed", *arguments, variables=caches)
+    with tempfile.TemporaryDirectory() as scratch:
+
+        def ours(folder: str, fill_cache: bool = False) -> Record:
+            caches = {"CUDAEP_CACHE_DIR": os.path.join(scratch, folder), "CUDA_CACHE_PATH": scratch}
+            return child("sessions", "cudaep-packed", *arguments, 0, False, fill_cache, variables=caches)
+
+        empty = ours("empty")
+        for folder in Path(scratch, "warm"), cache.folder():
+            folder.mkdir(parents=True, exist_ok=True)
+        Path(scratch, "warm", "kernels").symlink_to(cache.folder().absolute())
+        unplanned = ours("warm", fill_cache=True)
+        if unplanned.get("metrics", {}).get("kernels_compiled"):  # they were not warm yet
+            shutil.rmtree(Path(scratch, "warm", "plans"), ignore_errors=True)
+            unplanned = ours("warm")
+        warm = ours("warm")
     found = {"empty": empty, "unplanned": unplanned, "warm": warm, "ort": child("sessions", "ort", *arguments)}
     processes.check_against(empty, found["ort"])
     for later in (own for own in (unplanned, warm) if own.get("values") != empty.get("values")):
