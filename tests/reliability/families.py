@@ -11,6 +11,7 @@ from cudaep.ops.registry import NEWEST_OPSET
 from cudaep.residency.placement import Place
 from tests.generation import decoders
 from tests.models import declare, model
+from tests.reliability import unplanned
 from tests.residency.paged import at_random, everywhere
 from tests.runtime.cases import View
 
@@ -62,9 +63,10 @@ def product(kind, depth, features, sizes, **options):
     )
 
 
-def quantized(depth, features, sizes, bits=4):
-    body = f"p = com.microsoft.MatMulNBits<K={depth}, N={features}, bits={bits}, block_size=32>(x, w, s) y = Relu(p)"
-    weights = f"uint8[{features}, {depth // 32}, {4 * bits}] w<255; float16[{features}, {depth // 32}] s"
+def quantized(depth, features, sizes, bits=4, block=32):
+    attributes, blocks = f"K={depth}, N={features}, bits={bits}, block_size={block}", f"{features}, {depth // block}"
+    body = f"p = com.microsoft.MatMulNBits<{attributes}>(x, w, s) y = Relu(p)"
+    weights = f"uint8[{blocks}, {block * bits // 8}] w<255; float16[{blocks}] s"
     return session(f"float16[N, {depth}] x", body, weights, sizes)
 
 
@@ -106,6 +108,9 @@ CASES = {
     "packed products": _packed("float16", 1024, 4224, (1, 7, 61)),
     "raw products": _raw("float16", 1024, 4232, (1, 21, 77)),
     "int4 products": quantized(2048, 2056, (1, 7, 61)),
+    "large float32 products": _raw("float", 1024, 4232, (21, 61)),
+    "large packed float32 products": _packed("float", 1024, 4224, (21,)),
+    "int4 products of short blocks": quantized(2064, 8200, (9, 61), block=16),
     "small products": _raw("float16", 392, 1544, (1, 7, 77)),
     "float32 products": _raw("float", 136, 200, (1, 7, 77, 1100)),
     "packed float32 products": _packed("float", 128, 136, (1, 77)),
@@ -184,6 +189,10 @@ CASES = {
         "float16[64, 8, 1, 1] w; float16[64] g",
     ),
     "strided arrays": strided,
+    "restriding": unplanned.restriding,
+    "laying weights out": unplanned.laying_out,
+    "packing weights": unplanned.packing_weights,
+    "clocks": unplanned.clocks,
     "resizing": session(
         "float[N, 3, 19, 22] x", 'y = Resize<mode="linear">(x, "", s)', constants={"s": np.float32([1, 1, 2, 2])}
     ),

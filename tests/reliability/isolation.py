@@ -4,13 +4,18 @@ A session packs its scratch into one arena and its weights into a few heaps, whe
 tensor meets the next, and neither compute-sanitizer nor the emulator's guard pages can tell.
 """
 
+import operator
 import re
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
+
 from cudaep import watch
+from cudaep.device import open_device
 from cudaep.errors import CaptureError
+from cudaep.options import Options
 from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.plan import input_buffer, output_buffer
 from cudaep.plan.steps import Address, Given, Launch, Step, Track
@@ -37,6 +42,13 @@ def _merged(ranges):
     return merged
 
 
+def _lead(device, start, nbytes):
+    """The emulator guards only the page after an allocation, so there a copy goes as late in its own as it can."""
+    if device.name != "emulator":
+        return start % ALIGNMENT
+    return (-nbytes - start % _WIDEST_ACCESS) % ALIGNMENT // _WIDEST_ACCESS * _WIDEST_ACCESS + start % _WIDEST_ACCESS
+
+
 class _Alone:
     """One step, with registers of its own."""
 
@@ -55,14 +67,6 @@ class _Alone:
         self._operands.append(operand)
         return len(self._operands) - 1
 
-    def _lead(self, start, nbytes):
-        """The emulator guards only the page after an allocation, so there the copy goes as late as it can."""
-        if self._device.name != "emulator":
-            return start % ALIGNMENT
-        return (
-            -nbytes - start % _WIDEST_ACCESS
-        ) % ALIGNMENT // _WIDEST_ACCESS * _WIDEST_ACCESS + start % _WIDEST_ACCESS
-
     def run(self, stream, registers):
         values, ranges = registers[self._sources], {}
         for index, offset, extent, span in self._addresses:
@@ -71,7 +75,7 @@ class _Alone:
         with ExitStack() as stack:
             copies = []
             for start, stop in _merged(ranges.values()):
-                lead = self._lead(start, stop - start)
+                lead = _lead(self._device, start, stop - start)
                 allocation = self._device.allocate(lead + stop - start)
                 stack.callback(self._device.free, allocation)
                 stream.copy(allocation + lead, start, stop - start)
@@ -129,6 +133,26 @@ class _Watcher:
             return device.program(commands, register)  # a paged run, whose copies and fences are what is checked
         steps = [_sampled(step) for step in commands if isinstance(step, Launch)] if self._sampled else commands
         return _StepByStep([_Alone(device, step, register) for step in steps], self)
+
+
+def launch_alone(arrays, call):
+    """For a kernel that is no step of a plan. `call` turns the addresses of `arrays` into a step and its values."""
+    device, addresses = open_device(Options().device), []
+    with ExitStack() as stack:
+        stream = stack.enter_context(closing(device.stream()))
+        for array in arrays:
+            lead = _lead(device, 0, array.nbytes)
+            stack.callback(device.free, allocation := device.allocate(lead + array.nbytes))
+            addresses.append(allocation + lead)
+            stream.upload(addresses[-1], array.ctypes.data, array.nbytes)
+        step, values = call(*addresses)
+        step = replace(step, blocks=0, arguments=tuple(range(1, len(values))))
+        watch.watcher.begun.append(step.kernel.name)
+        stack.enter_context(closing(device.program([step], operator.index))).launch(stream, np.array(values, np.int64))
+        for array, address in zip(arrays, addresses, strict=True):
+            stream.download(array.ctypes.data, address, array.nbytes)
+        stream.wait()
+        watch.watcher.ended += 1
 
 
 @contextmanager

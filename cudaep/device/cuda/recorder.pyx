@@ -67,7 +67,7 @@ cdef class Recorder:
             watch.log.warning("other threads must not wait for the whole GPU during a capture: %s", reason)
         return graph
 
-    cdef tuple open_apart(self):
+    def open_apart(self):
         cdef cydriver.CUdevResource all_of_it
         cdef cydriver.CUdevResourceDesc description
         cdef cydriver.CUgreenCtx green
