@@ -1,5 +1,6 @@
 """Every error that cudaep raises on purpose."""
 
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -43,3 +44,10 @@ class CompileError(DeviceError):
 
 class CaptureError(DeviceError):
     """Steps could not be recorded as a CUDA graph. Nothing ran, and they can still be launched."""
+
+
+def did_you_mean(name: object, names: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no name is close."""
+    from difflib import get_close_matches
+
+    return "".join(f" Did you mean {close!r}?" for close in get_close_matches(str(name), names, 1))

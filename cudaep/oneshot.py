@@ -22,7 +22,7 @@ _PLAIN = frozenset({str, int, bool, type(None)})  # options of these types mean 
 # A session that is dropped closes when the last call on it returns.
 _sessions: Recent[object, Session] = Recent(CACHED_SESSIONS)
 _lock = threading.Lock()
-_loading = threading.Lock()  # so that threads which miss together load one copy
+_loading = threading.RLock()  # so that threads which miss together load one copy. A progress callback may enter again
 
 
 def _kept(key: object) -> Session | None:

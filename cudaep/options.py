@@ -6,11 +6,10 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from fractions import Fraction
 from typing import Any, Literal, TypeAlias
 
-from cudaep.errors import OptionError
+from cudaep.errors import OptionError, did_you_mean
 
 Progress: TypeAlias = Callable[[int, int], object] | bool
 
@@ -20,11 +19,21 @@ _CHOICES = {
     "weight_compression": ("off", "auto", "always"),
     "allocator": ("auto", "vmm", "plain"),
 }
-_AMOUNT = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(%|b?|([kmgt])(i?)b?)")
+_AMOUNT = re.compile(r"([0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})\s*(%|b?|bytes|([kmgt])(i?)b?)")
+# As our own messages spell sizes. In "1,500 MiB" the comma could be a decimal one, so that is refused.
+_GROUPED = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.[^,]*|\s*(b|bytes)?)")
 
 
 def default_device() -> str:
     return os.environ.get("CUDAEP_DEVICE") or "cuda:0"
+
+
+def refuse_unknown(kind: str, given: Mapping[str, Any], record: Any) -> None:
+    """Each name must be a field of the dataclass `record`."""
+    names = [each.name for each in dataclasses.fields(record)]
+    for name in given.keys() - names:
+        advice = did_you_mean(name, names) or f" The {kind}s are {', '.join(names)}."
+        raise OptionError(f"there is no {kind} {name!r}.{advice}")
 
 
 @dataclass(frozen=True)
@@ -47,11 +56,7 @@ class Options:
 
     @staticmethod
     def of(given: dict[str, Any]) -> "Options":
-        names = [option.name for option in dataclasses.fields(Options)]
-        for name in given.keys() - names:
-            close = get_close_matches(name, names, 1)
-            advice = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(names)}."
-            raise OptionError(f"there is no option {name!r}. {advice}")
+        refuse_unknown("option", given, Options)
         return Options(**{name: value for name, value in given.items() if value is not None})
 
     def __post_init__(self) -> None:
@@ -89,7 +94,8 @@ def _bytes_of(name: str, amount: int | str | None, total: int, least: int) -> in
     """`total` is what a percentage is taken of. GB is 10^9 bytes, and GiB and a bare G are 2^30."""
     if amount is None:
         return None
-    found = _AMOUNT.fullmatch(str(amount).strip().lower())
+    text = str(amount).strip().lower()
+    found = _AMOUNT.fullmatch(text.replace(",", "") if _GROUPED.fullmatch(text) else text)
     if found is not None:
         number, unit, prefix, binary = found.groups()
         scale = Fraction(total, 100) if unit == "%" else Fraction(1)
@@ -97,4 +103,7 @@ def _bytes_of(name: str, amount: int | str | None, total: int, least: int) -> in
             scale *= (1024 if binary or unit == prefix else 1000) ** ("kmgt".index(prefix) + 1)
         if (nbytes := int(Fraction(number) * scale)) >= least and (unit != "%" or nbytes <= total):
             return nbytes
-    raise OptionError(f"{name}={amount!r} is not accepted: use bytes, a size like '8GiB', or a share like '50%'.")
+    advice = " Write it with no comma." * ("," in text)
+    raise OptionError(
+        f"{name}={amount!r} is not accepted: use bytes, a size like '8GiB', or a share like '50%'.{advice}"
+    )

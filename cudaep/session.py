@@ -1,6 +1,5 @@
 """`Session`: a model, loaded and ready to run."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -39,7 +38,7 @@ class Session(Handle["Engine"]):
                     undo.callback(self._source.close)
                 engine = Engine(self._source, checked)
                 undo.callback(engine.close)
-            super().__init__("session", engine, undo.pop_all(), threading.RLock(), Recipe(graph, self._source, options))
+            super().__init__("session", engine, undo.pop_all(), Recipe(graph, self._source, options))
         self.inputs, self.outputs = self._source.model.inputs, self._source.model.outputs
 
     def run(

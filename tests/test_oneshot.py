@@ -112,3 +112,9 @@ def test_threads_that_miss_together_load_one_copy(opened):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(first, [adding(1)] * 4)) == [1] * 4
     assert len(opened) == 1
+
+
+def test_a_progress_callback_may_run_another_model():
+    seen = []
+    assert first(adding(1), progress=lambda *_: seen.append(first(adding(2)))) == 1
+    assert set(seen) == {2}

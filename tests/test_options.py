@@ -10,6 +10,7 @@ from tests.models import model
     [
         *[(4096, 4096), (8e9, 8 * 10**9), ("4096", 4096), ("512B", 512), ("8GiB", 8 << 30), ("8GB", 8 * 10**9)],
         *[("8g", 8 << 30), (" 1.5 MiB ", 3 << 19), ("2kb", 2000), ("50%", 500), ("100%", 1000), (None, None)],
+        *[("12,582,912 bytes", 12 << 20), ("12,582,912", 12 << 20), ("1,024.0 MiB", 1 << 30)],
     ],
 )
 def test_spellings_of_a_memory_limit(limit, nbytes):
@@ -20,6 +21,7 @@ def test_spellings_of_a_memory_limit(limit, nbytes):
     ("name", "value"),
     [
         *[("memory_limit", value) for value in (0, -1, 0.5, True, float("nan"), "", "101%", "0%", "8 gigs", [1])],
+        *[("memory_limit", value) for value in ("1,5G", "1,500 MiB", "1.024,5 MiB", "0,500")],
         *[("capture", True), ("capture", "on"), ("allocator", "pool"), ("allow_tf32", "no"), ("data_folder", 3)],
         *[("device", 0), ("device", "cpu"), ("device", "cuda:-1")],
     ],

@@ -64,7 +64,7 @@ def _from_files(entries: Sequence[str], infos: Mapping[str, TensorInfo]) -> dict
             if name in arrays:
                 raise InputError(f"input {name!r} is given twice.")
             try:
-                arrays[name] = converted(values, infos[name])
+                arrays[name] = converted(values, infos[name], from_json=True)
             except InputError as error:
                 raise InputError(f"{file}: {error}") from None
     return arrays

@@ -19,7 +19,7 @@ from cudaep.graph.model import Model, TensorInfo, all_nodes
 from cudaep.graph.read import open_model
 from cudaep.ir.fold import NeedsHostValues
 from cudaep.ir.needs import NeedsSeams
-from cudaep.memory.host import host_memory
+from cudaep.memory.host import pinning_limit
 from cudaep.observe.units import size
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
@@ -27,7 +27,7 @@ from cudaep.plan.sizes import hint, hints, round_up
 from cudaep.residency.placement import Demand, Place, consult
 from cudaep.residency.policy import by_bytes
 from cudaep.residency.uses import uses_of
-from cudaep.runtime.feeds import FeedReader
+from cudaep.runtime.feeds import FeedReader, spelled_shape
 from cudaep.runtime.planner import Example, Planner
 from cudaep.runtime.recipe import model_name
 
@@ -60,12 +60,11 @@ def _memory(model: Model, examples: list[Example], plan: Plan, options: Options)
     inputs = [(info.dtype, example.shape) for info, example in zip(model.inputs, examples, strict=True)]
     arrays = sum(math.prod(hints(shape)) * dtype.itemsize for dtype, shape in (*inputs, *plan.outputs) if dtype)
     activations = round_up(hint(plan.scratch_bytes) + arrays, GRANULE)
-    free, total = host_memory()
-    host_limit, runs = options.host_limit_bytes(total), [uses_of(plan.steps)]
+    host_limit, runs = pinning_limit(options), [uses_of(plan.steps)]
 
     def demand(limit: int) -> Demand:
         room = max(limit - activations, 0) // GRANULE * GRANULE
-        return Demand(runs, room, free // 2 if host_limit is None else host_limit)
+        return Demand(runs, room, host_limit)
 
     def needed(limit: int) -> int:
         return round_up(consult(by_bytes, demand(limit)).device_bytes, GRANULE) + activations
@@ -92,7 +91,7 @@ def _memory(model: Model, examples: list[Example], plan: Plan, options: Options)
 def _print_tensors(title: str, tensors: list[dict[str, Any]]) -> None:
     print(f"\n{title}")
     rows = [
-        (each["name"], each["dtype"], "any rank" if each["shape"] is None else _spelled(each["shape"]))
+        (each["name"], each["dtype"], "any rank" if each["shape"] is None else spelled_shape(each["shape"]))
         for each in tensors[:_LISTED_TENSORS]
     ]
     print_table(rows, "  ")
@@ -100,12 +99,8 @@ def _print_tensors(title: str, tensors: list[dict[str, Any]]) -> None:
         print(f"  and {len(tensors) - len(rows)} more, which --json lists")
 
 
-def _spelled(shape: Sequence[object]) -> str:
-    return f"[{', '.join('?' if each is None else str(each) for each in shape)}]"
-
-
 def _print_memory(memory: dict[str, Any], each_weight: bool) -> None:
-    shapes = ", ".join(f"{name} {_spelled(shape)}" for name, shape in list(memory["shapes"].items())[:3])
+    shapes = ", ".join(f"{name} {spelled_shape(shape)}" for name, shape in list(memory["shapes"].items())[:3])
     print_lines(f"\nDevice memory, estimated{f' for {shapes}' if shapes else ''}")
     rows = [
         ("with all weights kept", size(memory["resident_bytes"])),

@@ -55,6 +55,9 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory-limit", metavar="SIZE", help="a ceiling on device memory: 8GiB, '8 gb', 1.5G, 50%%")
     parser.add_argument("--host-memory-limit", metavar="SIZE", help="a ceiling on pinned weights")
     parser.add_argument("--allow-tf32", action="store_true", help="let float32 products round to TF32")
+
+
+def _add_fallback(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host-fallback", action="store_true", help="run nodes that have no kernel on the CPU")
 
 
@@ -120,11 +123,14 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="the one to test. The default is $CUDAEP_DEVICE, else cuda:0")
 
 
-_TO_CALL = _add_model, _add_session, _add_inputs
+_TO_CALL = _add_model, _add_fallback, _add_session, _add_inputs
 _COMMANDS = {
     "run": ("run a model once", (*_TO_CALL, _add_run)),
     "generate": ("stream text from a language model", (_add_model, _add_session, _add_generate)),
-    "inspect": ("tell what a model takes and needs, with no GPU", (_add_model, _add_shapes, _add_inspect)),
+    "inspect": (
+        "tell what a model takes and needs, with no GPU",
+        (_add_model, _add_fallback, _add_shapes, _add_inspect),
+    ),
     "bench": ("time a model, and profile it", (*_TO_CALL, _add_timing, _add_bench)),
     "compare": ("set answers and speed beside ONNX Runtime's", (*_TO_CALL, _add_timing, _add_compare)),
     "doctor": ("check the driver, the libraries and the link", (_add_doctor,)),

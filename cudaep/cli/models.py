@@ -6,7 +6,7 @@ import posixpath
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from cudaep.errors import Error, ModelError
@@ -16,6 +16,7 @@ from cudaep.options import Options
 _ON_THE_HUB = re.compile(r"(\w[\w.-]*/[\w.-]+)(?<!\.onnx)(?:/(.+\.onnx))?/?", re.ASCII)
 _OPTIONS = "device", "memory_limit", "host_memory_limit", "allow_tf32", "host_fallback", "capture", "weight_compression"
 _FOR_TEXT = "*config.json", "tokenizer.json", "*.jinja"
+_MERGED_NAMES = "decoder_model_merged.onnx", "onnx/decoder_model_merged.onnx"
 
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -58,26 +59,27 @@ def _download(repository: str, file: str | None, revision: str | None, for_text:
 
     if not sys.stderr.isatty():
         disable_progress_bars()
-    file = file or _choose(repository, revision)
+    file = file or _choose(repository, revision, USUAL_NAMES + _MERGED_NAMES * for_text)
     if for_text:
-        folder = posixpath.dirname(file)
         hub.snapshot_download(repository, revision=revision, allow_patterns=list(_FOR_TEXT))
-        if (base := posixpath.basename(file)).startswith("decoder_model_merged"):
-            encoder = posixpath.join(folder, base.replace("decoder_model_merged", "encoder_model"))
-            if hub.file_exists(repository, encoder, revision=revision):
-                fetch(encoder)
+        with suppress(hub.errors.EntryNotFoundError):  # a decoder may stand alone
+            if "decoder_model_merged" in file:
+                fetch(file.replace("decoder_model_merged", "encoder_model"))
+            elif "decoder_with_past_model" in file:
+                for part in "encoder_model", "decoder_model":
+                    fetch(file.replace("decoder_with_past_model", part))
     return fetch(file)
 
 
-def _choose(repository: str, revision: str | None) -> str:
+def _choose(repository: str, revision: str | None, usual: tuple[str, ...]) -> str:
     """As for a folder."""
     import huggingface_hub as hub
 
-    for name in USUAL_NAMES:
+    for name in usual:
         if isinstance(hub.try_to_load_from_cache(repository, name, revision=revision), str):
             return name
     files = [name for name in hub.list_repo_files(repository, revision=revision) if name.endswith(".onnx")]
-    if chosen := [name for name in USUAL_NAMES if name in files] or files[: len(files) == 1]:
+    if chosen := [name for name in usual if name in files] or files[: len(files) == 1]:
         return chosen[0]
     if not files:
         raise ModelError(f"{repository} holds no .onnx file. Export it to ONNX, or name a repository that has one.")

@@ -69,6 +69,7 @@ class Decoder:
     memories: tuple[Memory, ...]
     logits: int
     stepwise: bool  # a prompt goes in one token at a time
+    single: bool  # it was exported for a batch of one
     ragged: bool  # so a step has one shape for all lengths, and can serve a whole batch
     embedded_tokens: int | None
     positions: int | None
@@ -144,6 +145,8 @@ def _pasts(wiring: Wiring) -> Iterator[tuple[Past, Node]]:
                 size if isinstance(size, int) else shared_name(size) or f"{info.name}.shape[{axis}]"
                 for axis, size in enumerate(declared)
             )
+            if isinstance(fixed := info.shape[token_axis], int) and node.op != _RAGGED:
+                raise _refusal(f"input {info.name!r} holds exactly {fixed} tokens, so the cache cannot grow")
             if node.op == "Concat" and str in map(type, sizes):
                 raise _refusal(f"input {info.name!r} does not declare its heads and their size")
             yield Past(info.name, present, info.dtype, sizes, batch_axis, token_axis), node
@@ -208,11 +211,16 @@ def find_decoder(parts: Parts) -> Decoder:
         if node.op == _RAGGED and node.attributes.get("do_rotary"):
             positions += wiring.rows(node, _ROTARY_TABLE)
     padded = [*cached, *(info.name for info, feed in feeds if feed is Feed.MASK)]
+    # An exporter writes the sizes that it traced into the nodes, and for one token it may leave out the causal mask.
+    batch, new = next(info.shape for info, _ in feeds if info.name == tokens[0]) or (None, None)
+    if any(isinstance(size, int) and size != 1 for size in (batch, new)):
+        raise _refusal(f"input {tokens[0]!r} has the fixed shape {[batch, new]}, so it cannot take one token")
     return Decoder(
         feeds,
         pasts,
         tuple(map(_memory, encoded)),
-        stepwise=parts.stepwise,
+        stepwise=parts.stepwise or new == 1,
+        single=batch == 1,
         logits=next((index for index in others if "logits" in model.outputs[index].name), others[0]),
         ragged=all(node.op == _RAGGED for _, node in found) and not (encoded or any(map(wiring.measured, padded))),
         embedded_tokens=min(wiring.table_rows(tokens[0]), default=None),

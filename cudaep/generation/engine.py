@@ -31,10 +31,9 @@ _GROWING = "the cache has a new shape on every step, unless only GroupQueryAtten
 
 
 class Engine:
-    slots = stepper.SLOTS
-
     def __init__(self, source: OpenModel, parts: Parts, decoder: Decoder, context: int, options: Options) -> None:
         model = with_whole_caches(parts.step)
+        self.slots = 1 if decoder.single else stepper.SLOTS  # sequences at a time
         self._decoder, self._context, self._options = decoder, context, options
         self._device = device = open_device(options.device)
         if device.granule is None:

@@ -1,7 +1,7 @@
 """`Generator`: a language model, loaded and ready to write."""
 
+import numbers
 import os
-import threading
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Ordered
 from contextlib import ExitStack
@@ -30,9 +30,9 @@ def _context_length(asked: object, *limits: int | None) -> int:
     most = min(filter(None, limits), default=None)
     if asked is None:
         return most or _UNSTATED_CONTEXT
-    if not isinstance(asked, int) or isinstance(asked, bool) or not 1 < asked <= (most or 2**24):
+    if not isinstance(asked, numbers.Integral) or not 1 < int(asked) <= (most or 2**24):
         raise OptionError(f"context_length={asked!r} is not accepted: use a whole number from 2 to {most or 2**24:,}.")
-    return asked
+    return int(asked)
 
 
 class Generator(Handle["Engine"]):
@@ -46,6 +46,8 @@ class Generator(Handle["Engine"]):
         self, graph: "GraphLike", context_length: int | None = None, encoder: "GraphLike | None" = None, **options: Any
     ) -> None:
         checked = Options.of(options)
+        if checked.host_fallback:
+            raise OptionError("a Generator keeps its steps on the GPU, so it has no host_fallback. Use a Session.")
         process.claim()
         with ExitStack() as undo:
             with cancellable(checked.cancel):
@@ -65,7 +67,7 @@ class Generator(Handle["Engine"]):
                 self._prompts = Prompts(folder, engine.encoder, engine.vocabulary, self.context_length)
             encoder = absolute(encoder) if isinstance(encoder, str | os.PathLike) else encoder
             recipe = Recipe(graph, source, options | {"context_length": context_length, "encoder": encoder})
-            super().__init__("generator", engine, undo.pop_all(), threading.RLock(), recipe)
+            super().__init__("generator", engine, undo.pop_all(), recipe)
         self.vocabulary = engine.vocabulary
 
     def _advance(self, batch: list["Sequence"]) -> None:
@@ -90,8 +92,8 @@ class Generator(Handle["Engine"]):
         """For each prompt its token ids, or its text. Prompts with a common beginning compute and hold it once."""
         slots = self._open().slots
         checked = self._prompts.settings(max_new_tokens, settings)
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-            raise InputError("prompts must be a list of prompts. For one prompt, use generate.")
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError("prompts must be a list of texts, or of lists of token ids. For one prompt, use generate.")
         readers = [self._prompts.reader(each, checked, index, f"prompt {index}") for index, each in enumerate(prompts)]
         try:
             with self._turn():

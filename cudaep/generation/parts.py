@@ -9,7 +9,7 @@ from cudaep import dtypes
 from cudaep.errors import ModelError, OptionError
 from cudaep.graph.inline import inlined
 from cudaep.graph.model import Model
-from cudaep.graph.paths import absolute
+from cudaep.graph.paths import USUAL_NAMES, absolute
 from cudaep.graph.read import GraphLike, OpenModel, open_model
 from cudaep.options import Options
 
@@ -36,6 +36,16 @@ def _branch(merged: Model, name: str) -> Model | None:
             read = {name for each in nodes for name in each.reads}
             return replace(merged, inputs=tuple(info for info in merged.inputs if info.name in read), nodes=nodes)
     return None
+
+
+def _is_with_past(graph: object) -> bool:
+    return isinstance(graph, str | os.PathLike) and os.path.basename(graph).startswith("decoder_with_past_model")
+
+
+def _is_folder_of_parts(graph: object) -> bool:
+    """Older exports of a decoder have no model.onnx."""
+    path = absolute(graph) if isinstance(graph, str | os.PathLike) else ""
+    return os.path.isdir(path) and not any(os.path.lexists(os.path.join(path, name)) for name in USUAL_NAMES)
 
 
 def _siblings(graph: object) -> dict[str, str]:
@@ -70,18 +80,17 @@ def open_parts(
     encoder = files.get("encoder_model") if encoder is None else encoder
     if encoder is not None and options.initializers:
         raise OptionError("initializers cannot be given for an encoder-decoder, whose graphs each have their own.")
-    if encoder is not None and files:
-        given = absolute(graph)  # type: ignore[arg-type]
-        if "decoder_model_merged" in files and given != files.get("decoder_with_past_model"):
-            graph = files["decoder_model_merged"]
-        elif "decoder_with_past_model" in files:
-            graph = files["decoder_with_past_model"]
-        else:
-            raise ModelError(f"{given} belongs to an encoder-decoder that has no decoder with a cache. {_EXPORT}")
+    cached = files.get("decoder_model_merged") or files.get("decoder_with_past_model")
+    if encoder is not None and files and not _is_with_past(graph):
+        if cached is None:
+            raise ModelError(f"{graph!s} belongs to an encoder-decoder that has no decoder with a cache. {_EXPORT}")
+        graph = cached
+    elif cached and _is_folder_of_parts(graph):
+        graph = cached
     source = opened(graph)
     step = _branch(source.model, "then_branch")
     if encoder is None:
-        return source, Parts(step or source.model, stepwise=step is not None)
+        return source, Parts(step or source.model, step is not None or _is_with_past(graph))
     first_step = _branch(source.model, "else_branch")
     if first_step is None:
         if (other := files.get("decoder_model") or files.get("decoder_model_merged")) is None:

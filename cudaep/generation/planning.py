@@ -202,6 +202,11 @@ class StepPlanner:
             outputs = list(map(_appended, caches, outputs, (past.token_axis for past in decoder.pasts)))
         if extent.samples:
             logits = lowered[decoder.logits]
+            if hint(logits.shape[0]) != extent.batch:
+                raise UnsupportedError(
+                    f"the model gives logits of shape {hints(logits.shape)} for {extent.batch} sequences. "
+                    "Give its prompts to generate, one at a time."
+                )
             outputs.append(last_row(logits, 1, set(in_order(outputs))) if logits.rank == 3 else logits)
         names = ["tokens", "lengths", *(cache.name for cache in caches), *memories]
         plan = self._planner.finish(_count_without_mask(outputs, mask, lengths), names, trace, list(symbols.values()))

@@ -1,16 +1,15 @@
 """What a call asks for, checked."""
 
-import dataclasses
 import numbers
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any, cast
 
 import numpy as np
 
 from cudaep.errors import InputError, OptionError
+from cudaep.options import refuse_unknown
 
 
 @dataclass(frozen=True)
@@ -63,11 +62,7 @@ def check_settings(
     max_new_tokens: object, given: dict[str, Any], vocabulary: int, stop_tokens: frozenset[int]
 ) -> Settings:
     """`stop_tokens` are the model's own. A setting that is None has its default."""
-    names = [field.name for field in dataclasses.fields(Settings)]
-    for name in given.keys() - names:
-        close = get_close_matches(name, names, 1)
-        advice = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(names)}."
-        raise OptionError(f"there is no setting {name!r}. {advice}")
+    refuse_unknown("setting", given, Settings)
     values = {"seed": secrets.randbits(63), "stop_tokens": stop_tokens, "max_new_tokens": max_new_tokens}
     values |= {name: value for name, value in given.items() if value is not None}
     checked: dict[str, Any] = {}
@@ -102,7 +97,10 @@ def check_prompt(prompt: Any, label: str, vocabulary: int, context: int) -> list
     if ids.ndim == 1 and not ids.size:
         raise InputError(f"{label} is empty. Give at least one token, such as the model's first token of a text.")
     if ids.ndim != 1 or ids.dtype.kind not in "iu" or isinstance(prompt, bytes | bytearray):
-        raise InputError(f"{label} must be text or one list of token ids. For several prompts, use generate_batch.")
+        raise InputError(
+            f"{label} must be text or one list of token ids, such as a tokenizer's input_ids. For several prompts, "
+            "use generate_batch, and for messages, chat."
+        )
     if (outside := np.flatnonzero((ids < 0) | (ids >= vocabulary))).size:
         raise InputError(
             f"{label} has the token id {ids[outside[0]]} at position {outside[0]}, outside the model's vocabulary of "

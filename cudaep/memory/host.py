@@ -4,6 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from cudaep.options import Options
+
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -33,3 +35,10 @@ def host_memory() -> tuple[int, int]:
                     statistics = _numbers(folder / "memory.stat")
                     free = min(free, limit - used + sum(statistics.get(name, 0) for name in cached))
     return max(free, 0), total
+
+
+def pinning_limit(options: Options) -> int:
+    """The bytes that `host_memory_limit` comes to, as of now."""
+    free, total = host_memory()
+    limit = options.host_limit_bytes(total)
+    return free // 2 if limit is None else limit

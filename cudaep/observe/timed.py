@@ -135,14 +135,14 @@ class Run:
 
 
 # Makes a launch on that stream. What it is given makes the `Run`, and must be called straight afterwards or not at all.
-Recorder: TypeAlias = Callable[[Stream, Callable[[], None], Callable[[], Run]], None]
+Observer: TypeAlias = Callable[[Stream, Callable[[], None], Callable[[], Run]], None]
 
 
 class TimedProgram:
     """Its own registers stand before those of the plan: whether each stamp is taken, then where each goes."""
 
     def __init__(
-        self, device: Device, commands: Sequence[Command], register: Callable[[Operand], int], record: Recorder
+        self, device: Device, commands: Sequence[Command], register: Callable[[Operand], int], record: Observer
     ) -> None:
         self.device, self._record = device, record
         self.layout = layout = Layout(commands, register)

@@ -8,6 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -87,7 +88,9 @@ class Trace(Watching):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As JSON in the Trace Event Format, which ui.perfetto.dev opens."""
-        Path(path).write_text(json.dumps({"displayTimeUnit": "ns", "traceEvents": list(_events(self.spans()))}))
+        Path(path).expanduser().write_text(
+            json.dumps({"displayTimeUnit": "ns", "traceEvents": list(_events(self.spans()))})
+        )
 
     def report(self, session: Observed, path: str | os.PathLike[str], runs: int = 1) -> None:
         """Write a page of HTML on an open session or generator. Of `runs` like calls, it draws the last."""
@@ -98,7 +101,8 @@ class Trace(Watching):
         earlier = len(steps) - len(steps) // runs
         start = steps[earlier - 1].stop if earlier else 0
         profile = Profile.of([(owner.name, run) for owner, run in self._runs if owner.number == session.number], runs)
-        Path(path).write_text(page(session, profile, [span for span in own if span.start >= start]), "utf-8")
+        drawn = [span for span in own if span.start >= start]
+        Path(path).expanduser().write_text(page(session, profile, drawn), "utf-8")
 
     @contextmanager
     def span(self, lane: watch.HostLane, name: str, nbytes: int, owner: Owner = _PROCESS) -> Iterator[None]:
@@ -175,7 +179,7 @@ class Runnable(Observed, Protocol):
 
 def traced(session: Runnable, inputs: Mapping[str, Any], runs: int) -> Trace:
     """Of so many replays."""
-    if not isinstance(runs, int) or runs < 1:
+    if not isinstance(runs, Integral) or runs < 1:
         raise OptionError(f"runs={runs!r} is not accepted: use a whole number from 1 on.")
     with Trace() as trace:
         session.warm_up(inputs)

@@ -1,10 +1,9 @@
 """Which engine a list of providers asks for, and what the CUDA provider's options mean to cudaep."""
 
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
 from typing import Any, TypeAlias
 
-from cudaep.errors import OptionError
+from cudaep.errors import OptionError, did_you_mean
 from cudaep.options import default_device
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -66,15 +65,13 @@ def session_options(given: Mapping[str, str]) -> dict[str, Any]:
     """Those of a `Session` that the CUDA provider's options set."""
     for key in given:
         if key not in _HEEDED + _WITHOUT_EFFECT:
-            close = get_close_matches(key, _HEEDED + _WITHOUT_EFFECT, 1)
-            raise OptionError(f"{CUDA} has no option {key!r}.{f' Did you mean {close[0]!r}?' if close else ''}")
+            raise OptionError(f"{CUDA} has no option {key!r}.{did_you_mean(key, _HEEDED + _WITHOUT_EFFECT)}")
     options: dict[str, Any] = {}
     if "device_id" in given:
         options["device"] = device_of(whole_number(given, "device_id"))
     if "use_tf32" in given:
         options["allow_tf32"] = bool(whole_number(given, "use_tf32"))
-    if (limit := given.get("gpu_mem_limit")) and not (
-        limit.isdigit() and whole_number(given, "gpu_mem_limit") >= _NO_LIMIT
-    ):
+    limit = given.get("gpu_mem_limit", "")
+    if limit and not (limit.isdigit() and whole_number(given, "gpu_mem_limit") >= _NO_LIMIT):
         options["memory_limit"] = limit
     return options

@@ -107,6 +107,8 @@ class InferenceSession:
 
     def _open_cudaep(self, asked: Providers) -> None:
         settings = self._sess_options
+        if (self._model_path or "").endswith(".ort") or (self._model_bytes or b"")[4:8] == b"ORTM":
+            raise UnsupportedError("the model is in the ORT format. Use the .onnx file that it was converted from.")
         if beyond := settings._beyond_cudaep():
             raise UnsupportedError(f"the session options use {' and '.join(beyond)}.")
         if settings.enable_profiling:
@@ -149,6 +151,8 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """NumPy arrays, in the order of `output_names`, or of the model's outputs."""
+        if type(output_names) is str:
+            raise native.invalid(f"output_names must be a list, as in [{output_names!r}], or None for all.")
         if run_options is not None:
             _refuse_if_terminated(run_options)
         if (session := self.cudaep_session) is None:

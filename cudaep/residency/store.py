@@ -11,7 +11,7 @@ from cudaep.device.interface import Device, Event, Stream
 from cudaep.errors import OutOfMemoryError
 from cudaep.kernels.clock import RUN_BYTES
 from cudaep.memory.governor import Role, Tier, insisting, one_per_device
-from cudaep.memory.host import host_memory
+from cudaep.memory.host import host_memory, pinning_limit
 from cudaep.memory.tenants import STAY_SECONDS_PER_BYTE, Tenant
 from cudaep.options import Options
 from cudaep.plan.weights import Weight
@@ -63,9 +63,7 @@ class Store:
 
     @functools.cached_property
     def host_limit(self) -> int:
-        free, total = host_memory()
-        limit = self._options.host_limit_bytes(total)
-        return free // 2 if limit is None else limit
+        return pinning_limit(self._options)
 
     @property
     def absent_bytes(self) -> int:

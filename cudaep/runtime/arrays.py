@@ -57,6 +57,7 @@ class DeviceArray(Exportable):
 
     def write(self, array: Array) -> None:
         """Copy a NumPy array of the same shape and type into it, after all earlier work, and wait."""
+        array = np.asarray(array)
         if array.shape != self.shape or not np.can_cast(array.dtype, self.dtype, "equiv"):
             raise InputError(f"{array.dtype} {list(array.shape)} cannot be written to {self!r}.")
         with self._copier() as copier:

@@ -1,4 +1,4 @@
-"""Inputs from files and tables, whose types nobody chose."""
+"""Inputs whose types nobody chose: Python's numbers and lists, and those from files and tables."""
 
 from typing import Any
 
@@ -10,24 +10,31 @@ from cudaep.errors import InputError
 from cudaep.graph.model import TensorInfo
 
 
-def converted(values: Any, info: TensorInfo) -> Array:
+def converted(values: Any, info: TensorInfo, from_json: bool = False) -> Array:
     """With the input's type. Floats may round, but no value may overflow, and integers stay exact."""
     try:
         array = np.asarray(values)
-        if array.dtype.kind == "U" and info.dtype in dtypes.FLOATS:  # JSON holds NaN and infinities as strings
+        if from_json and array.dtype.kind == "U" and info.dtype in dtypes.FLOATS:  # "NaN" and "Infinity"
             array = array.astype(np.float64)
-    except (ValueError, TypeError, OverflowError):
-        raise InputError(f"input {info.name!r} is not one array of numbers. Pad rows of unequal length.") from None
+    except (ValueError, TypeError, OverflowError, RuntimeError):
+        raise InputError(
+            f"input {info.name!r} is not one array of numbers. Pad rows of unequal length, and stack a list of arrays."
+        ) from None
     if info.dtype is None or array.dtype == info.dtype:
         return array
     if array.dtype.type is np.void and array.dtype.itemsize == info.dtype.itemsize and info.dtype.isbuiltin != 1:
         return array.view(info.dtype)  # as NumPy saves bfloat16
     if array.dtype.newbyteorder("=") not in dtypes.STORED:
-        raise InputError(f"input {info.name!r} holds {array.dtype}, where the model takes {info.dtype}.")
+        kind = array.dtype if isinstance(values, np.ndarray) else f"a {type(values).__name__}"
+        raise InputError(f"input {info.name!r} is {kind}, and not an array of numbers that fit {info.dtype}.")
     with np.errstate(all="ignore"):
         typed = array.astype(info.dtype)
-        rounds = dtypes.decoded(info.dtype) in dtypes.FLOATS
-        lost = np.isfinite(array) & ~np.isfinite(typed) if rounds else typed != array
+        if dtypes.decoded(info.dtype) in dtypes.FLOATS:
+            lost = np.isfinite(array) & ~np.isfinite(typed)
+        else:
+            if array.dtype.kind == "f" and isinstance(values, list | tuple):
+                array = np.array(values, object)  # beside a float, a large integer has been rounded
+            lost = typed != array
     if lost.any():
         raise InputError(f"input {info.name!r} holds {array[lost].flat[0]}, which does not fit {info.dtype}.")
     return typed

@@ -81,6 +81,8 @@ class Engine:
         return tuple(Way.HOST if index < inputs or index in wanted else Way.UNWANTED for index in indices)
 
     def _select(self, names: Collection[str]) -> dict[str, int]:
+        if type(names) is dict:
+            raise InputError("run takes the inputs first. For run(names, inputs), use cudaep.onnxruntime.")
         if not isinstance(names, Collection):
             raise InputError(f"outputs must be a list of output names, and not a {type(names).__name__}.")
         names = [names] if isinstance(names, str) else names
@@ -106,12 +108,12 @@ class Engine:
                 raise InputError(f"out must be a dict of device arrays by output name, and not a {type(out).__name__}.")
             out = dict(out)
         if self._has_seams or (self._model.optional_inputs and self._overrides(inputs)):
-            self._select(out or ())
+            self._select(list(out or ()))
             return self._seamed.run(inputs, wanted, out, caller, warming)
         try:
             arguments = self._collector.collect(self._reader.read(inputs), out)
         except KeyError:
-            self._select(out or ())
+            self._select(list(out or ()))
             raise
         try:
             if arguments.on_device:

@@ -1,17 +1,16 @@
 """Checking what a call was given against what the model declares."""
 
 from collections.abc import Collection, Mapping, Sequence
-from difflib import get_close_matches
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from cudaep import dtypes
 from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Device
 from cudaep.dtypes import Array, DType
-from cudaep.errors import InputError
-from cudaep.graph.model import Model, TensorInfo
+from cudaep.errors import InputError, did_you_mean
+from cudaep.graph.model import Model
+from cudaep.runtime.conversion import converted
 
 Feed: TypeAlias = Array | Borrowed
 
@@ -24,13 +23,12 @@ def shared_name(dimension: int | str | None) -> str | None:
 
 
 def unknown_name(kind: str, name: object, names: Collection[str]) -> str:
-    close = get_close_matches(str(name), names, 1)
-    advice = f" Did you mean {close[0]!r}?" if close else ""
-    return f"the model has no {kind} {name!r}.{advice} Its {kind}s are {', '.join(map(repr, names)) or 'none'}."
+    listed = ", ".join(map(repr, names)) or "none"
+    return f"the model has no {kind} {name!r}.{did_you_mean(name, names)} Its {kind}s are {listed}."
 
 
-def _declared(info: TensorInfo) -> str:
-    return f"[{', '.join('?' if size is None else str(size) for size in info.shape or ())}]"
+def spelled_shape(shape: Sequence[object]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 class FeedReader:
@@ -75,20 +73,7 @@ class FeedReader:
             raise InputError(f"{role} is a {type(given).__name__}, and not an array. Pass one that has __dlpack__.")
         if isinstance(given, np.ndarray | np.generic):
             return np.asarray(given)
-        info = self._model.inputs[index]
-        try:
-            array = np.asarray(given)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise InputError(
-                f"input {info.name!r} is a {type(given).__name__} that does not make one array of numbers. "
-                "Pad rows of unequal length, and stack a list of arrays."
-            ) from error
-        if array.dtype.kind not in "biuf":
-            raise InputError(f"input {info.name!r} is a {type(given).__name__}, and not an array of numbers.")
-        # Python's numbers have no width of their own, so they take the model's where they fit it.
-        with np.errstate(all="ignore"):
-            typed = array.astype(info.dtype)
-        return typed if info.dtype in dtypes.FLOATS or np.array_equal(typed, array) else array
+        return converted(given, self._model.inputs[index])  # Python's numbers have no width of their own
 
     def check(self, feeds: Sequence[Feed]) -> None:
         for info, feed in zip(self._model.inputs, feeds, strict=True):
@@ -103,13 +88,13 @@ class FeedReader:
             if len(shape) != len(info.shape):
                 raise InputError(
                     f"input {info.name!r} has rank {len(shape)}, with shape {list(shape)}, "
-                    f"but the model takes rank {len(info.shape)}: {_declared(info)}."
+                    f"but the model takes rank {len(info.shape)}: {spelled_shape(info.shape)}."
                 )
             for axis, (size, wanted) in enumerate(zip(shape, info.shape, strict=True)):
                 if isinstance(wanted, int) and size != wanted:
                     raise InputError(
-                        f"input {info.name!r} has shape {list(shape)}, but the model takes {_declared(info)}: "
-                        f"axis {axis} must be {wanted}."
+                        f"input {info.name!r} has shape {list(shape)}, but the model takes "
+                        f"{spelled_shape(info.shape)}: axis {axis} must be {wanted}."
                     )
 
     def _disagreement(self, feeds: Sequence[Feed]) -> str:

@@ -31,18 +31,11 @@ class Handle(Turns, opened.Observed, Generic[E]):
 
     _engine: E
 
-    def __init__(
-        self,
-        noun: str,
-        engine: E,
-        resources: ExitStack,
-        lock: "threading.RLock",
-        recipe: Recipe | None = None,
-    ) -> None:
+    def __init__(self, noun: str, engine: E, resources: ExitStack, recipe: Recipe) -> None:
         self._noun, self._recipe = noun, recipe
-        self.name = recipe.name if recipe else "model"
+        self.name = recipe.name
         self._resources = resources
-        tenant = engine._holder.tenant
+        tenant, lock = engine._holder.tenant, threading.RLock()
         self._take_turns(engine, lock, tenant)
         self._finalizer = weakref.finalize(self, process.release, tenant.landlord.soon, resources)
         self._finalizer.atexit = False  # other threads and exit handlers may still be running it
@@ -52,7 +45,6 @@ class Handle(Turns, opened.Observed, Generic[E]):
 
     def __reduce__(self) -> tuple[object, ...]:
         self._open()
-        assert self._recipe is not None
         return self._recipe.reduced(type(self), self.name)
 
     @property
@@ -87,8 +79,7 @@ class Handle(Turns, opened.Observed, Generic[E]):
         with self._turn():
             holder = self._open()._holder
             holder.set_limit(Options(memory_limit=memory_limit).limit_bytes(holder.device.memory_info()[1]))
-            if self._recipe:
-                self._recipe._options["memory_limit"] = memory_limit
+            self._recipe.options["memory_limit"] = memory_limit
 
     def close(self) -> None:
         """Give back all device memory. Arrays that were returned stay valid."""

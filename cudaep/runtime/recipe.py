@@ -40,10 +40,10 @@ class Recipe:
     def __init__(self, graph: object, source: "OpenModel", options: Mapping[str, Any]) -> None:
         self.name = model_name(graph)
         self._source = source
-        self._options = {name: value for name, value in options.items() if name not in _OF_ONE_LOAD}
-        self._replaced = list(self._options.pop("initializers", None) or ())  # the model has copies of the arrays
-        if self._options.get("data_folder") is not None:
-            self._options["data_folder"] = absolute(options["data_folder"])
+        self.options = {name: value for name, value in options.items() if name not in _OF_ONE_LOAD}
+        self._replaced = list(self.options.pop("initializers", None) or ())  # the model has copies of the arrays
+        if self.options.get("data_folder") is not None:
+            self.options["data_folder"] = absolute(options["data_folder"])
         if isinstance(graph, str | os.PathLike):
             self._graph: object = absolute(graph)
         elif isinstance(graph, bytes):
@@ -62,4 +62,4 @@ class Recipe:
             file.verify()
         constants = self._source.model.constants
         arrays = {each: constants[each].read() for each in self._replaced if each in constants}
-        return _open, (kind, self._graph, self._options | {"initializers": arrays or None}, name)
+        return _open, (kind, self._graph, self.options | {"initializers": arrays or None}, name)

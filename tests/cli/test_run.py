@@ -150,6 +150,23 @@ def test_a_name_on_the_hub_brings_one_model_with_its_data(cudaep, files, hub):
 
 
 @pytest.mark.parametrize(
+    ("name", "held", "brought"),
+    [
+        ("", "decoder_model decoder_model_merged", "decoder_model_merged"),
+        ("", "decoder_model decoder_model_merged encoder_model", "decoder_model_merged encoder_model"),
+        ("/decoder_with_past_model.onnx", *["decoder_model decoder_with_past_model encoder_model"] * 2),
+    ],
+)
+def test_generate_brings_the_parts_of_an_export(cudaep, hub, monkeypatch, name, held, brought):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: None)
+    (folder := hub.parent / "store/acme/parts").mkdir()
+    for part in held.split():
+        onnx.save(scaling(), folder / f"{part}.onnx")
+    cudaep("generate", f"acme/parts{name}", "-p", "a")
+    assert sorted(path.stem for path in hub.iterdir()) == brought.split()
+
+
+@pytest.mark.parametrize(
     ("name", "named"),
     [
         ("acme/two", "several models. Add one to its name: a.onnx, b.onnx"),

@@ -44,8 +44,9 @@ def test_a_bad_prompt_is_refused_at_the_call(generator, prompt, message):
 def test_a_batch_names_its_bad_prompt(generator):
     with pytest.raises(cudaep.InputError, match="prompt 1 is empty"):
         generator.generate_batch([[1], []])
-    with pytest.raises(cudaep.InputError, match="use generate"):
-        generator.generate_batch("text")
+    for prompts in "text", {"input_ids": [[1]]}:
+        with pytest.raises(cudaep.InputError, match="use generate"):
+            generator.generate_batch(prompts)
 
 
 @pytest.mark.parametrize(
@@ -133,6 +134,8 @@ def test_a_limit_that_only_the_kernels_know_is_met_at_its_token(opened):
         (_tiny(f"{_CACHE}, float[b, n, 8] image", _EMBEDS), "input 'image' is not token ids"),
         (_tiny(f"{_CACHE}, int64[b, n] types", _EMBEDS), r"candidates are \['ids', 'types'\]"),
         (_tiny("int64[b, n] ids, float[b, p, d] past", _EMBEDS), "does not declare"),
+        (_tiny("int64[1, 1] ids, float[1, 5, 8] past", _EMBEDS), "holds exactly 5 tokens"),
+        (_tiny("int64[b, 7] ids, float[b, p, 8] past", _EMBEDS), r"fixed shape \['b', 7\]"),
         (_tiny(_CACHE, f"{_EMBEDS} best = Shape(logits)", "best, present"), "not one row"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -140,6 +143,11 @@ def test_a_limit_that_only_the_kernels_know_is_met_at_its_token(opened):
 def test_a_model_that_is_no_decoder_is_refused(graph, message):
     with pytest.raises(cudaep.UnsupportedError, match=message):
         cudaep.Generator(graph)
+
+
+def test_host_fallback_is_refused():
+    with pytest.raises(cudaep.OptionError, match="no host_fallback"):
+        cudaep.Generator(GRAPH, host_fallback=True)
 
 
 def test_a_device_without_virtual_memory_is_refused(emulator):

@@ -206,3 +206,17 @@ except cudaep.OptionError as error:
 def test_install_stands_in_for_a_package_that_is_not_installed(path):
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_THE_REAL_PACKAGE, path], text=True)
     assert printed.startswith("(1, 4)\n") and "not installed" in printed
+
+
+def test_a_model_in_the_ort_format_goes_to_the_real_package(real, path, tmp_path):
+    settings = real.SessionOptions()
+    settings.optimized_model_filepath = str(converted := tmp_path / "model.ort")
+    real.InferenceSession(path, settings, [CPU])
+    for source in converted, converted.read_bytes():
+        with pytest.warns(RuntimeWarning, match="ORT format"):
+            assert_arrays(ort.InferenceSession(source).run(None, FEED), [Y, PICKED])
+
+
+def test_one_name_in_the_place_of_a_list(path):
+    with pytest.raises(InvalidArgument, match="must be a list"):
+        ort.InferenceSession(path).run("picked", FEED)

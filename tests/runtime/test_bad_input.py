@@ -94,7 +94,7 @@ def test_a_list_of_device_arrays(session):
 
 
 def test_fractions_are_not_truncated_to_fit(session):
-    with pytest.raises(cudaep.InputError, match="'rows' is float64"):
+    with pytest.raises(cudaep.InputError, match=r"'rows' holds 0\.5"):
         session(GATHER).run({"table": GOOD, "rows": [0.5]})
 
 
@@ -197,3 +197,17 @@ def test_axes_of_one_name_may_differ(session, seam):
     for m, k, n in (3, 3, 3), (2, 3, 4), (4, 4, 2), (3, 3, 3):
         a, b = np.arange(m * k, dtype=np.float32).reshape(m, k), np.ones((k, n), np.float32)
         assert np.array_equal(s.run({"a": a, "b": b})["y"], a @ b)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "held"),
+    [("float16", [1, 1e5], "100000"), ("int64", [1.5], "1.5"), ("int64", [2**53 + 1, 1.0], "9007199254740993")],
+)
+def test_python_numbers_that_the_models_type_would_lose(session, kind, values, held):
+    with pytest.raises(cudaep.InputError, match=f"'x' holds {held}.* does not fit {kind}"):
+        session(f"({kind}[N] x) => (y) {{ y = Neg(x) }}").run({"x": values})
+
+
+def test_arguments_in_onnx_runtimes_order(session):
+    with pytest.raises(cudaep.InputError, match="inputs first"):
+        session("(float[N] x) => (y) { y = Neg(x) }").run(None, {"x": ramp(1)})
