@@ -132,7 +132,7 @@ class OwnProduct:
             return Launch(
                 _kernel(tile.source, form, constants, generated), blocks, threads,
                 (self.tokens, *inputs, *planes, *ending.operands, *beginning.operands), shared_bytes, tile.overlaps,
-                label=label, packed=twin, flops=(2, self.tokens, w.features, w.depth), maps=maps,
+                label=label, packed=twin, flops=(2, self.tokens, w.features, w.depth), maps=maps, cluster=tile.cluster,
             )  # fmt: skip
 
         whole_tiles = w.depth % TILE_COLUMNS == 0 and (self.parts == 1 or w.features // self.parts % TILE_ROWS == 0)

@@ -35,6 +35,7 @@ class ProductKernel:
 
     source: ClassVar[str]
     decodes: ClassVar[bool] = True  # whether it can read a packed weight
+    cluster: int = 1  # blocks
 
     @property
     def overlaps(self) -> bool:

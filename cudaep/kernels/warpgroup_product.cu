@@ -317,7 +317,7 @@ __device__ __forceinline__ void finish(const Epilogue& epilogue, Staged* staged,
 // Narrow variants are bounded as if they had more threads, which leaves registers for their neighbours' blocks.
 // The box of `last_x` ends with the tokens. A slot's further rows hold anything, and reach only sums that are dropped.
 // `partials` has room for a tile's sums from each block. `arrivals` has a zero for each block, and is left so.
-extern "C" __global__ void IN_CLUSTERS_OF(CLUSTER) __launch_bounds__(TOKENS > 128 ? THREADS : THREADS + 128, 1)
+extern "C" __global__ void __launch_bounds__(TOKENS > 128 ? THREADS : THREADS + 128, 1)
 warpgroup_product(MAP_PARAMETER x, MAP_PARAMETER last_x, MAP_PARAMETER codes, i64 tokens, f32* partials, u32* arrivals,
                   const u8* scales, const u8* zeros PARAMETERS) {
     start_next_kernel();

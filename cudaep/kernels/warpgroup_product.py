@@ -25,8 +25,8 @@ class Warpgroups(ProductKernel):
     splits: ClassVar[int] = 1  # it adds its own
     most_tokens: int  # 0 for any number
     tokens: int
-    cluster: int
     spare_bytes: int  # of a multiprocessor's shared memory, beside which it can ask for its weights early
+    cluster: int = 1
 
     def shared_bytes(self, w: Form, traits: Traits) -> int:
         return traits.shared_bytes - self.spare_bytes
@@ -59,8 +59,8 @@ def warpgroups(w: Form, traits: Traits) -> list[Warpgroups]:
     decodable = not w.quantized or (w.bits >= 4 and w.block >= 32)
     if traits.arch != 90 or w.dtype == FLOAT32 or w.depth % TILE_COLUMNS or not decodable or w.whole_sums:
         return []
-    tiles = [Warpgroups(tokens, tokens, 1, SPARE_BYTES) for tokens in (64, 128)]
+    tiles = [Warpgroups(tokens, tokens, SPARE_BYTES) for tokens in (64, 128)]
     if not (w.quantized or w.often_packed):
         return tiles[:1]
     # With more tokens, cuBLASLt gains on a smaller raw weight what expanding a packed one costs.
-    return [*tiles, Warpgroups(0, 256, 2, 0)] if w.large or w.quantized else tiles
+    return [*tiles, Warpgroups(0, 256, 0, cluster=2)] if w.large or w.quantized else tiles

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from cudaep.cancellation import checkpoint
 from cudaep.dtypes import FLOAT32
 from cudaep.ir import functions as fn
-from cudaep.kernels.epilogue import Accumulator, fits_epilogue
+from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated, generate
 from cudaep.kernels.many_tokens import ManyTokens
@@ -24,7 +24,7 @@ from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
 from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step
 from cudaep.plan.traits import Traits
-from cudaep.schedule.readers import Users, over_result
+from cudaep.schedule.readers import Users, as_epilogue
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,21 +58,12 @@ def _of_part(own: OwnProduct, part: int, features: int) -> Expression:
 def _with_epilogue(own: OwnProduct, reader: Generated) -> OwnProduct | None:
     """If the reader maps the result element by element, or its two halves onto each other."""
     halves = [n for n in (1, 2) if same(product(reader.shape) * n, own.tokens * own.w.features)]
-    if not halves or own.w.features % halves[0] or not fits_epilogue(reader.root):
+    if not halves or own.w.features % halves[0]:
         return None
     features = own.w.features // halves[0]
-    if not (found := over_result(reader, own.out.buffer, (own.tokens, features))):
-        return None
-    root, out = found
-    results = {part * features: _of_part(own, part, features) for part in range(halves[0])}
-    replacements: dict[Expression, Expression] = {}
-    for load in parts(root):
-        if isinstance(load, Load) and load.buffer is own.out.buffer:
-            offset = load.at.offset
-            if not (isinstance(offset, int) and offset in results and same_shape(load.at.strides, own.out.at.strides)):
-                return None
-            replacements[load] = results[offset]
-    return dataclasses.replace(own, parts=halves[0], result=substituted(root, replacements), out=out)
+    results = (_of_part(own, part, features) for part in range(halves[0]))
+    found = as_epilogue(reader, own.out, (own.tokens, features), *results)
+    return found and dataclasses.replace(own, parts=halves[0], result=found[0], out=found[1])
 
 
 def _is_prologue(own: OwnProduct, writer: Generated) -> bool:

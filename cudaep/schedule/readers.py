@@ -44,23 +44,23 @@ def _loads(root: Expression, buffer: Buffer) -> list[Load]:
     return [part for part in parts(root) if isinstance(part, Load) and part.buffer is buffer]
 
 
-def over_result(reader: Generated, result: Buffer, shape: Shape) -> tuple[Expression, Load] | None:
-    """Its root and its output over the `shape` of `result`, whichever order its own axes have."""
-    if not (loads := _loads(reader.root, result)):
+def as_epilogue(reader: Generated, result: Load, shape: Shape, *values: Expression) -> tuple[Expression, Load] | None:
+    """Its root, with `values` in place of `result`, and its output. None unless it maps those element by element.
+
+    Each value has the `shape`, and they lie side by side along the result's last axis.
+    """
+    if not same(product(reader.shape), product(shape)) or not fits_epilogue(reader.root):
+        return None
+    if not (loads := _loads(reader.root, result.buffer)):
         return None
     order = tuple(memory_order(loads[0].at.strides, range(len(reader.shape))))
     root, out = (reordered(part, reader.shape, order, shape) for part in (reader.root, reader.out))
-    return (root, out) if root is not None and isinstance(out, Load) else None
-
-
-def as_epilogue(reader: Generated, result: Load, shape: Shape, value: Expression) -> tuple[Expression, Load] | None:
-    """Its root, with `value` in place of `result`, and its output. None unless it maps that element by element."""
-    if not same(product(reader.shape), product(shape)) or not fits_epilogue(reader.root):
+    if root is None or not isinstance(out, Load):
         return None
-    if not (found := over_result(reader, result.buffer, shape)):
-        return None
-    root, out = found
-    loads = _loads(root, result.buffer)
-    if not all(same(load.at.offset, 0) and same_shape(load.at.strides, result.at.strides) for load in loads):
-        return None
-    return substituted(root, dict.fromkeys(loads, value)), out
+    replacements: dict[Expression, Expression] = {}
+    for load in _loads(root, result.buffer):
+        found = [value for index, value in enumerate(values) if same(load.at.offset, index * shape[-1])]
+        if not found or not same_shape(load.at.strides, result.at.strides):
+            return None
+        replacements[load] = found[0]
+    return substituted(root, replacements), out
