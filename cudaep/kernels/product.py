@@ -13,11 +13,13 @@ from cudaep.kernels.packing import TILE_COLUMNS, TILE_ROWS
 from cudaep.kernels.product_kernel import Reading
 from cudaep.kernels.product_tiles import Tile, variants
 from cudaep.kernels.spelling import Parameters
+from cudaep.kernels.warpgroup_product import Warpgroups
 from cudaep.kernels.weight_form import Form
 from cudaep.plan.sizes import Dim, ceil_div, round_up
 from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch
 from cudaep.plan.traits import Traits
 
+ALL_TOKENS = 2**31
 ARRANGING_THREADS = 256
 PROLOGUE_BYTES = 32 << 10  # the longest token that a prologue may leave in shared memory
 PROLOGUE_TURNS = 8  # each block repeats it: beyond this many a multiprocessor, a kernel of its own is cheaper
@@ -53,13 +55,6 @@ class Weights:
         )
 
 
-def surely_served(w: Weights, traits: Traits, tf32: bool) -> int:
-    """The most tokens that a variant takes of a quantized weight, whatever is fused into it."""
-    return min(
-        max((t.most_tokens or 2**31 for t in variants(w.form(parts), traits, tf32)), default=0) for parts in (1, 2)
-    )
-
-
 @functools.lru_cache(1024)
 def _kernel(name: str, w: Form, settings: tuple[tuple[str, int], ...], generated: str) -> Kernel:
     constants = vars(w) | {"features": w.features // w.parts} | dict(settings)
@@ -87,6 +82,14 @@ class OwnProduct:
     out: Load
     tf32: bool
     arrivals: Address | None = None  # for warpgroup_product.cu
+
+    def needs_arrivals(self, traits: Traits) -> bool:
+        return any(isinstance(tile, Warpgroups) for tile in variants(self.w.form(1), traits, self.tf32))
+
+    def surely_served(self, traits: Traits) -> int:
+        """The most tokens that a variant takes of a quantized weight, whatever is fused into it."""
+        forms = (variants(self.w.form(parts), traits, self.tf32) for parts in (1, 2))
+        return min(max((tile.most_tokens or ALL_TOKENS for tile in tiles), default=0) for tiles in forms)
 
     def takes_prologue(self, traits: Traits) -> bool:
         blocks = self.w.features // self.parts // FewTokens.features

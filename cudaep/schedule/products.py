@@ -13,9 +13,7 @@ from cudaep.ir.values import MatMul, Quantized, Value
 from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, reshaped
 from cudaep.kernels.generator import Generated
-from cudaep.kernels.product import OwnProduct, Weights, surely_served
-from cudaep.kernels.product_tiles import variants
-from cudaep.kernels.warpgroup_product import Warpgroups
+from cudaep.kernels.product import ALL_TOKENS, OwnProduct, Weights
 from cudaep.plan.layout import dense_strides, row_major
 from cudaep.plan.sizes import Dim, Shape, at_least, hint, hints, multiple_of, product, same
 from cudaep.plan.steps import Address, Gemm, Launch, Matrix, Scratch, Step
@@ -175,10 +173,10 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool, dec
         part, start = _rows(w, first, count), len(tensors.steps)
         product_of_part = _columns(step, first, count, Matrix(part.codes, k, transposed=True))
         own = _own_product(value, part, product_of_part)
-        if own and any(isinstance(tile, Warpgroups) for tile in variants(part.form(1), traits, tf32)):
+        if own and own.needs_arrivals(traits):
             own, start = dataclasses.replace(own, arrivals=tensors.arrivals(traits)), len(tensors.steps)
-        if isinstance(b, Quantized):
-            most = surely_served(part, traits, tf32) if own else 0
+        # Where our own kernels serve any number of tokens, the library's step only keeps their place.
+        if isinstance(b, Quantized) and (most := own.surely_served(traits) if own else 0) < ALL_TOKENS:
             for expansion in _expansions(tensors, b, first, part, at_least(m, most + 1)):
                 tensors.steps.append(_columns(product_of_part, *expansion))
         else:
