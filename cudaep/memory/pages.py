@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from cudaep.device.interface import Device, Stream
 from cudaep.memory.governor import Account, Lease, Role, Tier, insisting
-from cudaep.memory.tenants import landlord_for
+from cudaep.memory.landlord import landlord_for
 from cudaep.plan.sizes import round_up
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from cudaep.device.interface import Device
 from cudaep.memory.governor import Lease, Role, Tier, governor_for, one_per_device
+from cudaep.memory.landlord import landlord_for
 from cudaep.memory.shelf import Shelf, size_class
-from cudaep.memory.tenants import landlord_for
 from cudaep.plan.placement import ALIGNMENT
 
 IDLE_BYTES = 512 * 2**20

@@ -24,7 +24,7 @@ def measured(counted: M, device: Device, account: Account, holder: Holder) -> M:
     placement = holder.placement
     kept, streamed, mapped, disk = map(placement.nbytes, (Place.KEEP, Place.STREAM, Place.MAP, Place.DISK))
     held, packed = kept + streamed + mapped + disk, _packed(placement)
-    moved, streaming_ns, waited_ns = holder.totals()
+    moved, streaming_ns, waited_ns = holder.stopwatch.totals()
     overhead = None
     with suppress(DeviceError):  # NVML does not serve every platform, and the other figures do not need it
         overhead = device.used_bytes() - account.governor.held(Tier.DEVICE)
@@ -39,16 +39,16 @@ def measured(counted: M, device: Device, account: Account, holder: Holder) -> M:
         "packed_bytes": sum(weight.nbytes for weight in packed),
         "compression_ratio": (held + sum(w.dense_bytes - w.nbytes for w in packed)) / held if packed else 1.0,
         "ring_bytes": placement.ring_bytes,
-        "pinned_weight_bytes": holder.copies.nbytes,
+        "pinned_weight_bytes": holder.store.copies.nbytes,
         "byte_hit_rate": kept / (kept + streamed + disk) if streamed or disk else 1.0,
-        "evicted_bytes": holder.evicted_bytes,
+        "evicted_bytes": holder.store.evicted_bytes,
         "moves": holder.moves,
         "link_bytes_per_second": moved * 10**9 // max(streaming_ns, 1),
         "weight_wait_microseconds": waited_ns // 1000,
         "device_bytes": account.charged(),
         "peak_device_bytes": account.peak,
         "overhead_bytes": overhead,
-        "htod_bytes": counted.htod_bytes + holder.htod_bytes + moved,
+        "htod_bytes": counted.htod_bytes + holder.store.htod_bytes + moved,
     }
     return dataclasses.replace(counted, **figures, **holder.loader.counts())
 

@@ -103,7 +103,9 @@ class Binding:
             clock.TOTALS: holder.stopwatch.address,
             clock.STREAMED: sum(len(use.span) for use in in_ring),
         }
-        self._page = functools.partial(page, steps, visits, holder.placement, lambda w: holder.copies.of[w].address)
+        self._page = functools.partial(
+            page, steps, visits, holder.placement, lambda w: holder.store.copies.of[w].address
+        )
         self._segments = self._page(True)
 
     def program(self) -> Program:

@@ -9,7 +9,7 @@ from cudaep.cancellation import checkpoint
 from cudaep.device.interface import Device, Stream
 from cudaep.memory.arena import Allocator, Arena, open_arena, unit_of
 from cudaep.memory.governor import Account, Role
-from cudaep.memory.tenants import Tenant
+from cudaep.memory.tenant import Tenant
 from cudaep.plan.sizes import round_up
 from cudaep.plan.weights import Weight
 from cudaep.residency.uses import aligned

@@ -1,45 +1,22 @@
-"""Decides, with a policy, where each of a session's weights lives, and when they move."""
+"""When a session's weights move: for a new plan, for other needs, and back again. The budget says where to."""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import NamedTuple, TypeAlias
 
 from cudaep.device.interface import Device, Stream
-from cudaep.errors import OutOfMemoryError
 from cudaep.graph.files import File
 from cudaep.memory.governor import Account, Role, Tier, spelled
-from cudaep.memory.tenants import Offer, landlord_for
+from cudaep.memory.landlord import landlord_for
+from cudaep.memory.tenant import Offer
 from cudaep.options import Options
+from cudaep.residency.budget import Budget, Choice, Runs
 from cudaep.residency.heaps import Block
 from cudaep.residency.loader import Loader
-from cudaep.residency.placement import PINNED, Demand, Place, Placement, Policy, consult
-from cudaep.residency.policy import by_bytes, keep_all
+from cudaep.residency.placement import PINNED, Demand, Place, Placement
 from cudaep.residency.stopwatch import Stopwatch
 from cudaep.residency.store import Store, ring_of
 from cudaep.residency.uses import Use
-
-STEP_BYTES = 64 << 20  # a growing KV cache takes at least this from the weights, or a 64th of the limit
-SLACK_UNITS = 8  # of the headroom, which a later plan's few constants may take
-_A_RUN = "a run with its weights"
-
-Runs: TypeAlias = dict[tuple[Use, ...], None]
-
-
-class _Choice(NamedTuple):
-    placement: Placement
-    runs: Runs
-    footprint: int = 0
-    room: int = 0  # what it was chosen for
-    shares: bool = True  # heaps with other sessions
-
-
-class _Bounds(NamedTuple):
-    """For weights and ring, once other sessions have given what they can."""
-
-    wished: int
-    most: int
-    by_card: bool  # and not by a limit
 
 
 def _main_file(uses: Sequence[Use]) -> File | None:
@@ -62,20 +39,18 @@ class Holder:
         self.epoch = self.moves = self.refills = 0
         self.placement = Placement({})
         self.paging = False  # whether any weight is not kept
-        self._policy: Policy = (options.placement or by_bytes) if options.paging else keep_all
-        self._chosen = _Choice(self.placement, {})
-        self._coming: _Choice | None = None  # whose memory is in place, and is still to be filled
+        self._chosen = Choice(self.placement, {})
+        self._coming: Choice | None = None  # whose memory is in place, and is still to be filled
         self._addresses: dict[Block, int] = {}
         self._runs: Runs = {}
         self._nominal = 0  # what the first plan was admitted beside
-        self._capacity = device.memory_info()[1]
         self.stopwatch = Stopwatch(device)
-        self.totals = self.stopwatch.totals
-        self._sound = self._warned = False
+        self._sound = False  # whether the memory is as `placement` says. A move that failed leaves it otherwise
+        self._warned = False
         self._landlord = landlord_for(device)
         self.tenant = self._landlord.admit(account, evictable=options.paging)
         self.tenant.weights = self.store = Store(device, self.tenant, stream, loader, options)
-        self.copies = self.store.copies
+        self._budget = Budget(device, self.tenant, self.store, options)
         account.press = self._press
         if options.paging:
             account.reclaim = self._give_up
@@ -83,14 +58,6 @@ class Holder:
     @property
     def demand(self) -> Demand:
         return Demand(list(self._runs), self._chosen.room, self.store.host_limit)
-
-    @property
-    def htod_bytes(self) -> int:
-        return self.store.htod_bytes
-
-    @property
-    def evicted_bytes(self) -> int:
-        return self.store.evicted_bytes
 
     @property
     def clock(self) -> int:
@@ -101,7 +68,7 @@ class Holder:
         """Of a weight that is read where it lives."""
         if self.placement.places[use.weight] is Place.KEEP:
             return self._addresses[use.weight]
-        return self.copies.of[use.weight].device_address
+        return self.store.copies.of[use.weight].device_address
 
     def rebind(self) -> None:
         """Has everything bound and captured again."""
@@ -118,17 +85,19 @@ class Holder:
         if not (self._sound and self._serves(uses)):
             self.tenant.family = self.tenant.family or _main_file(uses)
             with self._turn(Offer.WEIGHTS):
-                wished, most, _ = self._bounds(reserve)
+                wished, most, _ = self._budget.bounds(reserve)
                 if self._runs:
-                    wished = max(wished, min(most, self._chosen.footprint + self._slack))
-                self._place(self._within(runs, wished, most, max(reserve, advised), _A_RUN))
+                    wished = max(wished, min(most, self._chosen.footprint + self._budget.slack))
+                self._place(self._budget.within(runs, wished, most, max(reserve, advised)))
         self._runs = runs
 
     def would_take_back(self, freed: int) -> bool:
         """Whether, with so many more bytes, a move would be worth its while."""
         with self._landlord.lock():
-            room, before = self._bounds(-freed).wished, self._chosen.room
-            return room > before and (room >= before + 2 * self._margin or self._all_fit(room))
+            room, before = self._budget.bounds(-freed).wished, self._chosen.room
+            return room > before and (
+                room >= before + 2 * self._budget.margin or self._budget.keeps_all(self.placement.places, room)
+            )
 
     def take_back(self) -> None:
         with self._turn(Offer.WEIGHTS):
@@ -170,99 +139,38 @@ class Holder:
             finally:
                 self._landlord.dismiss(self.tenant)
 
-    @property
-    def _step(self) -> int:
-        return min(STEP_BYTES, (self.account.limit or self._capacity) // 64)
-
-    @property
-    def _slack(self) -> int:
-        return SLACK_UNITS * self.store.heaps.unit
-
-    @property
-    def _margin(self) -> int:
-        """What the weights leave alone, where the room keeps changing by a little."""
-        return self._step if self.account.limit is None or self.account.held(Tier.DEVICE, Role.KV) else 0
-
-    @property
-    def _others(self) -> int:
-        """The loader's own memory does not count, since it is gone before anything else is leased."""
-        held = self.account.held
-        return held(Tier.DEVICE, Role.ACTIVATIONS) + held(Tier.DEVICE, Role.KV) + self.tenant.lacking
-
-    def _bounds(self, reserve: int) -> _Bounds:
-        governor, taken = self.account.governor, self._others + reserve
-        fixed = self._landlord.fixed_bytes(self.tenant)
-        card = self.device.memory_info()[0] + governor.charged() - fixed - taken
-        wished = card - self._landlord.headroom(self._capacity)
-        limits = self.account.own_limit, governor.limit and governor.limit - fixed
-        most = min([card, *(limit - taken for limit in limits if limit is not None)])
-        return _Bounds(min(wished, most), most, wished < most)
-
-    def _all_fit(self, room: int) -> bool:
-        return self._measured(Placement(dict.fromkeys(self.placement.places, Place.KEEP)), {}, room).footprint <= room
-
     def _serves(self, uses: Sequence[Use]) -> bool:
         places = self.placement.places
         if not all(use.weight in places and (use.looked_up or places[use.weight] is not Place.MAP) for use in uses):
             return False
         return not self.paging or Demand([uses], 0, 0).least_ring(places) <= self.placement.ring_bytes
 
-    def _measured(self, placement: Placement, runs: Runs, room: int) -> _Choice:
-        """Heaps are shared, unless only heaps of its own would fit."""
-        shared, own = (
-            _Choice(placement, runs, self.store.heaps.footprint(self.store.wanted(placement, shares)), room, shares)
-            for shares in (True, False)
+    def _roomier(self) -> Choice:
+        room = self._budget.bounds().wished
+        choice = self._budget.choose(
+            self._runs, room if self._budget.keeps_all(self.placement.places, room) else room - self._budget.margin
         )
-        return shared if shared.footprint <= max(room, own.footprint) else own
-
-    def _choose(self, runs: Runs, room: int, reserve: int = 0) -> _Choice:
-        """The policy counts plain bytes, so it is asked again where rounding heaps up takes more than `room`."""
-        budget = usable = max(room - room % self.store.heaps.unit, 0)
-        scratch, growing = self.account.held(Tier.DEVICE, Role.ACTIVATIONS) + reserve, bool(self.tenant.caches)
-        while True:
-            placement = consult(self._policy, Demand(list(runs), budget, self.store.host_limit, scratch, growing))
-            choice = self._measured(placement, runs, room)
-            if choice.footprint <= usable or placement.device_bytes > budget or not budget:
-                return choice
-            budget = max(placement.device_bytes - (choice.footprint - usable), 0)
-
-    def _within(self, runs: Runs, wished: int, most: int, reserve: int, what: str) -> _Choice:
-        choice = self._choose(runs, wished, reserve)
-        if choice.footprint > wished or len(choice.placement.weights(Place.KEEP)) < len(choice.placement.places):
-            before = self._bounds(0)
-            self.account.governor.empty_caches(Tier.DEVICE)
-            after = self._bounds(0)
-            if after.wished > before.wished:
-                choice = self._choose(runs, wished + after.wished - before.wished, reserve)
-            most += after.most - before.most
-        if choice.footprint > most:
-            raise self._refusal(choice.footprint, reserve, what)
-        return choice
-
-    def _roomier(self) -> _Choice:
-        room = self._bounds(0).wished
-        choice = self._choose(self._runs, room if self._all_fit(room) else room - self._margin)
         return (choice if choice.footprint <= room else self._chosen)._replace(room=room)
 
-    def _refitted(self) -> _Choice:
+    def _refitted(self) -> Choice:
         """Between calls. The limits, or the card's free memory, may not be what they were."""
-        wished, most, _ = self._bounds(0)
+        wished, most, _ = self._budget.bounds()
         if self._options.paging and self.store.heaps.lacking:
-            most = min(most, wished + self._slack)
+            most = min(most, wished + self._budget.slack)
         if self._chosen.footprint <= most:
             return self._roomier() if self.paging and self.would_take_back(0) else self._chosen
         for scratch in self.tenant.scratch:
             scratch.drop()
-        reserve = max(self._nominal - self._others, 0)
-        wished, most, _ = self._bounds(reserve)
-        return self._within(self._runs, wished, most, reserve, _A_RUN)
+        reserve = max(self._nominal - self._budget.beside_weights, 0)
+        wished, most, _ = self._budget.bounds(reserve)
+        return self._budget.within(self._runs, wished, most, reserve)
 
     def _give_up(self, role: Role, nbytes: int) -> None:
         if self._runs and not (self._coming or self._landlord.is_head(self.tenant)):
             with self._turn(Offer.WEIGHTS):
-                wished, most, _ = self._bounds(nbytes)
-                wished -= self._step * (role is Role.KV)
-                self._place(self._within(self._runs, wished, most, nbytes, f"{spelled(nbytes)} more for {role.value}"))
+                wished, most, _ = self._budget.bounds(nbytes)
+                wished -= self._budget.step * (role is Role.KV)
+                self._place(self._budget.within(self._runs, wished, most, nbytes, role))
 
     @contextmanager
     def _press(self, role: Role, nbytes: int) -> Iterator[None]:
@@ -277,27 +185,6 @@ class Holder:
                 self._place(self._chosen, role, nbytes)
                 self._fill()  # now, so that the room is still there, and nothing fails once the lease is made
                 yield
-
-    def _refusal(self, footprint: int, reserve: int, what: str) -> OutOfMemoryError:
-        least, own, total = footprint + self._others + reserve, self.account.own_limit, self.account.governor.limit
-        fixed = self._landlord.fixed_bytes(self.tenant)
-        remedy = "use a smaller batch or model" if self._options.paging else "let the weights stream with paging=True"
-        if own is not None and least > own:
-            return OutOfMemoryError(
-                f"{what} would pass the memory limit of {spelled(own)}. The smallest limit that works is "
-                f"{least:,} bytes. Raise memory_limit, or {remedy}."
-            )
-        if total is not None and not (least + fixed <= total and self._bounds(0).by_card):
-            return OutOfMemoryError(
-                f"{what} would pass the process's memory limit of {spelled(total)}, of which other sessions cannot "
-                f"give up {spelled(fixed)}. The smallest limit that works is {least + fixed:,} bytes. Raise it with "
-                f"cudaep.set_memory_limit, close other sessions, or {remedy}."
-            )
-        return OutOfMemoryError(
-            f"{self.device.name} has no room for {what}: running takes at least {spelled(least)} in all, and "
-            f"{spelled(self.device.memory_info()[0])} are free. Close other sessions, drop results that are no "
-            f"longer needed, or {remedy}."
-        )
 
     @contextmanager
     def _turn(self, offer: Offer) -> Iterator[None]:
@@ -316,12 +203,12 @@ class Holder:
         finally:
             self._coming, self.tenant.loading = None, False
 
-    def _is_in_place(self, choice: _Choice) -> bool:
+    def _is_in_place(self, choice: Choice) -> bool:
         old, new = self.placement, choice.placement
         same = old is new or (old.places, old.ring_bytes) == (new.places, new.ring_bytes)
         return self._sound and same and choice.footprint >= self._chosen.footprint
 
-    def _place(self, choice: _Choice, role: Role = Role.WEIGHTS, extra: int = 0) -> None:
+    def _place(self, choice: Choice, role: Role = Role.WEIGHTS, extra: int = 0) -> None:
         """Gets the memory for it, and room for `extra` bytes. If others cannot give that, fewer weights are kept."""
         store, tenant = self.store, self.tenant
 
@@ -332,9 +219,8 @@ class Holder:
 
         while short := self._landlord.make_room(tenant, needed):
             most = choice.footprint - short
-            wished = min(most, self._bounds(extra).wished) - self._step * (role is Role.KV)
-            what = f"{spelled(extra)} more for {role.value}" if extra else _A_RUN
-            choice = self._within({**self._runs, **choice.runs}, wished, most, extra, what)
+            wished = min(most, self._budget.bounds(extra).wished) - self._budget.step * (role is Role.KV)
+            choice = self._budget.within({**self._runs, **choice.runs}, wished, most, extra, role if extra else None)
         if not self._is_in_place(choice):
             self._warn(choice.placement)
             self._coming, tenant.loading = choice, True
@@ -364,14 +250,14 @@ class Holder:
         if not (self._sound and unmoved):
             self.epoch += 1
             self.moves += bool(old.places)
-        self.placement, self.paging = new, len(new.weights(Place.KEEP)) < len(new.places)
+        self.placement, self.paging = new, not new.keeps_all
         self._chosen, self._addresses, self._sound = choice, addresses, True
         self._coming, self.tenant.loading = None, False
 
     def _warn(self, placement: Placement) -> None:
         """Paging under a limit is what the user asked for. Paging for want of free memory is a surprise."""
         absent = placement.nbytes(*PINNED, Place.DISK)
-        if absent and self._options.placement is None and not self._warned and self._bounds(0).by_card:
+        if absent and self._options.placement is None and not self._warned and self._budget.bounds().by_card:
             self._warned = True
             warnings.warn(
                 f"the model does not fit the free memory of {self.device.name}, so {spelled(absent)} of its weights "

@@ -15,7 +15,7 @@ from cudaep.errors import CancelledError, Error
 from cudaep.graph.model import Model, Stored
 from cudaep.kernels.packing import Packed
 from cudaep.memory.governor import Account, Tier, governor_for, one_per_device, spelled
-from cudaep.memory.tenants import landlord_for
+from cudaep.memory.landlord import landlord_for
 from cudaep.options import Options
 from cudaep.plan.collector import rarely_collecting
 from cudaep.plan.weights import Weight

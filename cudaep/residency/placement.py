@@ -45,6 +45,10 @@ class Placement:
         return sum(weight.nbytes for weight in self.weights(*places))
 
     @property
+    def keeps_all(self) -> bool:
+        return all(place is Place.KEEP for place in self.places.values())
+
+    @property
     def device_bytes(self) -> int:
         ring = self.ring_bytes and self.ring_bytes + RUN_BYTES
         return ring + sum(aligned(weight.nbytes) for weight in self.weights(Place.KEEP))

@@ -12,7 +12,8 @@ from cudaep.errors import OutOfMemoryError
 from cudaep.kernels.clock import RUN_BYTES
 from cudaep.memory.governor import Role, Tier, insisting, one_per_device
 from cudaep.memory.host import host_memory, pinning_limit
-from cudaep.memory.tenants import STAY_SECONDS_PER_BYTE, Tenant
+from cudaep.memory.landlord import STAY_SECONDS_PER_BYTE
+from cudaep.memory.tenant import Tenant
 from cudaep.options import Options
 from cudaep.plan.weights import Weight
 from cudaep.residency import heaps
@@ -160,7 +161,7 @@ class Store:
     def _is_landing(self, placement: Placement) -> bool:
         """The loader then backs heaps one by one, as it frees the memory of its head start."""
         first = self._loader.has_head_start and not self._has_loaded and self.heaps.unit == self._device.granule
-        return first and not self._kin() and all(place is Place.KEEP for place in placement.places.values())
+        return first and not self._kin() and placement.keeps_all
 
     def _room(self, heap: Heap) -> Room:
         def back() -> None:

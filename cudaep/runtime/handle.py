@@ -37,7 +37,7 @@ class Handle(Turns, opened.Observed, Generic[E]):
         self._resources = resources
         tenant, lock = engine._holder.tenant, threading.RLock()
         self._take_turns(engine, lock, tenant)
-        self._finalizer = weakref.finalize(self, process.release, tenant.landlord.soon, resources)
+        self._finalizer = weakref.finalize(self, process.release, tenant.landlord.lock.soon, resources)
         self._finalizer.atexit = False  # other threads and exit handlers may still be running it
         tenant.used, tenant.callee, tenant.calls = time.monotonic(), None, lock
         opened.enrol(self)

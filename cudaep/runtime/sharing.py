@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cudaep.device import open_device
 from cudaep.device.interface import Device
 from cudaep.memory.governor import Tier, governor_for
-from cudaep.memory.tenants import landlord_for
+from cudaep.memory.landlord import landlord_for
 from cudaep.options import Options
 from cudaep.runtime import process
 

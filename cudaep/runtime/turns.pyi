@@ -1,7 +1,7 @@
 import threading
 from typing import Any
 
-from cudaep.memory.tenants import Tenant
+from cudaep.memory.tenant import Tenant
 
 class Turns:
     _engine: Any

@@ -9,7 +9,8 @@ import pytest
 
 import cudaep
 from cudaep.memory.governor import Tier, governor_for
-from cudaep.memory.tenants import Offer, landlord_for
+from cudaep.memory.landlord import landlord_for
+from cudaep.memory.tenant import Offer
 from cudaep.residency import packer
 from cudaep.runtime.seams.backend import Backend
 from tests.generation.decoders import decoder

@@ -13,7 +13,7 @@ import pytest
 
 import cudaep
 from cudaep.device import open_device
-from cudaep.memory import tenants
+from cudaep.memory import landlord
 from cudaep.memory.arena import open_arena
 from cudaep.memory.governor import Role
 from cudaep.residency import refill
@@ -323,7 +323,7 @@ def test_a_running_session_is_waited_for_and_not_robbed(opened, saved):
 
 
 def test_a_stream_of_calls_is_not_evicted_at_every_one(opened, saved, monkeypatch):
-    monkeypatch.setattr(tenants, "PAUSE_SECONDS", 0.5)
+    monkeypatch.setattr(landlord, "PAUSE_SECONDS", 0.5)
     monkeypatch.setattr("cudaep.residency.store.STAY_SECONDS_PER_BYTE", 1)
     cudaep.set_memory_limit(22 * MIB)
     sessions = warmed(opened, saved[:2])

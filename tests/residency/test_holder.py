@@ -26,7 +26,7 @@ def holder_on(device, limit=None, **options):
         closing(Holder(device, account, stream, Loader(device, account, options), options)) as holder,
     ):
         yield holder, account
-    assert account.held(Tier.DEVICE) == holder.copies.nbytes == 0
+    assert account.held(Tier.DEVICE) == holder.store.copies.nbytes == 0
 
 
 def uses_of(weights):
@@ -49,7 +49,7 @@ def test_weights_are_counted_and_given_back(device):
     with holder_on(device) as (holder, _):
         holder.admit(uses_of(weight for weight, _ in cases))
         assert_in_place(device, holder, cases)
-        assert holder.placement.nbytes(Place.KEEP) == holder.htod_bytes == sum(each.nbytes for _, each in cases)
+        assert holder.placement.nbytes(Place.KEEP) == holder.store.htod_bytes == sum(each.nbytes for _, each in cases)
 
 
 @pytest.mark.parametrize("allocator", ["vmm", "plain"])
@@ -63,7 +63,7 @@ def test_later_weights_join_the_earlier_ones_and_move_none(allocator, device):
             addresses.append(holder.address(uses[count - 1]))
             epochs.add(holder.epoch)
         assert list(map(holder.address, uses)) == addresses and len(epochs) == 1
-        assert holder.htod_bytes == 5 * 7000 and account.held(Tier.DEVICE) <= device.granule
+        assert holder.store.htod_bytes == 5 * 7000 and account.held(Tier.DEVICE) <= device.granule
         assert_in_place(device, holder, cases)
 
 
@@ -109,7 +109,7 @@ def test_weights_stay_right_and_within_the_limit_through_any_pressure(allocator,
                 holder.take_back()
                 assert not holder.paging
         assert holder.moves > 2 and account.peak <= limit
-        assert holder.copies.nbytes <= [limit, 6 * MIB, 0][seed]
+        assert holder.store.copies.nbytes <= [limit, 6 * MIB, 0][seed]
 
 
 def test_giving_up_weights_reads_no_more_than_a_handle_again(monkeypatch):
@@ -120,5 +120,8 @@ def test_giving_up_weights_reads_no_more_than_a_handle_again(monkeypatch):
         holder.admit(uses_of(weight for weight, _ in cases))
         lease = account.lease(Tier.DEVICE, Role.ACTIVATIONS, 7 * MIB)
         assert_in_place(device, holder, cases)
-        assert holder.loader.counts()["loaded_bytes"] < 28 * MIB and holder.evicted_bytes == holder.copies.nbytes
+        assert (
+            holder.loader.counts()["loaded_bytes"] < 28 * MIB
+            and holder.store.evicted_bytes == holder.store.copies.nbytes
+        )
         lease.release()

@@ -15,7 +15,7 @@ from cudaep.errors import InputError, UnsupportedError
 from cudaep.graph.model import Model, TensorInfo
 from cudaep.memory.governor import Account
 from cudaep.memory.results import result_pool
-from cudaep.memory.tenants import StartOver
+from cudaep.memory.tenant import StartOver
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.plan import Plan

@@ -8,8 +8,8 @@ from cudaep.device.interface import Device, Stream
 from cudaep.dtypes import Array, DType
 from cudaep.memory.belongings import Pool
 from cudaep.memory.governor import Account, Lease, Role, Tier, insisting
+from cudaep.memory.landlord import landlord_for
 from cudaep.memory.shelf import size_class
-from cudaep.memory.tenants import landlord_for
 from cudaep.plan.placement import ALIGNMENT
 
 SMALLEST_BLOCK = 4096

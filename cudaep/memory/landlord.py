@@ -6,119 +6,22 @@ queue, and waits for those that run. A running session waits for nobody but in t
 
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from enum import Enum, auto
-from typing import Protocol
 
 from cudaep.cancellation import checkpoint
 from cudaep.device.interface import Device
 from cudaep.errors import Error, OutOfMemoryError
-from cudaep.memory.belongings import Belonging, Pool, Scratch
+from cudaep.memory.chores import ChoreLock
 from cudaep.memory.governor import Account, Role, Tier, governor_for, one_per_device, spelled
+from cudaep.memory.tenant import EVERYTHING, Offer, StartOver, Tenant
 
 HEADROOM_BYTES = 1 << 30  # of the card, and a sixteenth at most: for kernels, graphs and returned arrays
-EVERYTHING = 1 << 62
 # A session that another thread keeps calling, as for a stream of tokens, is left alone for a few times as long as its
 # refill took. Threads would otherwise take the memory from each other for every token.
 STAY_SECONDS_PER_BYTE = 1 / 10e9
 PAUSE_SECONDS = 0.005  # between two calls that count as one stay
 _POLL_SECONDS = 0.001  # the end of a call tells nobody, and so takes no lock
-
-
-class Offer(Enum):
-    """What may be taken from a session that waits in the queue."""
-
-    ALL = auto()  # its call has not begun
-    WEIGHTS = auto()  # and at the last resort the rest, whose contents are kept
-    NOTHING = auto()  # it is loading
-
-
-class StartOver(Exception):
-    """Another call needs memory whose contents cannot be kept. The call lets go of it, and begins again."""
-
-
-class Weights(Protocol):
-    def evict(self, nbytes: int, willing: Set["Tenant"]) -> None:
-        """Free so many bytes, or all that it has. What sessions share goes only if all of them are `willing`."""
-
-
-class Tenant:
-    """A session, as the others see it. Until it has `calls`, it is being opened, which counts as a call.
-
-    A call takes the lock `calls` and then reads `flagged`. The head sets `flagged` and then tests that lock. So one of
-    them always sees the other, and a call that nobody has disturbed takes no lock here.
-    """
-
-    def __init__(self, landlord: "Landlord", account: Account, evictable: bool) -> None:
-        self.landlord, self.account, self.evictable = landlord, account, evictable
-        self.weights: Weights | None = None
-        self.scratch: list[Scratch] = []
-        self.caches: list[Belonging] = []
-        self.family: Hashable = None  # those of one family may share weights, so they load one at a time
-        self.calls: threading.RLock | None = None
-        self.thread = threading.get_ident()  # of the latest call
-        self.callee: Tenant | None = None  # another session, which a callback of the present call has called
-        self.flagged = self.loading = False
-        self.used = self.stays_until = time.monotonic()
-        self.offer: Offer | None = None  # while it is in the queue
-        self.deferred = self.ousted = False
-        self.after_loads = False  # it waits for every load, and not just for its family's
-        self.began: float | None = None  # of the present call, for as long as that can start over
-
-    @property
-    def inside_here(self) -> bool:
-        """Whether this thread is in a call."""
-        if self.calls is None:
-            return self.thread == threading.get_ident()
-        return bool(self.calls._is_owned())  # type: ignore[attr-defined]  # as threading.Condition asks it
-
-    @property
-    def inside(self) -> bool:
-        """Whether a call is under way."""
-        lock = self.calls
-        if lock is None or self.inside_here or not lock.acquire(blocking=False):
-            return True
-        lock.release()
-        return False
-
-    @property
-    def gives_way(self) -> bool:
-        return self.evictable or self.account.asleep
-
-    @property
-    def lacking(self) -> int:
-        return sum(each.lacking for each in (*self.scratch, *self.caches))
-
-    @property
-    def can_make_way(self) -> bool:
-        """Whether starting over would free what `spill` cannot."""
-        pooled = any(isinstance(each, Pool) and each.nbytes for each in self.scratch)
-        return pooled and self.evictable and self.offer is Offer.WEIGHTS and self.began is not None
-
-    def restore(self) -> None:
-        for each in *self.scratch, *self.caches:
-            each.restore()
-
-    def spill(self) -> None:
-        for scratch in self.scratch:
-            scratch.spill()
-        for cache in self.caches:
-            cache.evict(EVERYTHING)
-
-    def evict(self, nbytes: int, willing: Set["Tenant"]) -> None:
-        """What is cheapest to bring back goes first."""
-        charged = self.account.governor.charged
-        goal, between_calls = charged() - nbytes, self.offer is not Offer.WEIGHTS
-        for scratch in self.scratch * between_calls:
-            if charged() > goal:
-                scratch.evict(charged() - goal)
-        if self.weights and charged() > goal:
-            self.weights.evict(charged() - goal, willing)
-        for cache in self.caches * between_calls:
-            if charged() > goal:
-                cache.evict(charged() - goal)
 
 
 class Landlord:
@@ -127,47 +30,12 @@ class Landlord:
     def __init__(self, device: Device) -> None:
         self._device, self.governor = device, governor_for(device)
         self.tenants: list[Tenant] = []
-        self._changed = threading.Condition()
-        self._locked: set[int] = set()  # the threads within `lock`, waiting ones too
+        self.lock = ChoreLock()
         self._threads = threading.local()
         self._queue: list[Tenant] = []
         self._head: Tenant | None = None
         self._opening: list[int] = []  # threads
-        self._chores: deque[Callable[[], None]] = deque()
         self.governor.gate = self.lock
-
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        thread = threading.get_ident()
-        if thread in self._locked:
-            yield
-            return
-        self._locked.add(thread)
-        try:
-            with self._changed:
-                yield
-        finally:
-            self._locked.discard(thread)
-            self._do_chores()
-
-    def soon(self, chore: Callable[[], None]) -> None:
-        """Within `lock`, but never waiting for it or interrupting it: finalizers run anywhere."""
-        self._chores.append(chore)
-        self._do_chores()
-
-    def _do_chores(self) -> None:
-        thread = threading.get_ident()
-        while self._chores and thread not in self._locked and self._changed.acquire(blocking=False):
-            self._locked.add(thread)
-            try:
-                self._drain()
-            finally:
-                self._changed.release()
-                self._locked.discard(thread)
-
-    def _drain(self) -> None:
-        while self._chores:
-            self._chores.popleft()()
 
     @contextmanager
     def opening(self) -> Iterator[None]:
@@ -245,7 +113,7 @@ class Landlord:
     @contextmanager
     def turn(self, tenant: Tenant, offer: Offer) -> Iterator[None]:
         """The tenant is the head of the queue within this."""
-        if threading.get_ident() in self._locked:
+        if self.lock.inside_here:
             raise Error("a session cannot be used from within a placement policy or a finalizer that interrupts one.")
         self.note_call(tenant)
         with self.lock():
@@ -349,12 +217,11 @@ class Landlord:
             self._queue.remove(tenant)
         if self._head is tenant:
             self._head = None
-        self._changed.notify_all()
+        self.lock.notify()
 
     def _wait(self) -> None:
         checkpoint()
-        self._drain()
-        self._changed.wait(_POLL_SECONDS)
+        self.lock.wait(_POLL_SECONDS)
 
     def _loading_kin(self, tenant: Tenant) -> list[Tenant]:
         return [other for other in self.kin(tenant) if other.loading]
