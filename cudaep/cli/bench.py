@@ -20,7 +20,7 @@ def _bits(outputs: dict[str, Any]) -> list[bytes]:
 
 
 def command(arguments: argparse.Namespace) -> int:
-    trace_path, report_path = (name and writable(name) for name in (arguments.trace, arguments.report))
+    trace_path, report_path = writable(arguments.trace, ".json"), writable(arguments.report, ".html", ".htm")
     path = locate(arguments)
     session, load = timed(lambda: Session(path, **options_of(arguments)))
     with session:

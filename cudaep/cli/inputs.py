@@ -1,10 +1,11 @@
 """A call's inputs, from files or at random."""
 
 import argparse
+import io
 import json
 import math
 import re
-import zipfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,19 +26,25 @@ _NUMPY_MAGIC = b"\x93NUMPY", b"PK"
 _SMALLEST_VOCABULARY = 100
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for name, count in Counter(name for name, _ in pairs).most_common(1):
+        if count > 1:
+            raise ValueError(f"{name!r} is given twice")
+    return dict(pairs)
+
+
 def _read(name: str) -> Any:
     """An array, nested lists, or a dict of those. Its contents tell the format."""
-    path = Path(name).expanduser()
     try:
-        with path.open("rb") as file:
-            if not file.peek(8).startswith(_NUMPY_MAGIC):
-                return json.load(file)
-            found = np.load(file, allow_pickle=False)
-            return found if isinstance(found, np.ndarray) else dict(found)
+        contents = Path(name).expanduser().read_bytes()  # at once, since it may be a pipe
+        if not contents.startswith(_NUMPY_MAGIC):
+            return json.loads(contents, object_pairs_hook=_without_repeats)
+        found = np.load(io.BytesIO(contents), allow_pickle=False)
+        return found if isinstance(found, np.ndarray) else dict(found)
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror or error}.") from error
-    except (ValueError, EOFError, RecursionError, zipfile.BadZipFile) as error:
-        raise InputError(f"{name} is not a .npy, .npz or JSON file of numbers: {error}.") from error
+    except Exception as error:  # zipfile, zlib and NumPy's parser of headers share no narrower base
+        raise InputError(f"{name} is not a .npy, .npz or JSON file of numbers: {str(error).rstrip('.')}.") from error
 
 
 def _from_files(entries: Sequence[str], infos: Mapping[str, TensorInfo]) -> dict[str, Array]:

@@ -152,6 +152,7 @@ def command(arguments: argparse.Namespace) -> int:
             _print_memory(memory, arguments.weights)
         elif not problem:
             print("\nThe memory that it needs beside its weights depends on the inputs.")
-            print("Give their sizes with --dim or --shape. If their values matter too, `cudaep bench` measures it.")
+            sizes = "" if arguments.dim or arguments.shape else "Give their sizes with --dim or --shape. "
+            print(f"{sizes}Where their values matter, `cudaep bench` measures it.")
         print_lines(f"\n{problem or 'No node is refused.'}")
     return FAILED if problem or (memory and not memory["fits"]) else OK

@@ -5,6 +5,7 @@ import importlib
 import logging
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -52,7 +53,7 @@ def _number(kind: type[int] | type[float], least: int) -> Callable[[str], float]
 def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a file, a folder, or on the Hugging Face hub OWNER/NAME or OWNER/NAME/FILE.onnx")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
-    parser.add_argument("--memory-limit", metavar="SIZE", help="a ceiling on device memory: 8GiB, '8 gb', 1.5G, 50%%")
+    parser.add_argument("--memory-limit", metavar="SIZE", help="a ceiling on device memory: 8GiB, 8 gb, 1.5G, 50%%")
     parser.add_argument("--host-memory-limit", metavar="SIZE", help="a ceiling on pinned weights")
     parser.add_argument("--allow-tf32", action="store_true", help="let float32 products round to TF32")
 
@@ -150,6 +151,18 @@ def _parser() -> _Parser:
     return parser
 
 
+def _with_whole_sizes(words: Sequence[str]) -> list[str]:
+    """The shell splits `--memory-limit 8 GB`."""
+    joined: list[str] = []
+    for word in words:
+        after_number = re.search(r"--(host-)?memory-limit[= ][0-9.,]+$", " ".join(joined[-2:]))
+        if after_number and re.fullmatch(r"[kmgt]i?b?|bytes|%", word, re.IGNORECASE):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def _one_line(error: Exception) -> str:
     first, *rest = str(error).splitlines() or [type(error).__name__]
     if isinstance(error, cudaep.UnsupportedError | cudaep.ModelError) and rest:
@@ -158,7 +171,7 @@ def _one_line(error: Exception) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = _parser().parse_args(_with_whole_sizes(sys.argv[1:] if argv is None else argv))
     if arguments.verbose:
         logging.basicConfig(format="%(relativeCreated)7.0f ms  %(message)s")
         logging.getLogger("cudaep").setLevel(logging.DEBUG)

@@ -61,7 +61,8 @@ def _download(repository: str, file: str | None, revision: str | None, for_text:
         disable_progress_bars()
     file = file or _choose(repository, revision, USUAL_NAMES + _MERGED_NAMES * for_text)
     if for_text:
-        hub.snapshot_download(repository, revision=revision, allow_patterns=list(_FOR_TEXT))
+        beside = posixpath.join(posixpath.dirname(file), "tokenizer.json")  # where the genai builder leaves it
+        hub.snapshot_download(repository, revision=revision, allow_patterns=[*_FOR_TEXT, beside])
         with suppress(hub.errors.EntryNotFoundError):  # a decoder may stand alone
             if "decoder_model_merged" in file:
                 fetch(file.replace("decoder_model_merged", "encoder_model"))
@@ -86,12 +87,19 @@ def _choose(repository: str, revision: str | None, usual: tuple[str, ...]) -> st
     raise ModelError(f"{repository} holds several models. Add one to its name: {', '.join(files[:12])}.")
 
 
+def _tensors_in(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield attribute.t
+        yield from _tensors_in(attribute.g)
+
+
 def _data_locations(path: str) -> set[str]:
     """Those that are safe to ask for. Opening the model refuses the others by name."""
     from cudaep.graph.files import File
     from cudaep.graph.read import parse_model
 
     with closing(File(path)) as file:
-        tensors = parse_model(file, file.size, path).graph.initializer
+        tensors = _tensors_in(parse_model(file, file.size, path).graph)
     locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return {posixpath.normpath(each) for each in locations if not each.startswith("/") and ".." not in each.split("/")}

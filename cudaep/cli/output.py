@@ -47,9 +47,13 @@ def as_json(value: object) -> str:
     return json.dumps(_strict(value))
 
 
-def writable(name: str) -> Path:
-    """Checked before the work whose result it will hold."""
+def writable(name: str | None, *suffixes: str) -> Path | None:
+    """Checked before the work whose result it will hold. The suffix keeps a slip from overwriting a model."""
+    if name is None:
+        return None
     path = Path(name).expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise OptionError(f"{name} cannot be written: {'it is a' if path.is_dir() else 'there is no such'} folder.")
+    if path.suffix.lower() not in suffixes:
+        raise OptionError(f"{name} is not accepted as a file to write: end it in {' or '.join(suffixes)}.")
     return path

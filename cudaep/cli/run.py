@@ -57,9 +57,7 @@ def _glimpse(array: Array) -> str:
 
 
 def command(arguments: argparse.Namespace) -> int:
-    path = arguments.output and writable(arguments.output)
-    if path and path.suffix.lower() not in (".json", ".npy", ".npz"):
-        raise OptionError(f"--output {arguments.output} is not accepted: end it in .npz, .npy or .json.")
+    path = writable(arguments.output, ".npz", ".npy", ".json")
     with Session(locate(arguments), **options_of(arguments)) as session:
         if path and path.suffix.lower() == ".npy" and len(arguments.only or session.outputs) > 1:
             raise OptionError(f"{path} can hold one output. Choose it with --only, or use .npz.")

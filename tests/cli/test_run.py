@@ -186,3 +186,44 @@ def test_a_closed_pipe_ends_it_quietly(cudaep):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_the_data_of_constants_in_subgraphs_is_brought_too(cudaep, hub):
+    branch = "b () => (float[2] v) { v = Constant<value = float[2] {0, 0}>() }"
+    proto = model(f"(bool x) => (y) {{ y = If<then_branch = {branch}, else_branch = {branch}>(x) }}")
+    for attribute in proto.graph.node[0].attribute:
+        attribute.g.node[0].attribute[0].t.CopyFrom(onnx.numpy_helper.from_array(np.float32([3, 4])))
+    path = hub.parent / "store/acme/two/c.onnx"
+    onnx.save(proto, path, save_as_external_data=True, location="c.bin", size_threshold=0, convert_attribute=True)
+    assert cudaep("run", "acme/two/c.onnx", "--json").json["outputs"]["y"]["values"] == [3, 4]
+
+
+def test_a_size_that_the_shell_has_split(cudaep, files):
+    for words in ("--memory-limit", "8", "gb", "scale.onnx"), ("scale.onnx", "--memory-limit=8", "GB"):
+        assert cudaep("inspect", *words, "--json").json["memory"]["limit_bytes"] == 8 * 10**9
+
+
+def test_files_that_are_damaged_or_say_two_things(cudaep, files):
+    np.savez_compressed("damaged.npz", x=X, counts=COUNTS)
+    with open("damaged.npz", "r+b") as file:
+        file.seek(60)
+        file.write(b"\xff" * 20)
+    with open("twice.json", "w") as file:
+        file.write('{"x": [1], "x": [2]}')
+    for name, reason in ("damaged.npz", "decompressing"), ("twice.json", "'x' is given twice"):
+        result = cudaep("run", "scale.onnx", "-i", name)
+        assert result.code == 2 and reason in result.err and result.err.count("\n") == 1
+
+
+def test_no_report_is_written_over_a_model(cudaep, files):
+    assert "end it in .html" in cudaep("bench", "scale.onnx", "--report", "scale.onnx").err
+    assert cudaep("run", "scale.onnx").code == 0
+
+
+def test_generate_brings_a_tokenizer_that_lies_beside_the_model(cudaep, hub, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda *_, allow_patterns, **__: asked.extend(allow_patterns)
+    )
+    cudaep("generate", "acme/one", "-p", "a")
+    assert {"tokenizer.json", "onnx/tokenizer.json"} <= set(asked)
