@@ -24,7 +24,7 @@ def command(arguments: argparse.Namespace) -> int:
     path = locate(arguments)
     session, load = timed(lambda: Session(path, **options_of(arguments)))
     with session:
-        inputs = inputs_of(arguments, session.inputs)
+        inputs = inputs_of(arguments, session)
         first, last, timing = time_calls(lambda: session.run(inputs), load, arguments.seconds, "cudaep")
         metrics, device, profile = session.metrics(), session._holder.device, None
         if arguments.profile or trace_path or report_path:

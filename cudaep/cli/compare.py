@@ -76,7 +76,7 @@ def command(arguments: argparse.Namespace) -> int:
     path = locate(arguments)
     session, load = timed(lambda: Session(path, **options_of(arguments)))
     with session:
-        inputs, device = inputs_of(arguments, session.inputs), session._holder.device
+        inputs, device = inputs_of(arguments, session), session._holder.device
         _, ours, our_timing = time_calls(lambda: session.run(inputs), load, arguments.seconds, "cudaep")
         metrics = session.metrics()
     file = model_in(path) if os.path.isdir(path) else path

@@ -20,10 +20,13 @@ from cudaep.graph.model import TensorInfo
 from cudaep.runtime.conversion import converted
 from cudaep.runtime.feeds import shared_name, unknown_name
 from cudaep.runtime.planner import nominal_shape
+from cudaep.session import Session
 
 MOST_RANDOM_BYTES = 16 << 30
 _NUMPY_MAGIC = b"\x93NUMPY", b"PK"
 _SMALLEST_VOCABULARY = 100
+# A decoder's mask, as the onnxruntime-genai builder and Optimum name its length.
+_TOTAL_LENGTHS = "total_sequence_length", "past_sequence_length + sequence_length", "past_sequence_length + 1"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -92,23 +95,41 @@ def _assignments(entries: Sequence[str], option: str, example: str) -> dict[str,
     return found
 
 
+def _sizes_in(info: TensorInfo, shape: tuple[int, ...]) -> dict[str, int]:
+    """Of its open axes, by the names that `nominal_shape` knows them under."""
+    axes = enumerate(zip(info.shape or (), shape, strict=False))
+    return {
+        shared_name(declared) or f"{info.name}.shape[{axis}]": size
+        for axis, (declared, size) in axes
+        if not isinstance(declared, int)
+    }
+
+
 def shapes_of(
-    arguments: argparse.Namespace, infos: Sequence[TensorInfo], known: Mapping[str, tuple[int, ...]]
+    arguments: argparse.Namespace,
+    infos: Sequence[TensorInfo],
+    known: Mapping[str, tuple[int, ...]],
+    nominal: Sequence[tuple[int, ...]],
 ) -> dict[str, tuple[int, ...]]:
-    """For every input. Where nothing says otherwise, a batch is 1 and a decoder's past is empty."""
+    """For every input. `nominal` are shapes that the model took, and so have the sizes that only its nodes fix."""
     shapes = {**_assignments(arguments.shape, "--shape", "x=1,3,224,224"), **known}
-    sizes = {name: size for name, (size,) in _assignments(arguments.dim, "--dim", "batch_size=8").items()}
-    declared = {info.name: info.shape or () for info in infos}
-    dimensions = dict.fromkeys(filter(None, (shared_name(each) for shape in declared.values() for each in shape)))
-    for kind, given, names in ("input", shapes, declared), ("dimension", sizes, dimensions):
+    asked = {name: size for name, (size,) in _assignments(arguments.dim, "--dim", "batch_size=8").items()}
+    dimensions = dict.fromkeys(filter(None, (shared_name(each) for info in infos for each in info.shape or ())))
+    for kind, given, names in ("input", shapes, [info.name for info in infos]), ("dimension", asked, dimensions):
         for name in given.keys() - names:
             raise InputError(unknown_name(kind, name, names))
-    for name, shape in shapes.items():
-        sizes = {each: size for each, size in zip(declared[name], shape, strict=False) if each in dimensions} | sizes
-    for name, dims in declared.items():
-        if dims and not isinstance(dims[0], int):
-            sizes.setdefault(shared_name(dims[0]) or f"{name}.shape[0]", 1)
-    sizes = {name: 0 for name in dimensions if re.fullmatch(r"past_\w+", name)} | sizes
+    sizes: dict[str, int] = {}  # later ones count for more
+    for info, shape in zip(infos, nominal, strict=False):
+        sizes |= _sizes_in(info, shape)
+    for info in infos:
+        sizes |= _sizes_in(info, (1,))  # the batch
+    sizes |= {name: 0 for name in dimensions if re.fullmatch(r"past_\w+", name)}
+    for info in infos:
+        asked = _sizes_in(info, shapes.get(info.name, ())) | asked
+    sizes |= asked
+    if "sequence_length" in sizes:
+        total = sizes.get("past_sequence_length", 0) + sizes["sequence_length"]
+        sizes |= {name: total for name in _TOTAL_LENGTHS if name not in asked}
     return {info.name: shapes[info.name] if info.name in shapes else nominal_shape(info, sizes) for info in infos}
 
 
@@ -131,12 +152,14 @@ def _random(info: TensorInfo, shape: tuple[int, ...], longest: int, generator: n
     return np.broadcast_to(values, shape).astype(info.dtype)
 
 
-def inputs_of(arguments: argparse.Namespace, infos: Sequence[TensorInfo]) -> dict[str, Array]:
+def inputs_of(arguments: argparse.Namespace, session: Session) -> dict[str, Array]:
+    infos = session.inputs
     arrays = _from_files(arguments.input, {info.name: info for info in infos})
     missing = [info for info in infos if info.name not in arrays]
     if missing and arguments.input and not arguments.random:
         raise InputError(f"input {missing[0].name!r} is in no file. Add --input {missing[0].name}=FILE, or --random.")
-    shapes = shapes_of(arguments, infos, {name: np.shape(array) for name, array in arrays.items()})
+    known = {name: np.shape(array) for name, array in arrays.items()}
+    shapes = shapes_of(arguments, infos, known, session._engine.nominal_shapes)
     longest = max((shape[-1] for shape in shapes.values() if shape), default=1)
     generator = np.random.default_rng(arguments.seed)
     arrays |= {info.name: _random(info, shapes[info.name], longest, generator) for info in missing}

@@ -42,11 +42,12 @@ def _described(infos: Sequence[TensorInfo]) -> list[dict[str, Any]]:
 def _plan(model: Model, options: Options, arguments: argparse.Namespace) -> tuple[list[Example], Plan] | None:
     """None if what it needs depends on values."""
     planner = Planner(model, H100, options.allow_tf32, fallback=options.host_fallback)
-    shapes = shapes_of(arguments, model.inputs, {})
+    shapes_of(arguments, model.inputs, {}, ())  # a wrong name is refused even where no plan can be made
     try:
         nominal = planner.try_out()
         if not (arguments.dim or arguments.shape):
             return nominal
+        shapes = shapes_of(arguments, model.inputs, {}, [example.shape for example in nominal[0]] if nominal else ())
         switches = [example.contents for example in nominal[0]] if nominal else [None] * len(shapes)
         examples = list(map(Example, shapes.values(), switches))
         pairs = zip(model.inputs, examples, strict=True)

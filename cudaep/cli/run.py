@@ -61,7 +61,7 @@ def command(arguments: argparse.Namespace) -> int:
     with Session(locate(arguments), **options_of(arguments)) as session:
         if path and path.suffix.lower() == ".npy" and len(arguments.only or session.outputs) > 1:
             raise OptionError(f"{path} can hold one output. Choose it with --only, or use .npz.")
-        outputs = flattened(session.run(inputs_of(arguments, session.inputs), arguments.only))
+        outputs = flattened(session.run(inputs_of(arguments, session), arguments.only))
     if path:
         _save(path, outputs)
     if arguments.json:

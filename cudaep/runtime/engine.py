@@ -61,8 +61,10 @@ class Engine:
             undo.callback(self._plans.clear)
             self._later = undo.enter_context(ExitStack())
             self._has_seams = False
+            self.nominal_shapes: list[tuple[int, ...]] = []  # of inputs that the model is known to take, if any are
             try:
                 if nominal := self._plans.begin():
+                    self.nominal_shapes = [shape for shape, _, _ in nominal.arrays[: len(model.inputs)]]
                     launcher.expect(nominal)
             except NeedsSeams:
                 self._has_seams = True

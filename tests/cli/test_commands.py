@@ -121,3 +121,15 @@ def test_doctor_tries_the_device_and_says_what_to_install(cudaep, monkeypatch):
     monkeypatch.setattr(doctor, "_library", lambda *_: 1 / 0)
     result = cudaep("doctor", "--device", "cuda:99")
     assert result.code == 1 and "pip install nvidia-cublas" in result.out and "failed  cuda:99" in result.out
+
+
+def test_made_up_inputs_have_the_sizes_that_a_decoders_nodes_fix(cudaep):
+    proto = onnx.load_from_string(decoder("grouped"))
+    names = {"new": "sequence_length", "past": "past_sequence_length", "total": "total_sequence_length"}
+    for size in (size for info in proto.graph.input for size in info.type.tensor_type.shape.dim if size.dim_param):
+        size.dim_param = names.get(size.dim_param, size.dim_param)
+    onnx.save(proto, "decoder.onnx")
+    sizes = "--dim", "sequence_length=3", "--dim", "past_sequence_length=5"
+    assert cudaep("run", "decoder.onnx", *sizes, "--json").json["outputs"]["new_k0"]["shape"] == [1, 1, 8, 16]
+    shapes = cudaep("inspect", "decoder.onnx", *sizes, "--json").json["memory"]["shapes"]
+    assert (shapes["attention_mask"], shapes["old_k0"]) == ([1, 8], [1, 1, 5, 16])
