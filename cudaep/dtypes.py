@@ -21,7 +21,8 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
 NARROW_FLOATS = frozenset({FLOAT16, BFLOAT16})
-FLOATS = NARROW_FLOATS | {FLOAT32, FLOAT64}
+UP_TO_FLOAT32 = NARROW_FLOATS | {FLOAT32}
+FLOATS = UP_TO_FLOAT32 | {FLOAT64}
 SIGNED: frozenset[DType] = frozenset(np.dtype(f"i{width}") for width in (1, 2, 4, 8))
 UNSIGNED: frozenset[DType] = frozenset(np.dtype(f"u{width}") for width in (1, 2, 4, 8))
 INTEGERS = SIGNED | UNSIGNED

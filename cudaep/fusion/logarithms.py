@@ -22,7 +22,7 @@ def keep_small_terms(value: Value) -> Value | None:
     if (
         total.function is not fn.ADD
         or not is_map(powers, fn.EXP, fn.QUICK_EXP)
-        or not is_map(powers.inputs[0], fn.SUBTRACT, fn.SHIFT)
+        or not is_map(powers.inputs[0], fn.SUBTRACT)
     ):
         return None
     x, top = map(_under, powers.inputs[0].inputs)

@@ -201,9 +201,9 @@ def _softmax(scores: Value, sinks: Value | None, rules: AttentionRules) -> Value
     sink = sinks and widen(views.unsqueeze(sinks, (1, 2)))
     peak = reduce(fn.MAXIMUM, scores, [3])
     peak = apply(fn.MAXIMUM, peak, sink) if sink else peak
-    powers = apply(fn.EXP, apply(fn.SHIFT, scores, peak))
+    powers = apply(fn.EXP, apply(fn.SUBTRACT, scores, peak))
     total = reduce(fn.ADD, powers, [3])
-    total = apply(fn.ADD, total, apply(fn.EXP, apply(fn.SHIFT, sink, peak))) if sink else total
+    total = apply(fn.ADD, total, apply(fn.EXP, apply(fn.SUBTRACT, sink, peak))) if sink else total
     weights = apply(fn.DIVIDE, powers, total)
     if rules.zero_nan_rows:
         return apply(fn.WHERE, apply(fn.IS_NAN, weights), 0, weights)

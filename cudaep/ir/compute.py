@@ -121,7 +121,7 @@ def mean(x: Value, axes: Sequence[int]) -> Value:
 def below_maximum(x: Value, axis: int) -> Value:
     """Widened, and shifted so that no exponential overflows."""
     wide = widen(x)
-    return apply(fn.SHIFT, wide, reduce(fn.MAXIMUM, wide, [axis]))
+    return apply(fn.SUBTRACT, wide, reduce(fn.MAXIMUM, wide, [axis]))
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -18,7 +18,6 @@ from cudaep.plan.sizes import Dim, Size, same
 
 Operand: TypeAlias = "Formula | Value | float | Size"
 
-_FLOOR = Function("floor", "floor({0})", np.floor, jumps=True)
 _QUOTIENT = Function("quotient", "{0} / {1} - ({0} % {1} < 0)", np.floor_divide, dtypes.SIGNED)
 
 
@@ -106,7 +105,7 @@ class Formula:
         return self.apply(fn.MAXIMUM, low).apply(fn.MINIMUM, high)
 
     def floor(self) -> "Formula":
-        return self.apply(_FLOOR)
+        return self.apply(fn.FLOOR)
 
     def to(self, dtype: DType) -> "Formula":
         """Narrow floats are rounded only when they are stored."""

@@ -24,6 +24,7 @@ class Function:
     # Fused narrow floats stay in float32 between nodes. A function with jumps must see them as stored.
     jumps: bool = False
     sized: Callable[..., Any] | None = None  # the same on symbolic sizes, for shape arithmetic
+    wraps: bool = False  # its code may overflow a signed integer, which C++ leaves undefined
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -36,8 +37,8 @@ def _divide_sizes(a: Dim, b: Dim) -> Dim:
     return a // b if (a >= 0) == (b > 0) or a % b == 0 else a // b + 1
 
 
-def _arithmetic(name: str, symbol: str, numpy: np.ufunc) -> Function:
-    return Function(name, f"{{0}} {symbol} {{1}}", numpy, dtypes.NUMBERS, sized=_on_objects(numpy))
+def _arithmetic(name: str, code: str, numpy: np.ufunc) -> Function:
+    return Function(name, code, numpy, dtypes.NUMBERS, sized=_on_objects(numpy), wraps=True)
 
 
 def _comparison(name: str, symbol: str, numpy: np.ufunc) -> Function:
@@ -48,11 +49,10 @@ def _on_objects(numpy: np.ufunc) -> Callable[..., Any]:
     return lambda *operands: numpy(*(np.array([operand], object) for operand in operands))[0]
 
 
-ADD = _arithmetic("add", "+", np.add)
-SUBTRACT = _arithmetic("subtract", "-", np.subtract)
-# For taking a row's maximum off: the maximum itself must give exactly 0, however large it is.
-SHIFT = Function("shift", "unfused_difference({0}, {1})", np.subtract)
-MULTIPLY = _arithmetic("multiply", "*", np.multiply)
+ADD = _arithmetic("add", "{0} + {1}", np.add)
+# Equal products must give exactly 0, or a root of their difference is NaN, and a row less its maximum overflows.
+SUBTRACT = _arithmetic("subtract", "unfused_difference({0}, {1})", np.subtract)
+MULTIPLY = _arithmetic("multiply", "{0} * {1}", np.multiply)
 DIVIDE = Function("divide", "divide({0}, {1})", _divide, dtypes.NUMBERS, sized=_divide_sizes)
 MAXIMUM = Function("maximum", "larger({0}, {1})", np.maximum, dtypes.SUPPORTED, sized=sizes.maximum)
 MINIMUM = Function("minimum", "smaller({0}, {1})", np.minimum, dtypes.SUPPORTED, sized=sizes.minimum)
@@ -68,8 +68,9 @@ SHIFT_LEFT = Function("shift_left", "shifted_left({0}, {1})", np.left_shift, dty
 SHIFT_RIGHT = Function("shift_right", "shifted_right({0}, {1})", np.right_shift, dtypes.INTEGERS)
 IS_NAN = Function("is_nan", "{0} != {0}", np.isnan, result=dtypes.BOOL)
 RELU = Function("relu", "larger({0}, {T}(0))", lambda x: np.maximum(x, 0), dtypes.NUMBERS)
+FLOOR = Function("floor", "floor({0})", np.floor, jumps=True)
 EXP = Function("exp", "exp({0})", np.exp)
-# For what `SHIFT` gives, which is already rounded.
+# For a row less its maximum, which is already rounded.
 QUICK_EXP = Function("quick_exp", "quick_exp({0})", np.exp)
 ERF = Function("erf", "erf({0})", np.vectorize(math.erf, otypes=[np.float64]))
 NORMAL = Function("normal", "normal_share({0})", np.vectorize(lambda x: math.erfc(-x / 2**0.5) / 2, [np.float64]))

@@ -6,7 +6,6 @@ import numpy as np
 
 from cudaep import dtypes
 from cudaep.dtypes import Array, DType
-from cudaep.errors import UnsupportedError
 from cudaep.ir.functions import Function
 
 _SPECIALS = {
@@ -45,8 +44,6 @@ def decoder(dtype: DType) -> Function:
 @functools.cache
 def encoder(dtype: DType, saturate: bool, round_mode: str) -> Function:
     """Tiny integers are made from integers, whose higher bits are dropped."""
-    if round_mode not in _CARRIES:
-        raise UnsupportedError(f"round_mode={round_mode!r}, where 'up', 'down' and 'nearest' are accepted")
     mask, carry = (1 << dtypes.bits(dtype)) - 1, _CARRIES[round_mode]
 
     def integer(x: Array) -> Array:

@@ -112,6 +112,13 @@ def permute(x: Value, order: Sequence[int]) -> Value:
     return view(x, [x.shape[axis] for axis in order], [(axis, 1) for axis in order])
 
 
+def move_axis(x: Value, source: int, target: int) -> Value:
+    """As `numpy.moveaxis`."""
+    order = list(range(x.rank))
+    order.insert(target % x.rank, order.pop(source))
+    return permute(x, order)
+
+
 def swap_last(x: Value) -> Value:
     return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 

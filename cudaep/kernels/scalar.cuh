@@ -11,6 +11,7 @@ template <class T> __device__ __forceinline__ T smaller(T a, T b) { return a < b
 __device__ __forceinline__ f32 larger(f32 a, f32 b) { return max_or_nan(a, b); }
 
 // Where `a` is a product, the compiler would turn a - b into one multiply-add, which sees `a` unrounded.
+template <class T> __device__ __forceinline__ T unfused_difference(T a, T b) { return a - b; }
 __device__ __forceinline__ f32 unfused_difference(f32 a, f32 b) { return __fsub_rn(a, b); }
 __device__ __forceinline__ f64 unfused_difference(f64 a, f64 b) { return __dsub_rn(a, b); }
 

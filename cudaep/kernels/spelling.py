@@ -1,5 +1,7 @@
 """How the parts of an expression, and their parameters, are spelled in C++."""
 
+import numpy as np
+
 from cudaep import dtypes
 from cudaep.dtypes import Array, c_name
 from cudaep.ir import functions
@@ -18,6 +20,11 @@ def literal(value: Array) -> str:
     return f"bit_cast<{c_name(wide.dtype)}>({bits})" if wide.dtype in dtypes.FLOATS else f"{c_name(wide.dtype)}({bits})"
 
 
+def float_bits(number: float) -> int:
+    """A float32 as a kernel's argument, all of which are integers."""
+    return int(np.float32(number).view(np.int32))
+
+
 def applied(part: Apply, operands: list[str]) -> str:
     def rounded(text: str, of: Expression) -> str:
         narrow = part.function.jumps and of.dtype in dtypes.NARROW_FLOATS
@@ -27,6 +34,9 @@ def applied(part: Apply, operands: list[str]) -> str:
         text if isinstance(operand, Load | Number) else rounded(text, operand)
         for text, operand in zip(operands, part.operands, strict=True)
     ]
+    if part.function.wraps and part.dtype in (dtypes.INT32, dtypes.INT64):  # or NVRTC takes x + 1 > x for granted
+        unsigned = c_name(dtypes.unsigned(part.dtype))
+        return f"{type_of(part)}({part.function.code.format(*(f'{unsigned}({text})' for text in texts))})"
     first = rounded(texts[0], part) if part.function is functions.CAST else texts[0]
     return part.function.code.format(first, *texts[1:], T=type_of(part))
 

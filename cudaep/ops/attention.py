@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import ml_dtypes
 
@@ -13,6 +14,7 @@ from cudaep.ir.attention import as_cache, attend, default_scale, join_heads, res
 from cudaep.ir.compute import apply, cast, matmul, require, retype
 from cudaep.ir.fold import known
 from cudaep.ir.values import Attention, AttentionRules, Value
+from cudaep.ops.attributes import Between, OneOf, OptionalTypeCode, Positive
 from cudaep.ops.elementwise import named_type
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, hint, hints
@@ -50,13 +52,11 @@ def attention(
     kv_num_heads: int = 0,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: int | None = None,
-    qk_matmul_output_mode: int = 0,
-    left_window_size: int = -1,
-    right_window_size: int = -1,
+    softmax_precision: OptionalTypeCode = None,
+    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
+    left_window_size: Annotated[int, Between(-1)] = -1,
+    right_window_size: Annotated[int, Between(-1)] = -1,
 ) -> list[Value]:
-    if min(left_window_size, right_window_size) < -1 or qk_matmul_output_mode not in range(4):
-        raise ModelError("its window sizes must be -1 or more, and qk_matmul_output_mode must be 0 to 3")
     if lengths is not None and past_k is not None:
         raise ModelError("nonpad_kv_seqlen does not go with past keys")
     q, k, v = query, key, value
@@ -163,16 +163,14 @@ def multi_head_attention(
     past_k: Value | None = None,
     past_v: Value | None = None,
     past_length: Value | None = None,
-    cache_indirection: Value | None = None,
+    cache_indirection: None = None,
     *,
     outputs: int,
-    num_heads: int,
+    num_heads: Positive,
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
 ) -> list[Value]:
-    if cache_indirection is not None:
-        raise UnsupportedError("the input cache_indirection, for beam search, is not implemented")
     require(query, dtypes.FLOATS)
     biased = 3
     if key is None and query.rank == 5:
@@ -209,17 +207,15 @@ def projected_attention(
     past_length: Value | None = None,
     *,
     outputs: int,
-    num_heads: int,
+    num_heads: Positive,
     qkv_hidden_sizes: Sequence[int] = (),
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
-    do_rotary: int = 0,
+    do_rotary: Annotated[int, OneOf([0], "Export with RotaryEmbedding or GroupQueryAttention")] = 0,
     rotary_embedding_dim: int = 0,
 ) -> list[Value]:
-    if do_rotary:
-        raise UnsupportedError("do_rotary is not implemented. Export with RotaryEmbedding or GroupQueryAttention")
     if past_present_share_buffer and past is not None and past_length is None:
         raise ModelError("past_present_share_buffer needs past_sequence_length")
     require(x, dtypes.FLOATS)

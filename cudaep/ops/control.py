@@ -9,7 +9,7 @@ from cudaep.graph.model import Node, Subgraph, TensorInfo
 from cudaep.ir.compute import require
 from cudaep.ir.fold import contents
 from cudaep.ir.values import Known, Value
-from cudaep.ir.views import normalize_axis, permute
+from cudaep.ir.views import move_axis, normalize_axis
 from cudaep.ops.registry import OWN_DOMAIN, Expansion, Handover, operator
 from cudaep.ops.writer import Writer
 from cudaep.plan.sizes import Size, hints
@@ -119,8 +119,7 @@ def unrolled(
 
 @operator("MoveFirstAxis", OWN_DOMAIN)
 def move_first_axis(x: Value, *, to_axis: int) -> Value:
-    axis = normalize_axis(to_axis, x.rank)
-    return permute(x, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)])
+    return move_axis(x, 0, normalize_axis(to_axis, x.rank))
 
 
 @operator("Scan")

@@ -9,10 +9,12 @@ from cudaep.ir import views
 from cudaep.ir.compute import apply, matmul, require, require_alike
 from cudaep.ir.fold import known
 from cudaep.ir.values import Conv, Value
+from cudaep.ops.attributes import Pads, Positive, Steps
+from cudaep.ops.channels import from_channels_last
 from cudaep.ops.integer_windows import convolve_dequantized
 from cudaep.ops.registry import operator
 from cudaep.ops.window_planes import suits_planes, window_planes
-from cudaep.ops.windows import Windows, windows
+from cudaep.ops.windows import AutoPad, Windows, windows
 from cudaep.plan.sizes import hints, product, same, same_shape
 
 LEAST_BANK = 32  # taps
@@ -26,7 +28,7 @@ def check_filters(
     if not 3 <= w.rank <= 5:
         raise UnsupportedError(f"{w.rank - 2} spatial axes, where 1 to 3 are supported")
     filters, channels = (w.shape[1] * group, w.shape[0]) if transposed else (w.shape[0], w.shape[1] * group)
-    if group < 1 or x.rank != w.rank or x.shape[1] != channels or w.shape[0] % group != 0:
+    if x.rank != w.rank or x.shape[1] != channels or w.shape[0] % group != 0:
         raise InputError(f"filters of shape {hints(w.shape)} in {group} groups do not fit the shape {hints(x.shape)}")
     if kernel_shape is not None and tuple(kernel_shape) != w.shape[2:]:
         raise InputError(f"kernel_shape={list(kernel_shape)} disagrees with filters of shape {hints(w.shape)}")
@@ -38,22 +40,18 @@ def with_bias(x: Value, bias: Value | None) -> Value:
     return x if bias is None else apply(fn.ADD, x, views.unsqueeze(bias, range(1, x.rank - 1)))
 
 
-def channels_first(x: Value) -> Value:
-    return views.permute(x, [0, x.rank - 1, *range(1, x.rank - 1)])
-
-
 @operator("Conv")
 def conv(
     x: Value,
     w: Value,
     bias: Value | None = None,
     *,
-    kernel_shape: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    auto_pad: str = "NOTSET",
-    group: int = 1,
+    kernel_shape: Steps = None,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads = None,
+    auto_pad: AutoPad = "NOTSET",
+    group: Positive = 1,
 ) -> Value:
     check_filters(x, w, bias, kernel_shape, group)
     geometry = windows(x, w.shape[2:], strides, dilations, pads, auto_pad)
@@ -85,7 +83,7 @@ def _on_patches(x: Value, w: Value, bias: Value | None, geometry: Windows) -> Va
     rows = views.reshape(patches, (x.shape[0], *geometry.counts, depth))
     result = matmul(rows, views.swap_last(views.reshape(w, (w.shape[0], depth))))
     result = result if bias is None else apply(fn.ADD, result, bias)
-    return channels_first(result)
+    return from_channels_last(result)
 
 
 def _convolve(x: Value, w: Value, geometry: Windows, group: int) -> Value:

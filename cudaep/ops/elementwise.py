@@ -3,21 +3,24 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from cudaep import dtypes
 from cudaep.dtypes import BOOL, NUMBERS, SIGNED, DType
-from cudaep.errors import ModelError, UnsupportedError
+from cudaep.errors import ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, bit_cast, cast, require, retype, widen
 from cudaep.ir.fold import uniform
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import TypeCode
 from cudaep.ops.registry import operator
+
+RoundMode: TypeAlias = Literal["up", "down", "nearest"]
 
 _LOGICAL = frozenset({BOOL})
 
@@ -47,10 +50,10 @@ UNARY = {
     "Erf": fn.ERF,
     "Exp": fn.EXP,
     "Expm1": EXPM1,
-    "Floor": Function("floor", "floor({0})", np.floor, jumps=True),
+    "Floor": fn.FLOOR,
     "Log": fn.LOG,
     "Log1p": fn.LOG1P,
-    "Neg": Function("negate", "-{0}", np.negative, dtypes.FLOATS | SIGNED, sized=lambda x: -x),
+    "Neg": Function("negate", "-{0}", np.negative, dtypes.FLOATS | SIGNED, sized=lambda x: -x, wraps=True),
     "Not": Function("not", "!{0}", np.logical_not, _LOGICAL),
     "Reciprocal": fn.RECIPROCAL,
     "Relu": fn.RELU,
@@ -114,26 +117,24 @@ def named_type(code: int) -> DType:
 
 
 @operator("Cast")
-def cast_to(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_to(x: Value, *, to: TypeCode, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
     return cast(x, named_type(to), bool(saturate), round_mode)
 
 
 @operator("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up") -> Value:
     return cast(x, like.dtype, bool(saturate), round_mode)
 
 
 @operator("BitCast")
-def reinterpret(x: Value, *, to: int) -> Value:
+def reinterpret(x: Value, *, to: TypeCode) -> Value:
     if dtypes.bits(dtype := named_type(to)) != dtypes.bits(x.dtype):
         raise ModelError(f"{x.dtype} and {dtype} differ in width")
     return bit_cast(x, dtype)
 
 
 @operator("BitShift")
-def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
-    if direction not in ("LEFT", "RIGHT"):
-        raise ModelError(f"direction={direction!r}, where 'LEFT' and 'RIGHT' are accepted")
+def bit_shift(x: Value, amount: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
     return apply(fn.SHIFT_LEFT if direction == "LEFT" else fn.SHIFT_RIGHT, x, amount)
 
 
@@ -259,23 +260,22 @@ def hard_swish(x: Value) -> Value:
 
 
 @_activation("Gelu")
-def gelu(x: Value, *, approximate: str = "none") -> Value:
+def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
     if approximate == "none":
         return apply(fn.MULTIPLY, x, apply(fn.NORMAL, x))
-    if approximate != "tanh":
-        raise UnsupportedError(f"approximate={approximate!r}, where 'none' and 'tanh' are accepted")
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
     scale = 2 * math.sqrt(2 / math.pi)
     factor = apply(fn.ADD, apply(fn.MULTIPLY, apply(fn.MULTIPLY, x, x), 0.044715 * scale), scale)
     return apply(fn.MULTIPLY, x, apply(SIGMOID, apply(fn.MULTIPLY, x, factor)))
 
 
-def _biased_gelu(approximate: str, x: Value, bias: Value | None = None) -> Value:
+def _biased_gelu(approximate: Literal["none", "tanh"], x: Value, bias: Value | None = None) -> Value:
     return gelu(x if bias is None else apply(fn.ADD, x, bias), approximate=approximate)
 
 
-for _name, _form in ("Gelu", "none"), ("BiasGelu", "none"), ("FastGelu", "tanh"):
-    operator(_name, "com.microsoft")(functools.partial(_biased_gelu, _form))
+operator("Gelu", "com.microsoft")(functools.partial(_biased_gelu, "none"))
+operator("BiasGelu", "com.microsoft")(functools.partial(_biased_gelu, "none"))
+operator("FastGelu", "com.microsoft")(functools.partial(_biased_gelu, "tanh"))
 
 
 @_activation("QuickGelu", "com.microsoft")

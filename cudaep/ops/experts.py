@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError, UnsupportedError
@@ -12,13 +12,13 @@ from cudaep.ir import views
 from cudaep.ir.compute import apply, require, require_alike
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Softmax, Value
+from cudaep.ops.attributes import OneOf, Positive, attributes_of
 from cudaep.ops.elementwise import gelu, quick_gelu
 from cudaep.ops.expert_products import Matrices, expert_products
 from cudaep.ops.registry import operator
 from cudaep.ops.sorting import sort
 from cudaep.plan.sizes import ceil_div, concrete, hints, product
 
-_TYPES = dtypes.FLOATS - {dtypes.FLOAT64}
 _JITTER = 0.01  # the sparse mixer's
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu": functools.partial(apply, fn.RELU),
@@ -43,7 +43,7 @@ def _sparse_mixer(scores: Formula, top: Formula, choices: Value) -> Formula:
 
 def _route(logits: Value, given: Value | None, k: int, normalize: int, sparse: int) -> tuple[Value, Formula]:
     """Each token's `k` experts, and their shares."""
-    if not 1 <= k <= logits.shape[1] or (sparse and (k != 2 or given is not None)):
+    if k > logits.shape[1] or (sparse and (k != 2 or given is not None)):
         raise ModelError(f"k={k}, where 1 to the number of experts is accepted, and 2 for the sparse mixer")
     top, choices = sort(logits, 1, descending=True, k=k)
     scores = Formula.wide(logits)
@@ -67,7 +67,7 @@ def _layer(x: Value, choices: Value, layer: Layer) -> Formula:
 
 
 def _check(x: Value, logits: Value, first: Layer, second: Layer, third: Layer | None, fused: bool) -> None:
-    require(x, _TYPES)
+    require(x, dtypes.UP_TO_FLOAT32)
     layers = [layer for layer in (first, second, third) if layer]
     if x.rank not in (2, 3) or logits.rank != 2 or logits.shape[0] != product(x.shape[:-1]):
         raise InputError(f"router_probs of shape {hints(logits.shape)} do not fit tokens of shape {hints(x.shape)}")
@@ -90,8 +90,8 @@ def _mixture(
     second: Layer,
     third: Layer | None,
     *,
-    k: int = 1,
-    activation_type: str = "relu",
+    k: Positive = 1,
+    activation_type: Annotated[str, OneOf(["swiglu", *_ACTIVATIONS])] = "relu",
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
     normalize_routing_weights: int = 0,
@@ -100,8 +100,6 @@ def _mixture(
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: int = 0,
 ) -> Value:
-    if activation_type not in (known := ["swiglu", *_ACTIVATIONS]):
-        raise UnsupportedError(f"activation_type={activation_type!r}, where {known} are accepted")
     gated = activation_type in ("swiglu", "geglu")
     fused = gated and third is None
     if gated and swiglu_fusion not in ((1, 2) if fused else (0,)):
@@ -128,7 +126,8 @@ def _mixture(
     return views.reshape(mixed.to(x.dtype).value, x.shape)
 
 
-@operator("MoE", "com.microsoft", attributes_of=_mixture)
+@operator("MoE", "com.microsoft")
+@attributes_of(_mixture)
 def mixture_of_experts(
     x: Value,
     logits: Value,
@@ -145,11 +144,9 @@ def mixture_of_experts(
 
 
 def _quantized(codes: Value, scales: Value | None, zeros: Value | None, bits: int, block: int) -> Matrices:
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"experts of {bits} bits, where 2, 4 and 8 are supported")
     if scales is None or codes.rank != 3 or any(x and x.dtype != dtypes.UINT8 for x in (codes, zeros)):
         raise ModelError("the experts' weights must be bytes with 3 axes and have scales, and zero points be bytes")
-    require(scales, _TYPES)
+    require(scales, dtypes.UP_TO_FLOAT32)
     matrices = Matrices(codes, scales, zeros, bits)
     shape = codes.shape[:2]
     if block or scales.rank == 3:
@@ -163,7 +160,8 @@ def _quantized(codes: Value, scales: Value | None, zeros: Value | None, bits: in
     return matrices
 
 
-@operator("QMoE", "com.microsoft", attributes_of=_mixture)
+@operator("QMoE", "com.microsoft")
+@attributes_of(_mixture)
 def mixture_of_quantized_experts(
     x: Value,
     logits: Value,
@@ -181,18 +179,16 @@ def mixture_of_quantized_experts(
     zeros3: Value | None = None,
     shares: Value | None = None,
     *,
-    expert_weight_bits: int = 4,
-    fc1_expert_weight_bits: int = 0,
-    fc2_expert_weight_bits: int = 0,
-    fc3_expert_weight_bits: int = 0,
+    expert_weight_bits: Literal[2, 4, 8] = 4,
+    fc1_expert_weight_bits: Literal[0, 2, 4, 8] = 0,
+    fc2_expert_weight_bits: Literal[0, 2, 4, 8] = 0,
+    fc3_expert_weight_bits: Literal[0, 2, 4, 8] = 0,
     block_size: int = 0,
-    quant_type: str = "int",
+    quant_type: Literal["int"] = "int",
     weights_prepacked: int = -1,
     accuracy_level: int = 0,
     **attributes: Any,
 ) -> Value:
-    if quant_type != "int":
-        raise UnsupportedError(f"quant_type={quant_type!r}, where 'int' is supported")
     if weights_prepacked:
         raise UnsupportedError(
             f"weights_prepacked={weights_prepacked} leaves the order of the codes to the provider for which the model "

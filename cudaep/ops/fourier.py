@@ -14,6 +14,7 @@ from cudaep.ir.fold import contents, dims, ints, known
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
+from cudaep.ops.attributes import TypeCode
 from cudaep.ops.elementwise import UNARY, named_type
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, ceil_div, concrete, hints, minimum, product
@@ -141,10 +142,9 @@ def dft(
     if axis == x.rank - 1:
         raise InputError("its last axis holds the parts of complex numbers, and cannot be transformed")
     usual = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    order = [*(i for i in range(x.rank - 1) if i != axis), axis, x.rank - 1]
     n = _number(length, "length") if length else usual
-    result = _spectrum(widen(views.permute(x, order)), n, bool(inverse), bool(onesided))
-    return retype(views.permute(result, [order.index(i) for i in range(x.rank)]), x.dtype)
+    result = _spectrum(widen(views.move_axis(x, axis, -2)), n, bool(inverse), bool(onesided))
+    return retype(views.move_axis(result, -2, axis), x.dtype)
 
 
 @operator("STFT")
@@ -166,7 +166,7 @@ def stft(
 
 @operator("MelWeightMatrix")
 def mel_weight_matrix(
-    bands: Value, length: Value, rate: Value, lowest: Value, highest: Value, *, output_datatype: int = 1
+    bands: Value, length: Value, rate: Value, lowest: Value, highest: Value, *, output_datatype: TypeCode = 1
 ) -> Value:
     if any(value.size != 1 for value in (bands, length, rate, lowest, highest)):
         raise InputError("each of its inputs must be one number")

@@ -2,21 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, matmul, require, retype, widen
 from cudaep.ir.fold import known
 from cudaep.ir.values import MatMul, Value
+from cudaep.ops.attributes import OneOf, attributes_of
+from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.convolution import conv
 from cudaep.ops.elementwise import clip, gelu
 from cudaep.ops.linear import gemm
 from cudaep.ops.pooling import max_pool
 from cudaep.ops.registry import NEWEST_OPSET, OPERATORS, operator
-from cudaep.ops.variants import attributes_of, first, from_channels_last, to_channels_last
 from cudaep.plan.sizes import hints
 
 # Each with its attributes, in the order of a convolution's `activation_params`.
@@ -27,13 +28,12 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     "Selu": ("alpha", "gamma"),
     "Clip": ("min", "max"),
 }
+Activation: TypeAlias = Annotated[str, OneOf(["", *_ACTIVATIONS])]
 
 
 def _activated(x: Value, name: str, given: dict[str, float]) -> Value:
     if not name:
         return x
-    if name not in _ACTIVATIONS:
-        raise UnsupportedError(f"activation={name!r}, where {', '.join(_ACTIVATIONS)} are accepted")
     if unknown := given.keys() - _ACTIVATIONS[name]:
         raise ModelError(f"{name} has no parameter {min(unknown)}")
     if name == "Clip":
@@ -48,7 +48,7 @@ def _turned(x: Value, matrix: int, batch: int) -> Value:
     if batch:
         if x.rank < 3:
             raise InputError(f"the shape {hints(x.shape)} has no batch to transpose")
-        x = views.permute(x, [*range(1, x.rank - 1), 0, x.rank - 1])
+        x = views.move_axis(x, 0, -2)
     return views.swap_last(x) if matrix and x.rank > 1 else x
 
 
@@ -78,7 +78,7 @@ def fused_gemm(
     b: Value,
     c: Value | None = None,
     *,
-    activation: str = "",
+    activation: Activation = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
@@ -102,7 +102,7 @@ def fused_conv(
     bias: Value | None = None,
     residual: Value | None = None,
     *,
-    activation: str = "",
+    activation: Activation = "",
     activation_params: Sequence[float] = (),
     **window: Any,
 ) -> Value:
@@ -134,4 +134,4 @@ def nhwc_conv(x: Value, w: Value, bias: Value | None = None, **window: Any) -> V
 @operator("NhwcMaxPool", "com.microsoft")
 @attributes_of(max_pool, "storage_order")
 def nhwc_max_pool(x: Value, **window: Any) -> Value:
-    return to_channels_last(first(max_pool(from_channels_last(x), **window)))
+    return to_channels_last(max_pool(from_channels_last(x), **window)[0])

@@ -1,24 +1,30 @@
 """com.microsoft's group norms, as diffusion models have them."""
 
-from typing import Any
+from typing import Any, Literal
 
-from cudaep.errors import InputError, ModelError
+from cudaep.errors import InputError
 from cudaep.ir import views
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import Positive, attributes_of
+from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.elementwise import quick_gelu
 from cudaep.ops.normalization import group_norm
 from cudaep.ops.registry import operator
 from cudaep.ops.transformers import plus
-from cudaep.ops.variants import attributes_of, from_channels_last, to_channels_last
 from cudaep.plan.sizes import hints
 
 
 @operator("GroupNorm", "com.microsoft")
 def activated_group_norm(
-    x: Value, scale: Value, shift: Value, *, groups: int, activation: int, channels_last: int = 1, epsilon: float = 1e-5
+    x: Value,
+    scale: Value,
+    shift: Value,
+    *,
+    groups: Positive,
+    activation: Literal[0, 1],
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
 ) -> Value:
-    if activation not in (0, 1):
-        raise ModelError(f"activation={activation}, where 0 (none) and 1 (SiLU) are accepted")
     result = group_norm(from_channels_last(x, channels_last), scale, shift, num_groups=groups, epsilon=epsilon)
     return to_channels_last(quick_gelu(result, alpha=1.0) if activation else result, channels_last)
 

@@ -1,5 +1,7 @@
 """com.microsoft's GroupQueryAttention."""
 
+from typing import Annotated, TypeAlias
+
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.ir import functions as fn
@@ -8,9 +10,12 @@ from cudaep.ir.attention import as_cache, attend, default_scale, join_heads, res
 from cudaep.ir.compute import apply, cast, require, retype
 from cudaep.ir.fold import dims
 from cudaep.ir.values import AttentionRules, Value
+from cudaep.ops.attributes import OneOf, Positive
 from cudaep.ops.registry import operator
 from cudaep.ops.windowed_cache import WindowedCache, overflows
 from cudaep.plan.sizes import Dim, Shape, hint, hints, product
+
+Unquantized: TypeAlias = Annotated[str, OneOf(["NONE", "None", "none"], "A quantized cache is not implemented")]
 
 
 def _shaped(x: Value | None, role: str, shape: Shape) -> Value | None:
@@ -65,15 +70,15 @@ def group_query_attention(
     position_ids: Value | None = None,
     bias: Value | None = None,
     head_sink: Value | None = None,
-    k_scale: Value | None = None,
-    v_scale: Value | None = None,
+    k_scale: None = None,
+    v_scale: None = None,
     q_gains: Value | None = None,
     k_gains: Value | None = None,
     query_seqlens: Value | None = None,
     *,
     outputs: int,
-    num_heads: int,
-    kv_num_heads: int,
+    num_heads: Positive,
+    kv_num_heads: Positive,
     causal: int = 1,
     scale: float = 0.0,
     softcap: float = 0.0,
@@ -86,12 +91,10 @@ def group_query_attention(
     q_norm_epsilon: float | None = None,
     k_norm_epsilon: float | None = None,
     sliding_window_cache: int = 0,
-    k_quant_type: str = "NONE",
-    v_quant_type: str = "NONE",
+    k_quant_type: Unquantized = "NONE",
+    v_quant_type: Unquantized = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[Value]:
-    if k_scale or v_scale or {k_quant_type.upper(), v_quant_type.upper()} != {"NONE"}:
-        raise UnsupportedError("a quantized cache (k_quant_type, v_quant_type, k_scale, v_scale) is not implemented")
     if sliding_window_cache and (bias or outputs > 3):
         raise UnsupportedError("sliding_window_cache is not implemented with attention_bias or an output of scores")
     if sliding_window_cache and (past_k is None or local_window_size < 1):
@@ -102,8 +105,8 @@ def group_query_attention(
         raise ModelError("past keys and values come as a pair, and so do q_norm_weight and k_norm_weight")
     if local_window_size != -1 and (local_window_size < 1 or not causal):
         raise ModelError("local_window_size must be -1, or positive where causal is 1")
-    if (outputs > 3 and qk_output not in (1, 2)) or kv_num_heads < 1:
-        raise ModelError("kv_num_heads must be positive, and a fourth output needs a qk_output of 1 or 2")
+    if outputs > 3 and qk_output not in (1, 2):
+        raise ModelError("a fourth output needs a qk_output of 1 or 2")
 
     q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
     batch, _, queries, head_size = q.shape

@@ -12,11 +12,12 @@ from cudaep.ir.compute import apply, cast, matmul, require, retype
 from cudaep.ir.fold import known
 from cudaep.ir.integer import BYTES, integer_matmul
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import attributes_of
+from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.convolution import check_filters, conv, with_bias
 from cudaep.ops.integer_windows import convolve_codes, per_feature
 from cudaep.ops.quantization import along, quantized_to_range, scalar, zero_point
 from cudaep.ops.registry import operator
-from cudaep.ops.variants import attributes_of, from_channels_last, to_channels_last
 from cudaep.ops.windows import windows
 from cudaep.plan.sizes import hints
 

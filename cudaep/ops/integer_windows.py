@@ -7,8 +7,8 @@ from cudaep.ir.affine import as_bytes, rescaled
 from cudaep.ir.compute import apply, cast, reduce, retype
 from cudaep.ir.integer import IntegerProduct, centred, deepened, is_scalar
 from cudaep.ir.values import Value
+from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.windows import Windows
-from cudaep.plan.layout import channels_last
 from cudaep.plan.sizes import concrete, multiple_of, same
 
 NARROW_GROUP = 8  # with fewer channels a group, a tile of the tensor cores would be nearly all padding
@@ -28,14 +28,13 @@ def convolve_codes(x: Value, x_zero: Value, w: Value, w_zero: Value, geometry: W
     if group > 1 and (w.shape[1] < NARROW_GROUP or not multiple_of(w.shape[1], 4)):
         sums = _on_windows(x, x_zero, w, w_zero, geometry, group)
     else:
-        order = channels_last(x.rank)
-        image, filters = deepened(views.permute(x, order), views.permute(w, order), x_zero, 4)
+        image, filters = deepened(to_channels_last(x), to_channels_last(w), x_zero, 4)
         sums = IntegerProduct(
             INT32, (x.shape[0], *geometry.counts, w.shape[0]), (image, filters, x_zero, w_zero),
             tuple(map(concrete, geometry.kernel)), geometry.strides, geometry.dilations, geometry.before,
             not all(same(size, 0) for size in geometry.before + geometry.after), group,
         )  # fmt: skip
-    return views.permute(sums, [0, x.rank - 1, *range(1, x.rank - 1)])
+    return from_channels_last(sums)
 
 
 def _on_windows(x: Value, x_zero: Value, w: Value, w_zero: Value, geometry: Windows, group: int) -> Value:

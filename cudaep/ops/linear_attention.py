@@ -1,6 +1,6 @@
 """The com.microsoft operators of decoders whose layers keep a state of fixed size, such as gated delta networks."""
 
-import numpy as np
+from typing import Annotated, Literal
 
 from cudaep import dtypes
 from cudaep.dtypes import c_name
@@ -11,6 +11,8 @@ from cudaep.ir.compute import apply, require, require_alike
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
+from cudaep.kernels.spelling import float_bits
+from cudaep.ops.attributes import OneOf, Positive
 from cudaep.ops.elementwise import SIGMOID, UNARY, quick_gelu
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import ceil_div, concrete, hints
@@ -18,12 +20,6 @@ from cudaep.plan.steps import Kernel, Launch
 
 THREADS, SHARE, LONGEST_KEY = 128, 16, 512
 _RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
-_TYPES = dtypes.FLOATS - {dtypes.FLOAT64}
-
-
-def _no_window(state_window: int) -> None:
-    if state_window:
-        raise UnsupportedError(f"state_window={state_window}, where only the last state, 0, is supported")
 
 
 def _steps(site: Site, scale: float, decays: int, rates: int) -> list[Launch]:
@@ -46,7 +42,7 @@ def _steps(site: Site, scale: float, decays: int, rates: int) -> list[Launch]:
         RATES=rates,
     )
     batch, length, features = site.call.results[0][1]
-    operands = *site.results, *site.inputs, batch * features, length, int(np.float32(scale).view(np.int32))
+    operands = *site.results, *site.inputs, batch * features, length, float_bits(scale)
     blocks = ceil_div(batch * features * team, THREADS)
     return [Launch(Kernel("linear_attention", source), blocks, THREADS, operands, label="linear attention")]
 
@@ -60,24 +56,21 @@ def linear_attention(
     decay: Value | None = None,
     rate: Value | None = None,
     *,
-    q_num_heads: int,
-    kv_num_heads: int,
-    update_rule: str = "gated_delta",
+    q_num_heads: Positive,
+    kv_num_heads: Positive,
+    update_rule: Annotated[str, OneOf(_RULES)] = "gated_delta",
     scale: float = 0.0,
     chunk_size: int = 64,
-    state_window: int = 0,
+    state_window: Literal[0] = 0,
 ) -> list[Value]:
-    _no_window(state_window)
-    if update_rule not in _RULES:
-        raise ModelError(f"update_rule={update_rule!r}, where {list(_RULES)} are accepted")
     gated, delta = _RULES[update_rule]
     if (gated and decay is None) or (delta and rate is None):
         raise ModelError(f"update_rule={update_rule!r} lacks its decay or its beta")
     given = [query, key, value, decay if decay and gated else query, rate if rate and delta else query]
-    require(query, _TYPES)
+    require(query, dtypes.UP_TO_FLOAT32)
     require_alike(*given)
     misfit = InputError(f"the shapes {[hints(x.shape) for x in given]} do not fit each other, or its heads")
-    if min(q_num_heads, kv_num_heads) < 1 or any(x.rank != 3 or x.shape[:2] != query.shape[:2] for x in given):
+    if any(x.rank != 3 or x.shape[:2] != query.shape[:2] for x in given):
         raise misfit
     queries, keys, values, decays, rates = (concrete(x.shape[2]) for x in given)
     key_size, value_size, heads = queries // q_num_heads, values // kv_num_heads, max(q_num_heads, kv_num_heads)
@@ -94,7 +87,7 @@ def linear_attention(
         raise UnsupportedError(f"keys of {key_size} features, where {LONGEST_KEY} are the most")
     shape, state = (*query.shape[:2], heads * value_size), (query.shape[0], kv_num_heads, key_size, value_size)
     past = past or views.full(state, 0, query.dtype)
-    require(past, _TYPES)
+    require(past, dtypes.UP_TO_FLOAT32)
     if past.shape != state:
         raise InputError(f"its past state has the shape {hints(past.shape)}, where {hints(state)} is needed")
     if query.empty:
@@ -122,14 +115,11 @@ def causal_convolution(
     bias: Value | None = None,
     past: Value | None = None,
     *,
-    activation: str = "none",
-    dilation: int = 1,
-    ndim: int = 1,
-    state_window: int = 0,
+    activation: Literal["none", "silu", "swish"] = "none",
+    dilation: Positive = 1,
+    ndim: Literal[1] = 1,
+    state_window: Literal[0] = 0,
 ) -> list[Value]:
-    _no_window(state_window)
-    if ndim != 1 or dilation < 1 or activation not in ("none", "silu", "swish"):
-        raise UnsupportedError("it takes one spatial axis, a positive dilation, and no activation or 'silu'")
     require(x, dtypes.FLOATS)
     if x.rank != 3 or weight.rank != 3 or weight.shape[:2] != (x.shape[1], 1) or weight.empty:
         raise InputError(f"a weight of shape {hints(weight.shape)} does not fit the shape {hints(x.shape)}")

@@ -6,14 +6,12 @@ must share, and it has two results.
 
 import math
 
-import numpy as np
-
 from cudaep import dtypes
-from cudaep.ir import views
 from cudaep.ir.calls import Site, call
 from cudaep.ir.values import Conv, Value
 from cudaep.kernels import sources
-from cudaep.plan.layout import channels_last
+from cudaep.kernels.spelling import float_bits
+from cudaep.ops.channels import to_channels_last
 from cudaep.plan.sizes import at_least, ceil_div, hints, maximum, minimum, product, same
 from cudaep.plan.steps import Address, Kernel, Launch, Scratch
 
@@ -57,7 +55,7 @@ def _launch(site: Site, group: int, width: int, epsilon: float) -> list[Launch]:
     slabs = maximum(minimum(minimum(wanted, positions), ceil_div(8 * site.traits.multiprocessors, bundles)), 1)
     groups, shared = images * (channels // group), at_least(slabs, 2)
     partials = Address(Scratch(shared * groups * slabs * 12))
-    arguments = *site.inputs, partials, *site.results, images, positions, slabs, int(np.float32(epsilon).view("i4"))
+    arguments = *site.inputs, partials, *site.results, images, positions, slabs, float_bits(epsilon)
     constants = {"T": dtypes.c_name(x.dtype), "THREADS": THREADS, "CHANNELS": channels, "GROUP": group, "WIDTH": width}
     launches = []
     for merge, blocks in enumerate([bundles * slabs, shared * ceil_div(groups, THREADS // 32)]):
@@ -71,4 +69,4 @@ def _launch(site: Site, group: int, width: int, epsilon: float) -> list[Launch]:
 def moments(x: Value, group: int, epsilon: float) -> list[Value]:
     """For each image and channel, the mean and 1 / sqrt(variance + epsilon) of the `group` channels that it is in."""
     result = dtypes.FLOAT32, (*x.shape[:2], *[1] * (x.rank - 2))
-    return call(_launch, [views.permute(x, channels_last(x.rank))], [result] * 2, group, _width(x, group), epsilon)
+    return call(_launch, [to_channels_last(x)], [result] * 2, group, _width(x, group), epsilon)

@@ -1,11 +1,12 @@
 """Counting n-grams of integers."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, cast, reduce, require
@@ -29,7 +30,7 @@ def _occurrences(rows: Value, grams: dtypes.Array, step: int) -> Value:
 def count_grams(
     x: Value,
     *,
-    mode: str,
+    mode: Literal["TF", "IDF", "TFIDF"],
     min_gram_length: int,
     max_gram_length: int,
     max_skip_count: int,
@@ -39,8 +40,6 @@ def count_grams(
     weights: Sequence[float] = (),
 ) -> Value:
     require(x, dtypes.SIGNED)
-    if mode not in ("TF", "IDF", "TFIDF"):
-        raise UnsupportedError(f"mode={mode!r}, where 'TF', 'IDF' and 'TFIDF' are accepted")
     if x.rank not in (1, 2):
         raise InputError(f"the shape {hints(x.shape)} is neither one sequence nor a batch of them")
     pools = np.split(np.array(pool_int64s, np.int64), ngram_counts)[1:]

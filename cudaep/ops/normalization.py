@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, below_maximum, mean, reduce, require, retype, widen
 from cudaep.ir.fold import known
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Reshape, Softmax, Value
+from cudaep.ops.attributes import Positive, TypeCode
 from cudaep.ops.elementwise import FLOAT_POWER, named_type
 from cudaep.ops.moments import moments, suits_moments
 from cudaep.ops.registry import operator
@@ -46,7 +48,13 @@ def _per_channel(x: Value, *vectors: Value) -> list[Value]:
 
 @operator("LayerNormalization")
 def layer_norm(
-    x: Value, scale: Value, bias: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: TypeCode = 1,
 ) -> list[Value]:
     axes, wide = _trailing(x, axis), widen(x)
     average = mean(wide, axes)
@@ -81,11 +89,11 @@ def _for_channels(vector: Value, x: Value) -> Value:
 
 @operator("GroupNormalization")
 def group_norm(
-    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    x: Value, scale: Value, bias: Value, *, num_groups: Positive, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     """Before opset 21, its parameters have a number for each group."""
     require(x, dtypes.FLOATS)
-    if x.rank < 2 or num_groups < 1 or x.shape[1] % num_groups != 0:
+    if x.rank < 2 or x.shape[1] % num_groups != 0:
         raise InputError(f"the shape {hints(x.shape)} does not have {num_groups} groups of channels")
     if any(vector.shape not in (x.shape[1:2], (num_groups,)) for vector in (scale, bias)):
         raise InputError(f"its parameters need one number per channel of the shape {hints(x.shape)}")
@@ -156,11 +164,9 @@ def mean_variance_norm(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: fl
 
 
 @operator("LpNormalization")
-def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     """A row is first brought to the scale of 1, so that no square overflows or vanishes. Zeros stay zeros."""
     axes = [_trailing(x, axis).start]
-    if p not in (1, 2):
-        raise ModelError(f"p={p}, where 1 and 2 are accepted")
     most = Formula(reduce(fn.MAXIMUM, abs(Formula.wide(x)).value, axes))
     scaled = Formula.wide(x) / most.where((most > 0) & (most < math.inf), 1)
     norm = abs(scaled).sum(axes) if p == 1 else (scaled * scaled).sum(axes).apply(fn.SQRT)
@@ -168,9 +174,11 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 
 @operator("LRN")
-def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
+def local_response_norm(
+    x: Value, *, size: Positive, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
     require(x, dtypes.FLOATS)
-    if size < 1 or x.rank < 2:
+    if x.rank < 2:
         raise InputError(f"no window of {size} channels fits the shape {hints(x.shape)}")
     padded = views.pad(x, 1, (size - 1) // 2, size // 2, known(0, x.dtype))
     near = Formula.wide(views.view(padded, (*x.shape, size), [*((axis, 1) for axis in range(x.rank)), (1, 1)]))

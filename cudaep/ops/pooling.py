@@ -1,9 +1,9 @@
 """Pooling: reductions over a view of sliding windows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError
+from cudaep.errors import InputError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, mean, reduce, require, retype, widen
@@ -11,11 +11,12 @@ from cudaep.ir.fold import dims, known
 from cudaep.ir.formula import Formula
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import Extents, Pads, Positive, Steps
 from cudaep.ops.elementwise import FLOAT_POWER
 from cudaep.ops.registry import operator
 from cudaep.ops.scatters import scatter
 from cudaep.ops.window_planes import suits_planes, window_planes
-from cudaep.ops.windows import Windows, checked_steps, windows
+from cudaep.ops.windows import AutoPad, Windows, checked_steps, windows
 from cudaep.plan.sizes import hints, product
 
 
@@ -29,11 +30,11 @@ def _pool(function: Function, x: Value, geometry: Windows, padding: object) -> V
 def max_pool(
     x: Value,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    auto_pad: str = "NOTSET",
+    kernel_shape: Extents,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads = None,
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     storage_order: int = 0,
     outputs: int,
@@ -72,9 +73,9 @@ def max_unpool(
     places: Value,
     output_shape: Value | None = None,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    kernel_shape: Extents,
+    strides: Steps = None,
+    pads: Pads = None,
 ) -> Value:
     strides, _, pads = checked_steps(x, kernel_shape, strides, None, pads, "NOTSET")
     axes = zip(x.shape[2:], kernel_shape, strides, pads, pads[len(strides) :], strict=False)
@@ -88,8 +89,6 @@ def max_unpool(
 
 def _lp(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     require(x, dtypes.FLOATS)
-    if p < 1:
-        raise ModelError(f"p={p}, where positive numbers are accepted")
     size = abs(Formula.wide(x))
     summed = Formula(total((size if p == 1 else size * size if p == 2 else size.apply(FLOAT_POWER, p)).value))
     return (
@@ -101,13 +100,13 @@ def _lp(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
 def lp_pool(
     x: Value,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    auto_pad: str = "NOTSET",
+    kernel_shape: Extents,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads = None,
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
-    p: int = 2,
+    p: Positive = 2,
 ) -> Value:
     geometry = windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     pooled = _lp(x, p, lambda powers: _pool(fn.ADD, powers, geometry, 0))
@@ -115,7 +114,7 @@ def lp_pool(
 
 
 @operator("GlobalLpPool")
-def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+def global_lp_pool(x: Value, *, p: Positive = 2) -> Value:
     return _lp(x, p, lambda powers: reduce(fn.ADD, powers, range(2, x.rank)))
 
 
@@ -123,11 +122,11 @@ def global_lp_pool(x: Value, *, p: int = 2) -> Value:
 def average_pool(
     x: Value,
     *,
-    kernel_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    auto_pad: str = "NOTSET",
+    kernel_shape: Extents,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads = None,
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> Value:

@@ -14,6 +14,8 @@ from cudaep.ir.compute import apply, cast, mean, reduce, require, retype
 from cudaep.ir.integer import BYTES, centred
 from cudaep.ir.values import Value
 from cudaep.ops.attention import projected_attention
+from cudaep.ops.attributes import attributes_of
+from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.elementwise import SIGMOID, leaky_relu, where
 from cudaep.ops.normalization import softmax
 from cudaep.ops.pooling import average_pool, global_average_pool
@@ -22,7 +24,6 @@ from cudaep.ops.recurrent import lstm
 from cudaep.ops.registry import operator
 from cudaep.ops.shape import concat
 from cudaep.ops.transformers import embed_layer_norm
-from cudaep.ops.variants import attributes_of, from_channels_last, to_channels_last
 from cudaep.plan.sizes import hints
 
 

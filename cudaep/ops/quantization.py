@@ -14,13 +14,13 @@ from cudaep.ir.compute import apply, cast, require
 from cudaep.ir.fold import known
 from cudaep.ir.values import Value
 from cudaep.kernels.dynamic_quantize import dynamic_quantize
+from cudaep.ops.attributes import Count, TypeCode
+from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.elementwise import named_type
 from cudaep.ops.registry import operator
-from cudaep.plan.layout import channels_last, row_major
 from cudaep.plan.sizes import ceil_div, hints, multiple_of
 
-_REAL = dtypes.FLOATS - {dtypes.FLOAT64}
-_SCALES = _REAL | {dtypes.EXPONENT}
+_SCALES = dtypes.UP_TO_FLOAT32 | {dtypes.EXPONENT}
 
 
 def zero_point(zero: Value | None, dtype: DType) -> Value:
@@ -47,8 +47,6 @@ def scalar(parameter: Value, role: str) -> Value:
 
 def _converted(convert: Callable[..., Value], x: Value, zero: Value, scale: Value, axis: int, block: int) -> Value:
     """`convert(x, zero, scale)`, at any granularity."""
-    if block < 0:
-        raise ModelError(f"block_size={block} is negative")
     if block == 0 or scale.size == 1:
         return convert(x, along(zero, x, axis, "zero point"), along(scale, x, axis, "scale"))
     axis = views.normalize_axis(axis, x.rank)
@@ -72,29 +70,37 @@ def quantize_linear(
     zero: Value | None = None,
     *,
     axis: int = 1,
-    block_size: int = 0,
-    output_dtype: int = 0,
-    precision: int = 0,
+    block_size: Count = 0,
+    output_dtype: TypeCode = 0,
+    precision: TypeCode = 0,
     saturate: int = 1,
 ) -> Value:
-    require(x, _REAL | {dtypes.INT32})
+    require(x, dtypes.UP_TO_FLOAT32 | {dtypes.INT32})
     require(scale, _SCALES | {dtypes.INT32})
     zero = zero_point(zero, named_type(output_dtype) if output_dtype else UINT8 if zero is None else zero.dtype)
     require(zero, CODES - {dtypes.EXPONENT})
-    scale = cast(scale, named_type(precision) if precision else scale.dtype if scale.dtype in _REAL else FLOAT32)
-    require(scale, _REAL)
+    scale = cast(
+        scale, named_type(precision) if precision else scale.dtype if scale.dtype in dtypes.UP_TO_FLOAT32 else FLOAT32
+    )
+    require(scale, dtypes.UP_TO_FLOAT32)
     return _converted(functools.partial(quantize, saturate=bool(saturate)), x, zero, scale, axis, block_size)
 
 
 @operator("DequantizeLinear")
 @operator("DequantizeLinear", "com.microsoft")
 def dequantize_linear(
-    codes: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+    codes: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: Count = 0,
+    output_dtype: TypeCode = 0,
 ) -> Value:
     require(codes, CODES - {dtypes.EXPONENT} | {dtypes.INT32})
     require(scale, _SCALES)
     dtype = named_type(output_dtype) if output_dtype else dtypes.decoded(scale.dtype)
-    if dtype not in _REAL:
+    if dtype not in dtypes.UP_TO_FLOAT32:
         raise ModelError(f"its output_dtype is {dtype}, where float32, float16 and bfloat16 are accepted")
 
     def convert(codes: Value, zero: Value, scale: Value) -> Value:
@@ -107,10 +113,9 @@ def quantized_to_range(x: Value) -> Affine:
     require(x, frozenset({FLOAT32}))
     if x.empty:
         return Affine(views.full(x.shape, 0, UINT8), known(0, UINT8), known(1, FLOAT32))
-    order = channels_last(x.rank) if x.rank > 3 else row_major(x.rank)  # as a convolution has it, and wants it
-    laid = views.permute(x, order)
+    laid = to_channels_last(x, x.rank > 3)  # as a convolution has it, and wants it
     codes, scale, zero = call(dynamic_quantize, [laid], [(UINT8, laid.shape), (FLOAT32, ()), (UINT8, ())])
-    return Affine(views.permute(codes, [order.index(axis) for axis in range(x.rank)]), zero, scale)
+    return Affine(from_channels_last(codes, x.rank > 3), zero, scale)
 
 
 @operator("DynamicQuantizeLinear")

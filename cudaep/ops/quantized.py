@@ -1,28 +1,24 @@
 """Operators on block-quantized weights."""
 
+from typing import Annotated, Literal, TypeAlias
+
 import numpy as np
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, cast, matmul, require, require_alike, retype, widen
 from cudaep.ir.fold import known
 from cudaep.ir.quantized import WORD, Format, as_words, expanded, field, packed_at, scaled
 from cudaep.ir.values import Constant, Known, MatMul, Nibbles, Quantized, Value
+from cudaep.ops.attributes import OneOf, Positive
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, ceil_div, hints, product, round_up
 
 _BYTES = frozenset({dtypes.UINT8})
 _NIBBLES = frozenset(dtype for dtype in dtypes.TINY_INTEGERS if dtypes.bits(dtype) == 4)
-_REAL = dtypes.FLOATS - {dtypes.FLOAT64}
-
-
-def _check_format(bits: int, block_size: int) -> None:
-    if bits not in (2, 4, 8):
-        raise UnsupportedError(f"bits={bits}, where 2, 4 and 8 are supported")
-    if block_size < 16 or block_size & (block_size - 1):
-        raise ModelError(f"block_size={block_size} is not a power of two from 16 up")
+BlockSize: TypeAlias = Annotated[int, OneOf([1 << power for power in range(4, 21)])]
 
 
 def _rows(plane: Value, rows: int, length: int, role: str) -> Value:
@@ -47,18 +43,15 @@ def matmul_n_bits(
     *,
     K: int,
     N: int,
-    block_size: int,
-    bits: int = 4,
+    block_size: BlockSize,
+    bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,
-    weight_prepacked: int = 0,
+    weight_prepacked: Annotated[int, OneOf([0], "Export the model without packing its weights for one GPU")] = 0,
 ) -> Value:
     """`accuracy_level` is the least that the model accepts. The activations are never quantized here."""
-    require(x, _REAL)
+    require(x, dtypes.UP_TO_FLOAT32)
     require(codes, _BYTES)
     require_alike(x, scales)
-    _check_format(bits, block_size)
-    if weight_prepacked:
-        raise UnsupportedError("its weights are prepacked for one GPU. Export the model without that")
     if x.rank == 0 or x.shape[-1] != K:
         raise InputError(f"the shape {hints(x.shape)} does not end in K={K}")
     shape = (*x.shape[:-1], N)
@@ -105,20 +98,17 @@ def matmul_bnb4(
     codes: Value,
     scales: Value,
     *,
-    K: int,
-    N: int,
-    block_size: int,
-    quant_type: int,
+    K: Positive,
+    N: Positive,
+    block_size: BlockSize,
+    quant_type: Literal[0, 1],
     transB: int = 1,
     training_mode: int = 0,
 ) -> Value:
     """The blocks run through the whole [N, K] weight, and a byte's first code is its high one."""
-    require(x, _REAL)
+    require(x, dtypes.UP_TO_FLOAT32)
     require(codes, _BYTES)
     require_alike(x, scales)
-    _check_format(4, block_size)
-    if quant_type not in (0, 1) or min(K, N) < 1:
-        raise ModelError(f"quant_type={quant_type}, K={K} and N={N}, where 0 or 1 and positive sizes are accepted")
     blocks, length = -(-N * K // block_size), -(-N * K // 2)
     padded = views.pad(
         _rows(codes, 1, length, "weights"), 1, 0, blocks * block_size // 2 - length, known(0, codes.dtype)
@@ -150,16 +140,15 @@ def gather_block_quantized(
     scales: Value,
     zeros: Value | None = None,
     *,
-    bits: int = 4,
-    block_size: int = 128,
+    bits: Literal[2, 4, 8] = 4,
+    block_size: BlockSize = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
     """Unlike Gather, it gives zeros for an index out of range, as its specification says."""
-    require(scales, _REAL)
+    require(scales, dtypes.UP_TO_FLOAT32)
     require(indices, dtypes.SIGNED)
     require_alike(table, *filter(None, [zeros]))
-    _check_format(bits, block_size)
     axis, along = (views.normalize_axis(given, table.rank) for given in (gather_axis, quantize_axis))
     sizes: list[Dim] = list(table.shape)
     require(table, _BYTES | _NIBBLES)

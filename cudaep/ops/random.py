@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,7 @@ from cudaep.ir.formula import Formula
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
+from cudaep.ops.attributes import Between, Count, OptionalTypeCode, TypeCode
 from cudaep.ops.elementwise import UNARY, named_type
 from cudaep.ops.registry import OPERATORS, operator
 from cudaep.plan.layout import dense_strides, row_major
@@ -83,15 +85,9 @@ def _float_type(code: int | None, like: Value | None = None) -> DType:
     return dtype
 
 
-def _blank(shape: Sequence[int]) -> Value:
-    if min(shape, default=0) < 0:
-        raise ModelError(f"its shape {list(shape)} is negative")
-    return views.full(shape, 0, dtypes.FLOAT32)
-
-
 @operator("RandomUniformLike")
 def uniform_like(
-    x: Value, *, dtype: int | None = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
+    x: Value, *, dtype: OptionalTypeCode = None, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Value:
     kind = _float_type(dtype, x)
     return cast((_Stream(seed).uniform(x.shape, kind) * (high - low) + low).value, kind)
@@ -99,7 +95,7 @@ def uniform_like(
 
 @operator("RandomNormalLike")
 def normal_like(
-    x: Value, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+    x: Value, *, dtype: OptionalTypeCode = None, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
 ) -> Value:
     """Box and Muller's transform."""
     kind, stream = _float_type(dtype, x), _Stream(seed)
@@ -110,31 +106,39 @@ def normal_like(
 
 @operator("RandomUniform")
 def random_uniform(
-    *, shape: Sequence[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float | None = None
+    *,
+    shape: Annotated[Sequence[int], Between(0)],
+    dtype: TypeCode = 1,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
 ) -> Value:
-    return uniform_like(_blank(shape), dtype=dtype, low=low, high=high, seed=seed)
+    return uniform_like(views.full(shape, 0, dtypes.FLOAT32), dtype=dtype, low=low, high=high, seed=seed)
 
 
 @operator("RandomNormal")
 def random_normal(
-    *, shape: Sequence[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
+    *,
+    shape: Annotated[Sequence[int], Between(0)],
+    dtype: TypeCode = 1,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
 ) -> Value:
-    return normal_like(_blank(shape), dtype=dtype, mean=mean, scale=scale, seed=seed)
+    return normal_like(views.full(shape, 0, dtypes.FLOAT32), dtype=dtype, mean=mean, scale=scale, seed=seed)
 
 
 @operator("Bernoulli")
-def bernoulli(x: Value, *, dtype: int | None = None, seed: float | None = None) -> Value:
+def bernoulli(x: Value, *, dtype: OptionalTypeCode = None, seed: float | None = None) -> Value:
     require(x, dtypes.FLOATS)
     drawn = _Stream(seed).uniform(x.shape, dtypes.widened(x.dtype)) < Formula.wide(x)
     return cast(drawn.value, x.dtype if dtype is None else named_type(dtype))
 
 
 @operator("Multinomial")
-def multinomial(x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Value:
+def multinomial(x: Value, *, dtype: Literal[6, 7] = 6, sample_size: Count = 1, seed: float | None = None) -> Value:
     """With Gumbel noise on each logit, each class is the greatest in proportion to its probability."""
     require(x, dtypes.FLOATS)
-    if named_type(dtype) not in (dtypes.INT32, dtypes.INT64) or sample_size < 0:
-        raise ModelError("its dtype must be int32 or int64, and its sample_size not negative")
     if x.rank != 2 or x.shape[1] == 0:
         raise InputError(f"the shape {hints(x.shape)} is no batch of logits")
     logits = Formula.wide(views.unsqueeze(x, [1]))

@@ -1,15 +1,17 @@
 """Operators that move elements between axes, or make patterns of them."""
 
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, cast, require
 from cudaep.ir.fold import dims, known
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import OneOf, OptionalTypeCode, Positive
 from cudaep.ops.elementwise import named_type
 from cudaep.ops.registry import operator
 from cudaep.ops.shape import given_axes
@@ -48,10 +50,13 @@ def _bordered(x: Value, margins: Sequence[tuple[int, Dim, Dim]], mode: str) -> V
 
 @operator("Pad")
 def pad(
-    x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: Annotated[str, OneOf(["constant", *_BORDERS])] = "constant",
 ) -> Value:
-    if mode != "constant" and mode not in _BORDERS:
-        raise UnsupportedError(f"mode={mode!r}, where {['constant', *_BORDERS]} are accepted")
     chosen = views.normalize_axes(given_axes(axes, range(x.rank)) or (), x.rank)
     amounts = dims(pads, "padding")
     if len(amounts) != 2 * len(chosen):
@@ -68,20 +73,16 @@ def pad(
     return x
 
 
-def _depth_order(x: Value, blocksize: int, mode: str) -> list[int]:
+def _depth_order(x: Value, mode: str) -> list[int]:
     """Of the axes [batch, channel, row, row in a block, column, column in a block], when blocks lie in the depth."""
-    if mode not in ("DCR", "CRD") or blocksize < 1:
-        raise ModelError(
-            f"mode={mode!r} and blocksize={blocksize}, where 'DCR' or 'CRD' and a positive size are accepted"
-        )
     if x.rank != 4:
         raise InputError(f"the shape {hints(x.shape)} is not [batch, channels, height, width]")
     return [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
 
 
 @operator("DepthToSpace")
-def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    order = _depth_order(x, blocksize, mode)
+def depth_to_space(x: Value, *, blocksize: Positive, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    order = _depth_order(x, mode)
     n, depth, h, w = x.shape
     blocks = n, depth // blocksize**2, h, blocksize, w, blocksize
     spread = views.permute(views.reshape(x, [blocks[axis] for axis in order]), [order.index(i) for i in range(6)])
@@ -89,15 +90,15 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 
 
 @operator("SpaceToDepth")
-def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    order = _depth_order(x, blocksize, mode)
+def space_to_depth(x: Value, *, blocksize: Positive, mode: Literal["DCR", "CRD"] = "DCR") -> Value:
+    order = _depth_order(x, mode)
     n, depth, h, w = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
     gathered = views.permute(views.reshape(x, (n, depth, h, blocksize, w, blocksize)), order)
     return views.reshape(gathered, (n, depth * blocksize**2, h, w))
 
 
 @operator("ReverseSequence")
-def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0) -> Value:
     if {batch_axis, time_axis} != {0, 1}:
         raise ModelError("one of batch_axis and time_axis must be 0, and the other 1")
     if x.rank < 2 or lengths.shape != (x.shape[batch_axis],):
@@ -123,7 +124,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, opset: int, axis: in
 
 
 @operator("EyeLike")
-def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+def eye_like(x: Value, *, dtype: OptionalTypeCode = None, k: int = 0) -> Value:
     if x.rank != 2:
         raise InputError(f"the shape {hints(x.shape)} is no matrix")
     row, column = (Formula.count(size, axis, 2) for axis, size in enumerate(x.shape))

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Scratch
 WARPS = 8
 BATCH = 8  # the sequences that share a task, where there are more than two
 COUNTER_WORDS = 16
+Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 
 # C++ in terms of x, and the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
@@ -61,8 +63,6 @@ class _Rules:
 
     @property
     def directions(self) -> int:
-        if self.direction not in ("forward", "reverse", "bidirectional"):
-            raise ModelError(f"direction={self.direction!r} is not accepted")
         return 2 if self.direction == "bidirectional" else 1
 
     def cases(self) -> str:
@@ -164,8 +164,8 @@ def lstm(
     first_c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    direction: str = "forward",
-    layout: int = 0,
+    direction: Direction = "forward",
+    layout: Literal[0, 1] = 0,
     hidden_size: int | None = None,
     activations: Sequence[str] | None = None,
     activation_alpha: Sequence[float] = (),
@@ -188,8 +188,8 @@ def _without_cell_state(
     lengths: Value | None = None,
     first_h: Value | None = None,
     *,
-    direction: str = "forward",
-    layout: int = 0,
+    direction: Direction = "forward",
+    layout: Literal[0, 1] = 0,
     hidden_size: int | None = None,
     activations: Sequence[str] | None = None,
     activation_alpha: Sequence[float] = (),

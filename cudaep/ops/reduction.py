@@ -41,7 +41,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = _real(x)
     top = reduce(fn.MAXIMUM, x, axes)
     shift = apply(fn.WHERE, apply(fn.LESS, apply(ABS, top), math.inf), top, 0)
-    return apply(fn.ADD, apply(fn.LOG, _sum(apply(fn.QUICK_EXP, apply(fn.SHIFT, x, shift)), axes)), shift)
+    return apply(fn.ADD, apply(fn.LOG, _sum(apply(fn.QUICK_EXP, apply(fn.SUBTRACT, x, shift)), axes)), shift)
 
 
 REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {

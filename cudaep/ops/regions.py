@@ -1,21 +1,19 @@
 """Pooling over regions of interest. Their sizes are data, and so is the length of each thread's loop."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
+from typing import Annotated, Literal, NamedTuple
 
 from cudaep import dtypes
 from cudaep.dtypes import c_name
-from cudaep.errors import InputError, ModelError
+from cudaep.errors import InputError
 from cudaep.ir import views
 from cudaep.ir.calls import Site, call
 from cudaep.ir.compute import cast, require, require_alike
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
-from cudaep.ops.convolution import channels_first
+from cudaep.kernels.spelling import float_bits
+from cudaep.ops.attributes import Between, Extents, Positive
+from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.registry import operator
-from cudaep.plan.layout import channels_last
 from cudaep.plan.sizes import ceil_div, hints, multiple_of, product
 from cudaep.plan.steps import FAULT, Kernel, Launch
 
@@ -41,7 +39,7 @@ def _launch(site: Site, rules: _Rules, scale: float) -> list[Launch]:
     types = {"T": c_name(x.dtype), "Sum": c_name(dtypes.widened(x.dtype))}
     source = sources.configured("regions.cu", **types, **constants, THREADS=THREADS, VECTOR=vector)
     threads, code = product(site.call.results[0][1]) // vector, site.faults.code(site.call.origins, x.shape[0])
-    arguments = *site.inputs, *site.results, threads, *x.shape, int(np.float32(scale).view("i4")), FAULT, code
+    arguments = *site.inputs, *site.results, threads, *x.shape, float_bits(scale), FAULT, code
     return [
         Launch(Kernel("pool_regions", source), ceil_div(threads, THREADS), THREADS, arguments, label="pool regions")
     ]
@@ -50,15 +48,13 @@ def _launch(site: Site, rules: _Rules, scale: float) -> list[Launch]:
 def _pool(x: Value, boxes: Value, images: Value, rules: _Rules, scale: float) -> Value:
     require(x, dtypes.FLOATS)
     require_alike(x, boxes)
-    if min(rules.rows, rules.columns) < 1 or rules.ratio > MOST_RATIO:
-        raise ModelError(f"its output's sizes must be positive, and its sampling_ratio at most {MOST_RATIO}")
     if x.rank != 4 or images.rank != 1 or boxes.shape != (images.shape[0], 4):
         raise InputError(f"regions of shape {hints(boxes.shape)} do not fit images of shape {hints(x.shape)}")
     shape = boxes.shape[0], rules.rows, rules.columns, x.shape[1]
     if x.empty or boxes.empty:
-        return channels_first(views.full(shape, 0, x.dtype))
-    inputs = views.permute(x, channels_last(4)), boxes, cast(images, dtypes.INT64)
-    return channels_first(call(_launch, inputs, [(x.dtype, shape)], rules, scale)[0])
+        return from_channels_last(views.full(shape, 0, x.dtype))
+    inputs = to_channels_last(x), boxes, cast(images, dtypes.INT64)
+    return from_channels_last(call(_launch, inputs, [(x.dtype, shape)], rules, scale)[0])
 
 
 @operator("RoiAlign")
@@ -68,22 +64,20 @@ def roi_align(
     images: Value,
     *,
     opset: int,
-    coordinate_transformation_mode: str = "half_pixel",
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
-    sampling_ratio: int = 0,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: Positive = 1,
+    output_width: Positive = 1,
+    sampling_ratio: Annotated[int, Between(0, MOST_RATIO)] = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
-    if mode not in ("avg", "max") or coordinate_transformation_mode not in ("half_pixel", "output_half_pixel"):
-        raise ModelError(f"mode={mode!r} with {coordinate_transformation_mode!r} coordinates is not accepted")
     half_pixel = opset >= 16 and coordinate_transformation_mode == "half_pixel"
     rules = _Rules(output_height, output_width, True, mode == "max", half_pixel, sampling_ratio)
     return _pool(x, boxes, images, rules, spatial_scale)
 
 
 @operator("MaxRoiPool")
-def max_roi_pool(x: Value, regions: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0) -> Value:
+def max_roi_pool(x: Value, regions: Value, *, pooled_shape: Extents, spatial_scale: float = 1.0) -> Value:
     if len(pooled_shape) != 2 or regions.rank != 2 or regions.shape[1] != 5:
         raise InputError(f"regions of shape {hints(regions.shape)} cannot be pooled to {list(pooled_shape)}")
     images = views.squeeze(views.narrow(regions, 1, 0, 1), [1])

@@ -1,6 +1,7 @@
 """Which operators exist. An operator is a function: inputs by position, attributes by keyword.
 
-An absent input arrives as None, where its annotation allows that. These keywords get no attribute: `opset` is the
+An absent input arrives as None, where its annotation allows that, and one that is annotated None is refused if given.
+`attributes` has what the annotations of attributes can say. These keywords get no attribute: `opset` is the
 model's version of the domain, `outputs` the number of the node's outputs, `node` the node, and `values` all that is
 lowered so far. An operator that has no function here runs as the nodes by which ONNX defines it, if there are such.
 """
@@ -8,13 +9,14 @@ lowered so far. An operator that has no function here runs as the nodes by which
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar, get_args, get_origin
+from typing import Any, TypeAlias, TypeVar, get_args
 
 from cudaep.errors import ModelError, UnsupportedError
 from cudaep.graph.bodies import defined, has_definition, schema_of
 from cudaep.graph.model import Node
 from cudaep.ir.fold import known
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import Attribute
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
@@ -28,6 +30,7 @@ _MOVED = {
     "Slice": (10, ("starts", "ends", "axes")),
     "TopK": (10, ("k",)),
 }
+_MOVED_ATTRIBUTE = Attribute(float | Sequence[int])
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,13 @@ L = TypeVar("L", bound=Lowering)
 @dataclass(frozen=True)
 class Operator:
     lower: Lowering
-    attributes: Mapping[str, Any]  # each one's annotation
+    attributes: Mapping[str, Attribute]
     required_attributes: frozenset[str]
     least_inputs: int
     most_inputs: int | None
     structures: bool  # it takes sequences and optionals
     may_be_absent: frozenset[int] = frozenset()
+    refused_inputs: tuple[tuple[int, str], ...] = ()
 
     def __call__(
         self, node: Node, inputs: Sequence[Value | None], values: Mapping[str, Value]
@@ -78,38 +82,24 @@ class Operator:
 OPERATORS: dict[tuple[str, str], Operator] = {}
 
 
-def operator(
-    name: str, domain: str = "", structures: bool = False, attributes_of: Lowering | None = None
-) -> Callable[[L], L]:
-    """`attributes_of` is a function to which the operator hands on the attributes that it does not name."""
-
+def operator(name: str, domain: str = "", structures: bool = False) -> Callable[[L], L]:
     def register(lower: L) -> L:
         parameters = inspect.signature(lower, eval_str=True).parameters.values()
-        handed_on = inspect.signature(attributes_of, eval_str=True).parameters.values() if attributes_of else ()
-        keywords = [p for p in (*parameters, *handed_on) if p.kind is p.KEYWORD_ONLY]
+        keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
         inputs = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         OPERATORS[domain, name] = Operator(
             lower,
-            {p.name: p.annotation for p in keywords},
+            {p.name: Attribute.annotated(p.annotation) for p in keywords},
             frozenset(p.name for p in keywords if p.default is p.empty) - _CONTEXT,
             sum(p.default is p.empty for p in inputs),
             None if any(p.kind is p.VAR_POSITIONAL for p in parameters) else len(inputs),
             structures,
             frozenset(i for i, p in enumerate(inputs) if type(None) in get_args(p.annotation)),
+            tuple((i, p.name) for i, p in enumerate(inputs) if p.annotation is None),
         )
         return lower
 
     return register
-
-
-def _fits(value: object, annotation: Any) -> bool:
-    if annotation is Any or annotation is inspect.Parameter.empty:
-        return True
-    if get_origin(annotation) in (Sequence, list, tuple):
-        return isinstance(value, tuple) and all(_fits(item, get_args(annotation)[0]) for item in value)
-    if choices := get_args(annotation):
-        return any(_fits(value, choice) for choice in choices)
-    return isinstance(value, int | float if annotation is float else annotation)
 
 
 def _is_known_version(node: Node) -> bool:
@@ -131,7 +121,7 @@ def _by_definition(*inputs: Value | None, node: Node, **_: object) -> Expansion:
     return Expansion(defined(node, types))
 
 
-_DEFINED = Operator(_by_definition, {"node": Node}, frozenset(), 0, None, structures=True)
+_DEFINED = Operator(_by_definition, {"node": Attribute(Node)}, frozenset(), 0, None, structures=True)
 
 
 def find(node: Node) -> Operator:
@@ -147,24 +137,37 @@ def find(node: Node) -> Operator:
     if found is None:
         return _DEFINED
     moved = _moved(node, found)
+    _check_attributes(node, found, moved)
+    if not moved:
+        _check_inputs(node, found)
+    elif len(node.inputs) != 1 or not node.inputs[0]:
+        raise ModelError(f"it has {len(node.inputs)} inputs, where opset {node.opset} gives it one")
+    return found
+
+
+def _check_attributes(node: Node, found: Operator, moved: tuple[str, ...]) -> None:
     reserved = _CONTEXT - {"opset"} if node.domain else _CONTEXT  # QLinearSoftmax has an attribute of that name
     if unknown := node.attributes.keys() - (found.attributes.keys() - reserved) - set(moved):
         raise UnsupportedError(f"the attribute {min(unknown)!r} is not implemented")
     for name, value in node.attributes.items():
-        if not _fits(value, found.attributes.get(name, float | Sequence[int])):
+        attribute = found.attributes.get(name, _MOVED_ATTRIBUTE)
+        if not attribute.has_type(value):
             raise ModelError(f"the attribute {name!r} has a type that ONNX does not allow for it")
-    if missing := found.required_attributes - node.attributes.keys():
+        if not attribute.admits(value):
+            # The limits of ONNX's own operators are its rules, so onnx.reference must not be given the node.
+            problem = UnsupportedError if node.domain else ModelError
+            raise problem(f"{name}={list(value) if isinstance(value, tuple) else value!r}, where {attribute.limit}")
+    if missing := found.required_attributes.union(moved[: found.least_inputs - 1]) - node.attributes.keys():
         raise ModelError(f"the attribute {min(missing)!r} is missing")
-    if moved:
-        if len(node.inputs) != 1 or not node.inputs[0]:
-            raise ModelError(f"it has {len(node.inputs)} inputs, where opset {node.opset} gives it one")
-        if missing := frozenset(moved[: found.least_inputs - 1]) - node.attributes.keys():
-            raise ModelError(f"the attribute {min(missing)!r} is missing")
-        return found
+
+
+def _check_inputs(node: Node, found: Operator) -> None:
     required = node.inputs if found.most_inputs is None else node.inputs[: found.least_inputs]
     gaps = {index for index, name in enumerate(required) if not name}
     if len(node.inputs) < found.least_inputs or gaps - found.may_be_absent:
         raise ModelError("a required input is missing")
     if found.most_inputs is not None and len(node.inputs) > found.most_inputs:
         raise ModelError(f"it has {len(node.inputs)} inputs, where at most {found.most_inputs} are accepted")
-    return found
+    for index, name in found.refused_inputs:
+        if any(node.inputs[index : index + 1]):
+            raise UnsupportedError(f"the input {name} is not implemented")

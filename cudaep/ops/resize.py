@@ -4,17 +4,19 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Annotated, Literal
 
 import numpy as np
 
 from cudaep import dtypes
 from cudaep.dtypes import DType
-from cudaep.errors import InputError, ModelError
+from cudaep.errors import InputError
 from cudaep.ir import views
 from cudaep.ir.compute import require
 from cudaep.ir.fold import contents, dims, known
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import OneOf
 from cudaep.ops.elementwise import UNARY
 from cudaep.ops.interpolation import Tap, as_index, cubic, interpolate, linear, working_type
 from cudaep.ops.registry import operator
@@ -44,11 +46,6 @@ class _Axis:
     down: Dim
 
 
-def _require_among(name: str, value: str, accepted: Sequence[str]) -> None:
-    if value not in accepted:
-        raise ModelError(f"{name}={value!r}, where {', '.join(map(repr, accepted))} are accepted")
-
-
 def _scaled(old: Dim, scale: float) -> _Axis:
     """The length is the floor of a product in float32, as ONNX Runtime has it: 10 at 0.7 gives 7."""
     if not 2**-24 <= scale <= 2**24:
@@ -68,7 +65,6 @@ def _scaled(old: Dim, scale: float) -> _Axis:
 
 
 def _sized(olds: Sequence[Dim], news: Sequence[Dim], policy: str) -> list[_Axis]:
-    _require_among("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     if any(new < 0 for new in news):
         raise InputError(f"the sizes {hints(news)} are negative")
     axes = [_Axis(old, new, new, old) for old, new in zip(olds, news, strict=True)]
@@ -186,22 +182,19 @@ def resize(
     sizes: Value | None = None,
     *,
     opset: int,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    coordinate_transformation_mode: Annotated[str, OneOf(_TRANSFORMS)] = "half_pixel",
+    nearest_mode: Annotated[str, OneOf(_ROUNDS_UP)] = "round_prefer_floor",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     antialias: int = 0,
     axes: Sequence[int] | None = None,
-    keep_aspect_ratio_policy: str = "stretch",
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
 ) -> Value:
     transform = coordinate_transformation_mode
     if opset < 11:
         roi, scales, transform = None, roi, "asymmetric"
-    _require_among("mode", mode, ("nearest", "linear", "cubic"))
-    _require_among("coordinate_transformation_mode", transform, _TRANSFORMS)
-    _require_among("nearest_mode", nearest_mode, list(_ROUNDS_UP))
     chosen = list(range(x.rank)) if axes is None else views.normalize_axes(axes, x.rank)
     roi, scales, sizes = map(_given, (roi if transform == "tf_crop_and_resize" else None, scales, sizes))
     target = scales or sizes
@@ -267,7 +260,11 @@ def resize(
 
 @operator("Upsample")
 def upsample(
-    x: Value, factors: Value | None = None, *, mode: str = "nearest", scales: Sequence[float] | None = None
+    x: Value,
+    factors: Value | None = None,
+    *,
+    mode: Literal["nearest", "linear", "bilinear"] = "nearest",
+    scales: Sequence[float] | None = None,
 ) -> Value:
     """Opset 7 has its scales as an attribute."""
     factors = factors if scales is None else known(np.array(scales), dtypes.FLOAT32)

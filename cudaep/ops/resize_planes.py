@@ -18,7 +18,7 @@ MOST_THREADS = 1 << 31
 
 def suits_planes(x: Value, height: Dim, width: Dim) -> bool:
     """A view's layout is not known, and a convolution's has channels last: the generator follows either."""
-    if x.dtype not in dtypes.NARROW_FLOATS | {dtypes.FLOAT32} or follows_convolution(x) or isinstance(x, View):
+    if x.dtype not in dtypes.UP_TO_FLOAT32 or follows_convolution(x) or isinstance(x, View):
         return False
     sides = *x.shape[-2:], height, width
     small = isinstance(width, int) and width < LEAST_WIDTH

@@ -1,11 +1,12 @@
 """RotaryEmbedding, ONNX's and com.microsoft's."""
 
 from collections.abc import Sequence
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 
 from cudaep import dtypes
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.attention import join_heads, split_heads
@@ -13,8 +14,11 @@ from cudaep.ir.compute import apply, cast, require, require_alike
 from cudaep.ir.fold import known
 from cudaep.ir.rotary import never_from_the_end, rotate, rows_at
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import OneOf
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import concrete, hints
+
+UnitScale: TypeAlias = Annotated[float, OneOf([1.0], "Multiply it into the tables")]
 
 
 def _embed(x: Value, cos: Value, sin: Value, heads: int, size: int, interleaved: int) -> Value:
@@ -47,9 +51,7 @@ def rotary_embedding(
     return _embed(x, cos, sin, num_heads, rotary_embedding_dim, interleaved)
 
 
-def _check(x: Value, num_heads: int, rotary_embedding_dim: int, scale: float) -> None:
-    if scale != 1:
-        raise UnsupportedError("a scale other than 1 is not implemented. Multiply it into the tables")
+def _check(x: Value, num_heads: int, rotary_embedding_dim: int) -> None:
     if rotary_embedding_dim and not num_heads:
         raise ModelError("rotary_embedding_dim needs num_heads")
     if x.rank not in (3, 4):
@@ -74,9 +76,9 @@ def contrib_rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     is_packed_batching: int = 0,
-    scale: float = 1.0,
+    scale: UnitScale = 1.0,
 ) -> Value:
-    _check(x, num_heads, rotary_embedding_dim, scale)
+    _check(x, num_heads, rotary_embedding_dim)
     if positions.rank < 2:  # the first token's position, for the whole batch
         first = cast(views.reshape(positions, (1, 1)), dtypes.INT64)
         positions = apply(fn.ADD, first, views.iota(x.shape[-2]))
@@ -92,20 +94,20 @@ def multimodal_rotary_embedding(
     sin: Value,
     *,
     mrope_section: Sequence[int],
-    mrope_layout: int = 0,
+    mrope_layout: Literal[0, 1] = 0,
     interleaved: int = 0,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     is_packed_batching: int = 0,
-    scale: float = 1.0,
+    scale: UnitScale = 1.0,
 ) -> Value:
     """A token has a position in time, height and width, and each pair of features turns by one of them."""
-    _check(x, num_heads, rotary_embedding_dim, scale)
+    _check(x, num_heads, rotary_embedding_dim)
     if positions.rank != 3 or positions.shape[0] != 3 or cos.rank != 2 or cos.shape != sin.shape:
         raise InputError(f"its positions {hints(positions.shape)} or its tables {hints(cos.shape)} have a wrong shape")
     pairs = min(concrete(cos.shape[1]), rotary_embedding_dim // 2 or concrete(cos.shape[1]))
-    if len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != pairs or mrope_layout not in (0, 1):
-        raise ModelError(f"mrope_section must be 3 counts that add up to {pairs}, and mrope_layout 0 or 1")
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != pairs:
+        raise ModelError(f"mrope_section must be 3 counts that add up to {pairs}")
     streams = np.repeat(np.arange(3), mrope_section)
     if mrope_layout:
         turns, streams = np.divmod(np.arange(pairs), 3)

@@ -1,10 +1,10 @@
 """Operators that read an image at coordinates which are data."""
 
-from collections.abc import Sequence
+from typing import Annotated, Literal
 
 from cudaep import dtypes
 from cudaep.dtypes import c_name
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import views
 from cudaep.ir.calls import Site, call
 from cudaep.ir.compute import matmul, require, require_alike
@@ -13,6 +13,7 @@ from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.tiling import NARROW_INDICES
+from cudaep.ops.attributes import OneOf, Pads, Positive, Steps
 from cudaep.ops.convolution import check_filters, with_bias
 from cudaep.ops.interpolation import working_type
 from cudaep.ops.registry import operator
@@ -54,12 +55,15 @@ def _sample(x: Value, grid: Value, factors: Value | None, radius: int, padding: 
 
 @operator("GridSample")
 def grid_sample(
-    x: Value, grid: Value, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+    x: Value,
+    grid: Value,
+    *,
+    mode: Annotated[str, OneOf(_MODES)] = "linear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+    align_corners: int = 0,
 ) -> Value:
     require(x, dtypes.SUPPORTED)
     require(grid, dtypes.FLOATS)
-    if mode not in _MODES or padding_mode not in ("zeros", "border", "reflection"):
-        raise ModelError(f"mode={mode!r} with padding_mode={padding_mode!r} is not accepted")
     if x.rank < 3 or grid.rank != x.rank or grid.shape[-1] != x.rank - 2 or grid.shape[0] != x.shape[0]:
         raise InputError(f"a grid of shape {hints(grid.shape)} does not fit the shape {hints(x.shape)}")
     if (2 * _MODES[mode]) ** (x.rank - 2) > MOST_TAPS:
@@ -95,12 +99,12 @@ def deform_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    kernel_shape: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    group: int = 1,
-    offset_group: int = 1,
+    kernel_shape: Steps = None,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads = None,
+    group: Positive = 1,
+    offset_group: Positive = 1,
 ) -> Value:
     """The windows are sampled as [batch, offset groups, their channels, *kernel, *counts], then multiplied."""
     check_filters(x, w, bias, kernel_shape, group)
@@ -108,8 +112,7 @@ def deform_conv(
     geometry, spatial = windows(x, w.shape[2:], strides, dilations, pads, "NOTSET"), x.rank - 2
     batch, points = x.shape[0], product(geometry.kernel)
     if (
-        offset_group < 1
-        or x.shape[1] % offset_group != 0
+        x.shape[1] % offset_group != 0
         or offset.shape != (batch, offset_group * points * spatial, *geometry.counts)
         or (mask and mask.shape != (batch, offset_group * points, *geometry.counts))
     ):

@@ -1,13 +1,13 @@
 """Operators that write at computed positions. Updates of one place apply in their order, so every run agrees."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 
 from cudaep import dtypes
 from cudaep.dtypes import DType, c_name
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.calls import Site, call
@@ -17,6 +17,7 @@ from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import Parameters
 from cudaep.kernels.tiling import SECTOR_BYTES
+from cudaep.ops.attributes import OneOf
 from cudaep.ops.elementwise import MODULO
 from cudaep.ops.registry import operator
 from cudaep.ops.sorting import sort_steps
@@ -27,6 +28,7 @@ from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Operand, Scratch
 THREADS = 256
 LARGEST_TILE = 1024  # up to so many updates that may meet, one kernel does it all
 REDUCTIONS = {"add": fn.ADD, "mul": fn.MULTIPLY, "max": fn.MAXIMUM, "min": fn.MINIMUM, "mean": fn.ADD}
+Reduction: TypeAlias = Annotated[str, OneOf(["none", *REDUCTIONS])]
 _WORDS = {16: "uint4", 8: "uint2", 4: "u32", 2: "u16", 1: "u8"}
 
 
@@ -124,8 +126,6 @@ def scatter(
     The last axis of `indices` has an index for each indexed axis, and its other axes are the first ones of `updates`.
     Along a followed axis, an update keeps its own position.
     """
-    if reduction != "none" and reduction not in REDUCTIONS:
-        raise UnsupportedError(f"reduction={reduction!r}, where {['none', *REDUCTIONS]} are accepted")
     require(x, {"none": dtypes.STORED, "mean": dtypes.NUMBERS}.get(reduction, dtypes.SUPPORTED))
     require_alike(x, updates)
     if indices.dtype not in dtypes.SIGNED:
@@ -148,7 +148,9 @@ def _misfit(x: Value, indices: Value, updates: Value) -> InputError:
 
 @operator("Scatter")
 @operator("ScatterElements")
-def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
+) -> Value:
     axis = views.normalize_axis(axis, x.rank)
     others = [i for i in range(x.rank) if i != axis]
     if indices.rank != x.rank or indices.shape != updates.shape or any(indices.shape[i] > x.shape[i] for i in others):
@@ -162,7 +164,7 @@ def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0,
 
 
 @operator("ScatterND")
-def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
     depth = hint(indices.shape[-1]) if indices.rank else -1
     if (
         not 0 <= depth <= x.rank
@@ -175,10 +177,13 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
 
 @operator("TensorScatter")
 def scatter_rows(
-    past: Value, rows: Value, starts: Value | None = None, *, axis: int = -2, mode: str = "linear"
+    past: Value,
+    rows: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
 ) -> Value:
-    if mode not in ("linear", "circular"):
-        raise UnsupportedError(f"mode={mode!r}, where 'linear' and 'circular' are accepted")
     axis = views.normalize_axis(axis, past.rank)
     if (
         axis == 0

@@ -4,6 +4,7 @@ Each flags what it selects, and counts that. After the seam at which the host re
 """
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -143,10 +144,6 @@ def unique(x: Value, *, node: Node, axis: int | None = None, sorted: int = 1) ->
     return Expansion(new.nodes)
 
 
-def _to_front(x: Value, axis: int) -> Value:
-    return views.permute(x, [axis, *range(axis), *range(axis + 1, x.rank)])
-
-
 @operator("Runs", OWN_DOMAIN)
 def runs(x: Value, *, axis: int) -> list[Value]:
     """The order of the slices, and which of them then differ from the one before. NaN equals NaN, as in NumPy."""
@@ -158,7 +155,7 @@ def runs(x: Value, *, axis: int) -> list[Value]:
     order = views.iota(length)
     if x.empty:
         return [order, apply(fn.EQUAL, order, 0)]
-    rows = views.reshape(_to_front(x, axis), [length, width])
+    rows = views.reshape(views.move_axis(x, axis, 0), [length, width])
     if x.dtype in dtypes.FLOATS:  # zeros are equal whatever their sign
         rows = apply(fn.WHERE, apply(fn.EQUAL, rows, 0), known(0, x.dtype), rows)
     for column in reversed(range(width)):
@@ -189,9 +186,9 @@ def distinct(x: Value, order: Value, starts: Value, ranks: Value, *, axis: int, 
     if not ascending:
         firsts, moved = sort(firsts, 0)
         counts, groups = _rows(counts, moved), _rows(_unsorted(views.iota(count), moved), groups)
-    slices = _rows(_to_front(x, axis), firsts)
+    slices = _rows(views.move_axis(x, axis, 0), firsts)
     return [
-        views.permute(slices, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)]),
+        views.move_axis(slices, 0, axis),
         firsts,
         _unsorted(groups, order),
         counts,
@@ -207,10 +204,8 @@ def non_max_suppression(
     least: Value | None = None,
     *,
     node: Node,
-    center_point_box: int = 0,
+    center_point_box: Literal[0, 1] = 0,
 ) -> Expansion:
-    if center_point_box not in (0, 1):
-        raise UnsupportedError(f"center_point_box={center_point_box}, where 0 and 1 are accepted")
     new = Writer(node, node.scope)
     order, flags = new.add_own("Suppress", *node.inputs, outputs=2, centred=center_point_box)
     new.add("ChosenBoxes", order, _selected(new, flags)[0], to=node.outputs, domain=OWN_DOMAIN)
@@ -241,7 +236,7 @@ def suppress(
     if boxes.rank != 3 or scores.rank != 3 or boxes.shape != (scores.shape[0], scores.shape[2], 4):
         raise InputError(f"boxes of shape {hints(boxes.shape)} do not fit scores of shape {hints(scores.shape)}")
     for x in (boxes, scores):
-        require(x, dtypes.NARROW_FLOATS | {dtypes.FLOAT32})
+        require(x, dtypes.UP_TO_FLOAT32)
     ordered, order = sort(widen(scores), 2, descending=True)
     if scores.empty or most is None or most.empty:
         return [order, views.full(scores.shape, False, dtypes.BOOL)]

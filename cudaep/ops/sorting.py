@@ -79,14 +79,13 @@ def _steps(site: Site, k: Dim, descending: bool) -> list[Launch]:
 def sort(x: Value, axis: int, descending: bool = False, k: Dim | None = None) -> list[Value]:
     """The elements in order along `axis`, or the first `k`, and their positions. It is stable, and NaN is largest."""
     require(x, dtypes.SUPPORTED)
-    order = [*range(axis), *range(axis + 1, x.rank), axis]
-    rows, k = views.permute(x, order), x.shape[axis] if k is None else k
+    rows, k = views.move_axis(x, axis, -1), x.shape[axis] if k is None else k
     results = [(dtype, (*rows.shape[:-1], k)) for dtype in (x.dtype, dtypes.INT64)]
     if x.empty or same(k, 0):
         found = [views.full(shape, 0, dtype) for dtype, shape in results]
     else:
         found = call(_steps, [rows], results, k, descending)
-    return [views.permute(result, [order.index(i) for i in range(x.rank)]) for result in found]
+    return [views.move_axis(result, -1, axis) for result in found]
 
 
 @operator("TopK")

@@ -1,6 +1,7 @@
 """What ONNX Runtime's transformer optimizer makes of embeddings, position biases and gated activations."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -118,9 +119,14 @@ def clamped_swiglu(
 
 
 @operator("GatedRMSNorm", "com.microsoft")
-def gated_rms_norm(x: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5) -> Value:
-    if activation not in ("silu", "swish", "sigmoid"):
-        raise ModelError(f"activation={activation!r}, where 'silu', 'swish' and 'sigmoid' are accepted")
+def gated_rms_norm(
+    x: Value,
+    scale: Value,
+    gate: Value,
+    *,
+    activation: Literal["silu", "swish", "sigmoid"] = "silu",
+    epsilon: float = 1e-5,
+) -> Value:
     if x.rank == 0 or scale.rank != 1 or scale.empty or x.shape[-1] % scale.size != 0 or gate.shape != x.shape:
         raise InputError(f"its scale {hints(scale.shape)} or gate {hints(gate.shape)} does not fit {hints(x.shape)}")
     rows, gate = (
@@ -184,12 +190,10 @@ def gated_relative_position_bias(
     weight: Value,
     bias: Value,
     gain: Value,
-    token_offset: Value | None = None,
+    token_offset: None = None,
     *,
     num_heads: int,
 ) -> Value:
-    if token_offset is not None:
-        raise UnsupportedError("the input token_offset, for packed sequences, is not implemented")
     require(query, dtypes.FLOATS)
     projected = widen(plus(matmul(split_heads(plus(query, query_bias), num_heads), weight), bias))
     update, reset = (apply(SIGMOID, reduce(fn.ADD, half, [3])) for half in _halves(projected))

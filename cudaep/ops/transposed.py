@@ -8,11 +8,12 @@ from cudaep.ir import views
 from cudaep.ir.fold import dims
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
-from cudaep.ops.convolution import channels_first, check_filters, conv, with_bias
+from cudaep.ops.attributes import Pads, Positive, Steps
+from cudaep.ops.channels import from_channels_last, to_channels_last
+from cudaep.ops.convolution import check_filters, conv, with_bias
 from cudaep.ops.interpolation import Tap, interpolate
 from cudaep.ops.registry import operator
-from cudaep.ops.windows import Windows, checked_steps, windows
-from cudaep.plan.layout import channels_last
+from cudaep.ops.windows import AutoPad, Windows, checked_steps, windows
 from cudaep.plan.sizes import Dim, ceil_div, concrete, hints, maximum, product
 
 
@@ -44,7 +45,7 @@ def _overlap_add(
     wide = dtypes.INT32 if columns.dtype == dtypes.BOOL else dtypes.widened(columns.dtype)
     total = interpolate(columns, fixed, taps, wide).sum(reduced)
     result = views.squeeze((total + Formula.wide(bias) if bias else total).to(columns.dtype).value, reduced)
-    return channels_first(result) if last else result
+    return from_channels_last(result) if last else result
 
 
 @operator("Col2Im")
@@ -53,9 +54,9 @@ def col2im(
     image_shape: Value,
     block_shape: Value,
     *,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads = None,
 ) -> Value:
     image, block = dims(image_shape, "image shape"), dims(block_shape, "block shape")
     geometry = windows(views.full((1, 1, *image), 0, x.dtype), block, strides, dilations, pads, "NOTSET")
@@ -74,7 +75,7 @@ def _by_phases(x: Value, w: Value, bias: Value | None, geometry: Windows, image:
     for i, size in enumerate(window):
         w = views.narrow(w, 3 + 2 * i, size - 1, size, -1)
     w = views.permute(w, [0, *range(4, w.rank, 2), 2, *range(3, w.rank, 2), 1])
-    w = channels_first(views.laid_out(views.reshape(w, (group * product(strides) * filters, *window, channels))))
+    w = from_channels_last(views.laid_out(views.reshape(w, (group * product(strides) * filters, *window, channels))))
     if bias is not None:
         repeated = views.broadcast(views.reshape(bias, (group, 1, filters)), (group, product(strides), filters))
         bias = views.reshape(repeated, w.shape[:1])
@@ -88,17 +89,17 @@ def _by_phases(x: Value, w: Value, bias: Value | None, geometry: Windows, image:
         pads += pads
     phases = conv(x, w, bias, dilations=geometry.dilations, pads=pads, group=group)
     counts = phases.shape[2:]
-    split = views.reshape(views.permute(phases, channels_last(x.rank)), (x.shape[0], *counts, group, *strides, filters))
+    split = views.reshape(to_channels_last(phases), (x.shape[0], *counts, group, *strides, filters))
     if spatial == group == 1:  # the phases lie in their order already
         woven = views.reshape(split, (x.shape[0], counts[0] * strides[0], filters))
-        return channels_first(views.narrow(woven, 1, starts[0], image[0]))
+        return from_channels_last(views.narrow(woven, 1, starts[0], image[0]))
     images, *places, groups, own = (
         Formula.count(size, axis, spatial + 3) for axis, size in enumerate((x.shape[0], *image, group, filters))
     )
     shifted = [(place + start, stride) for place, start, stride in zip(places, starts, strides, strict=True)]
     indices = images, *(at // stride for at, stride in shifted), groups, *(at % stride for at, stride in shifted), own
     woven = views.take(split, [index.value for index in indices])
-    return channels_first(views.reshape(woven, (x.shape[0], *image, group * filters)))
+    return from_channels_last(views.reshape(woven, (x.shape[0], *image, group * filters)))
 
 
 def _by_columns(x: Value, w: Value, bias: Value | None, geometry: Windows, image: Sequence[Dim], group: int) -> Value:
@@ -119,20 +120,20 @@ def conv_transpose(
     w: Value,
     bias: Value | None = None,
     *,
-    kernel_shape: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-    dilations: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    auto_pad: str = "NOTSET",
-    group: int = 1,
-    output_padding: Sequence[int] | None = None,
+    kernel_shape: Steps = None,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads = None,
+    auto_pad: AutoPad = "NOTSET",
+    group: Positive = 1,
+    output_padding: Pads = None,
     output_shape: Sequence[int] | None = None,
 ) -> Value:
     check_filters(x, w, bias, kernel_shape, group, transposed=True)
     kernel, spatial = w.shape[2:], w.rank - 2
     strides, dilations, pads = checked_steps(x, kernel, strides, dilations, pads, auto_pad)
     extras = output_padding or [0] * spatial
-    if len(extras) != spatial or min(extras) < 0 or len(output_shape or extras) not in (spatial, spatial + 2):
+    if len(extras) != spatial or len(output_shape or extras) not in (spatial, spatial + 2):
         raise ModelError(f"its output_padding or output_shape does not fit {spatial} spatial axes")
     image, befores, afters = [], [], []
     for i, size in enumerate(x.shape[2:]):

@@ -16,7 +16,7 @@ MOST_ELEMENTS = 1 << 31
 
 
 def suits_planes(x: Value, geometry: Windows) -> bool:
-    if not isinstance(x, Input) or x.rank != 4 or x.dtype not in dtypes.NARROW_FLOATS | {dtypes.FLOAT32} or x.empty:
+    if not isinstance(x, Input) or x.rank != 4 or x.dtype not in dtypes.UP_TO_FLOAT32 or x.empty:
         return False
     if geometry.strides not in ((1, 1), (2, 2)) or geometry.dilations != (1, 1):
         return False

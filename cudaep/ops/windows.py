@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from cudaep.errors import InputError, ModelError
 from cudaep.ir import views
 from cudaep.ir.values import Value
 from cudaep.plan.sizes import Dim, Shape, ceil_div, hints, maximum
+
+AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +52,8 @@ def checked_steps(
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
     if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
         raise ModelError(f"its strides, dilations and pads do not fit a window of {rank} axes")
-    if min((*strides, *dilations), default=1) < 1 or min(pads, default=0) < 0:
-        raise ModelError("its strides and dilations must be positive, and its pads not negative")
     if any(size < 1 for size in kernel):
         raise InputError(f"a window of {hints(kernel)} is empty")
-    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"auto_pad={auto_pad!r} is not accepted")
     return tuple(strides), tuple(dilations), (0,) * 2 * rank if auto_pad == "VALID" else tuple(pads)
 
 

@@ -142,6 +142,10 @@ def test_empty_tensors(body, shape, expected, dtype):
         ("y = Pow(x, c)", "i8", [3, -1, 2, 1], [39, -3, -1, LEAST], [3**39, -1, 0, 1]),
         ("s = Add(x, c) y = Div(s, c)", "u1", [200], [100], [0]),
         ("y = Abs(x)", "i1", [-128, -3], 0, [-128, 3]),
+        ("s = Mul(x, c) y = Div(s, c)", "i4", [0x1FFFF, 5], 1 << 16, [-1, 5]),
+        ("s = Add(x, c) y = Max(s, x)", "i8", [MOST, 5], 1, [MOST, 6]),
+        ("s = Sub(x, c) y = Min(s, x)", "i4", [-(2**31), 5], 1, [-(2**31), 4]),
+        ("n = Neg(x) y = Sign(n)", "i4", [-(2**31), 5], 0, [-1, -1]),
     ],
 )
 def test_integers_are_exact(answer, body, dtype, x, c, expected):
@@ -161,6 +165,12 @@ def test_integers_are_exact(answer, body, dtype, x, c, expected):
 def test_casts_out_of_range_are_the_same_folded_or_not(answer, dtype, expected):
     y = answer("y = CastLike(x, c)", np.array([nan, inf, -inf, 2.0**63, -1.9, 300], FLOAT32), c=np.zeros(1, dtype))
     assert y.tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_equal_products_cancel(dtype):
+    x = draw(100, dtype=dtype)
+    equal(compute("a = Mul(x, x) b = Mul(z, z) d = Sub(a, b) y = Sqrt(d)", {"x": x, "z": x}), np.zeros(100))
 
 
 def test_a_fused_cast_still_rounds(answer):

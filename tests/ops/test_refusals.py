@@ -5,6 +5,7 @@ import pytest
 
 import cudaep
 from cudaep.ops.registry import NEWEST_OPSET, OLDEST_OPSET
+from cudaep.runtime.seams.calls import MOST_GUESSED_NODES
 from tests.models import compute, draw, model
 
 
@@ -14,13 +15,34 @@ def test_one_error_at_load_lists_every_node_that_cannot_run():
         fine = Relu(first)
         second = Guess(fine)
         y = Softmax<colour=1>(second)
-        other = Pad<mode="mirror">(x, pads)
+        other = Pad<mode="edge", colour=2>(x, pads)
     }"""
     with pytest.raises(cudaep.UnsupportedError) as raised:
         cudaep.Session(model(text, pads=[0, 1, 0, 1]))
     message = str(raised.value)
     assert set(re.findall(r"node '(\w+)'", message)) == {"first", "second", "y", "other"}
-    assert all(part in message for part in ("4 of the model's 5 nodes", "'colour'", "'mirror'", "docs/operators.md"))
+    assert all(part in message for part in ("4 of the model's 5 nodes", "'colour'", "docs/operators.md"))
+
+
+@pytest.mark.parametrize(
+    ("node", "cause"),
+    [
+        ('Pad<mode="mirror">(far, x)', "mode='mirror', where 'constant', 'edge', 'reflect' and 'wrap' are"),
+        ('Resize<nearest_mode="up">(far, x, x)', "nearest_mode='up'"),
+        ("Conv<strides=[1, 0]>(far, x)", r"strides=\[1, 0\], where 1 or more"),
+        ("Cast<to=99>(far)", "to=99"),
+        ("com.microsoft.Attention<num_heads=2, do_rotary=1>(far, x)", "only 0 is accepted. Export with"),
+        ("com.microsoft.GatedRelativePositionBias<num_heads=2>(far, x, x, x, x, x, x)", "input token_offset"),
+    ],
+)
+def test_a_bad_attribute_is_refused_at_load_where_planning_does_not_reach(node, cause):
+    chain = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(MOST_GUESSED_NODES))
+    behind_a_seam = f"v0 = NonZero(x) far = Cast<to=1>(v{MOST_GUESSED_NODES}) y = {node}"
+    in_a_branch = f"""y = If<then_branch = a () => (z) {{ far = Neg(x) z = {node} }},
+                             else_branch = b () => (z) {{ z = Neg(x) }}>(c)"""
+    for body in chain + " " + behind_a_seam, in_a_branch:
+        with pytest.raises(cudaep.Error, match=cause):
+            cudaep.Session(model(f"(float[N] x, bool c) => (y) {{ {body} }}"))
 
 
 @pytest.mark.parametrize("opset", [OLDEST_OPSET - 1, NEWEST_OPSET + 1])
@@ -42,9 +64,9 @@ def test_an_opset_out_of_range_is_refused(opset):
         ("y = Relu(x, x)", "at most 1"),
         ("y = Add(x, ints)", "one type"),
         ("y = Exp(ints)", "it gets int64"),
-        ("y = Cast<to=99>(x)", "no ONNX type"),
+        ("y = Cast<to=99>(x)", "number of an ONNX type"),
         ("y = Cast<to=8>(x)", "it gives object"),
-        ("y = LayerNormalization<stash_type=99>(x, x)", "no ONNX type"),
+        ("y = LayerNormalization<stash_type=99>(x, x)", "number of an ONNX type"),
         ("y = LayerNormalization<stash_type=8>(x, x)", "stash_type"),
         ("y = MatMul(x, x)", "cannot multiply"),
         ("y = Reshape(x, ints)", "cannot reshape"),
@@ -52,7 +74,7 @@ def test_an_opset_out_of_range_is_refused(opset):
         ("y = Gather(x, floats)", "int32 or int64"),
         ("y = Gather(floats, ints)", "index 5 is out of range"),
         ("y = MaxPool<kernel_shape=[5]>(x)", "larger than the padded shape"),
-        ("y = MaxPool<kernel_shape=[2], strides=[0]>(x)", "must be positive"),
+        ("y = MaxPool<kernel_shape=[2], strides=[0]>(x)", "1 or more"),
         ("y = Conv<group=2>(x, x)", "2 groups"),
         ("y = Conv<pads=[1]>(x, x)", "do not fit a window"),
         ("y = Pad(x, ints)", "2 pads do not fit"),
