@@ -41,7 +41,7 @@ def load_libraries(name: str) -> None:
         from cudaep.kernels import nvrtc
 
         with suppress(DeviceError):  # a missing driver is reported first
-            nvrtc.version()
+            nvrtc.library()
 
 
 def open_device(name: str) -> "Device":

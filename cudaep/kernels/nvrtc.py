@@ -1,15 +1,24 @@
 """Compiles kernels for a GPU. It needs no driver."""
 
+import ctypes
 import functools
+import marshal
+import os
+import subprocess
+import sys
+import threading
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
 
-from cuda.bindings import nvrtc
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from cudaep.errors import CompileError, DeviceError
-from cudaep.kernels import sources
+from cudaep.kernels import nvrtc_program, sources
 from cudaep.kernels.cache import KernelCache
 from cudaep.plan.steps import Kernel
+
+# NVRTC parses in one thread of a process at a time, for a third of a compile. Further ones get a process each.
+_in_process = threading.BoundedSemaphore(3)
 
 
 def compile_kernels(kernels: Sequence[Kernel], arch: int) -> tuple[list[bytes], int]:
@@ -19,46 +28,49 @@ def compile_kernels(kernels: Sequence[Kernel], arch: int) -> tuple[list[bytes], 
 
 def cache_for(arch: int) -> KernelCache:
     target = "sm_90a" if arch == 90 else f"sm_{arch}"  # wgmma is in no other
-    # NVRTC parses in one thread at a time, and --minimal spares it a fifth of its built-in declarations' cost.
+    # --minimal spares a fifth of the cost of NVRTC's built-in declarations.
     options = (f"--gpu-architecture={target}", "--std=c++17", "--device-as-default-execution-space", "--minimal")
-    return KernelCache((version(), *options), functools.partial(_compile, options=options))
+    return KernelCache(("NVRTC {}.{}".format(*library()[1]), *options), functools.partial(_compile, options=options))
 
 
-def version() -> str:
+@functools.cache
+def library() -> tuple[str, tuple[int, int]]:
+    """Loads NVRTC, and gives its path and version."""
     try:
-        major, minor = _checked(nvrtc.nvrtcVersion())
+        path = str(load_nvidia_dynamic_lib("nvrtc").abs_path)
     except RuntimeError as error:
         raise DeviceError(
             f"NVRTC could not be loaded: install nvidia-cuda-nvrtc, or nvidia-cuda-nvrtc-cu12 for CUDA 12. ({error})"
         ) from error
-    return f"NVRTC {major}.{minor}"
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    ctypes.CDLL(path).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return path, (major.value, minor.value)
 
 
 def _compile(kernel: Kernel, options: Sequence[str]) -> bytes:
-    names = [name.encode() for name in sources.headers()]
-    texts = [text.encode() for text in sources.headers().values()]
-    (program,) = _checked(
-        nvrtc.nvrtcCreateProgram(kernel.source.encode(), f"{kernel.name}.cu".encode(), len(names), texts, names)
-    )
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            text = log.rstrip(b"\0").decode(errors="replace")
-            raise CompileError(f"kernel '{kernel.name}' did not compile with {options[0]} ({status.name}):\n{text}")
-        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    path, version = library()
+    uncached = ["--no-cache"] * (version >= (12, 9))  # its own cache would start the driver in each process
+    job = path, f"{kernel.name}.cu", kernel.source, dict(sources.headers()), [*options, *uncached]
+    if _in_process.acquire(blocking=False):
+        try:
+            result = nvrtc_program.build(*job)
+        finally:
+            _in_process.release()
+    else:
+        result = _build_apart(marshal.dumps(job), os.path.dirname(path)) or nvrtc_program.build(*job)
+    if isinstance(result, str):
+        raise CompileError(f"kernel '{kernel.name}' did not compile with {options[0]}. {result}")
+    return result
 
 
-def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
-    (size,) = _checked(get_size(program))
-    buffer = bytearray(size)
-    _checked(get_bytes(program, buffer))
-    return bytes(buffer)
-
-
-def _checked(answer: tuple[Any, ...]) -> tuple[Any, ...]:
-    if answer[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise DeviceError(f"NVRTC failed with {answer[0].name}.")
-    return answer[1:]
+def _build_apart(job: bytes, folder: str) -> bytes | None:
+    """The cubin, if another process can make it. Where Python is embedded, `sys.executable` may be the host program."""
+    if os.path.basename(sys.executable or "").startswith("python"):
+        command = sys.executable, "-I", "-S", nvrtc_program.__file__
+        libraries = os.pathsep.join(filter(None, (folder, os.environ.get("LD_LIBRARY_PATH"))))  # for its built-ins
+        with suppress(OSError, subprocess.CalledProcessError, EOFError, ValueError):
+            environment = {**os.environ, "LD_LIBRARY_PATH": libraries}
+            done = subprocess.run(command, input=job, capture_output=True, env=environment, check=True)
+            if isinstance(result := marshal.loads(done.stdout), bytes):
+                return result
+    return None

@@ -1,7 +1,10 @@
+import sys
+import threading
+
 import pytest
-from cuda.bindings import nvrtc
 
 from cudaep.errors import CompileError, DeviceError
+from cudaep.kernels import nvrtc
 from cudaep.kernels.nvrtc import compile_kernels
 from cudaep.plan.steps import Kernel
 
@@ -29,6 +32,18 @@ def test_kernels_compile_once_for_each_gpu(arch, tmp_path, monkeypatch):
     assert compile_kernels(kernels[:1], 86)[1] == 1
 
 
+@pytest.mark.parametrize("executable", [sys.executable, "/missing/python", "/bin/false", None])
+def test_another_process_gives_the_same_cubin_or_else_this_one_does(executable, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDAEP_CACHE_DIR", str(tmp_path / "here"))
+    expected = compile_kernels(kernels := [narrowing("to_half", "f16")], 90)
+    monkeypatch.setenv("CUDAEP_CACHE_DIR", str(tmp_path / "apart"))
+    monkeypatch.setattr(nvrtc, "_in_process", threading.Semaphore(0))
+    if executable == sys.executable:
+        monkeypatch.delattr(nvrtc.nvrtc_program, "build")
+    monkeypatch.setattr(sys, "executable", executable)
+    assert compile_kernels(kernels, 90) == expected
+
+
 def test_a_failure_keeps_the_log():
     with pytest.raises(CompileError, match=r"(?s)kernel 'broken'.*sm_90.*broken.cu\(2\).*misspelt"):
         compile_kernels([narrowing("broken", "misspelt")], 90)
@@ -40,9 +55,10 @@ def test_an_unknown_gpu_is_named():
 
 
 def test_a_missing_library_names_its_package(monkeypatch):
-    def missing():
+    def missing(_):
         raise RuntimeError("libnvrtc.so not found")
 
-    monkeypatch.setattr(nvrtc, "nvrtcVersion", missing)
+    monkeypatch.setattr(nvrtc, "load_nvidia_dynamic_lib", missing)
+    nvrtc.library.cache_clear()
     with pytest.raises(DeviceError, match="install nvidia-cuda-nvrtc"):
         compile_kernels([], 90)
