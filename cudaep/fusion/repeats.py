@@ -8,10 +8,12 @@ from cudaep.fusion.rewrite import rewrite
 from cudaep.ir.values import Value
 from cudaep.plan.sizes import Size
 
+_NESTED = tuple, Size, np.ndarray
+
 
 def _key(part: object) -> Hashable:
     if isinstance(part, tuple):
-        return tuple([each if type(each) is int else _key(each) for each in part])
+        return tuple([_key(each) if isinstance(each, _NESTED) else each for each in part])
     if isinstance(part, np.ndarray):
         return _key(tuple(part.flat)) if part.dtype == object else part.tobytes()
     return part.terms if isinstance(part, Size) else part
@@ -19,8 +21,8 @@ def _key(part: object) -> Hashable:
 
 def description(value: Value, *without: str) -> Hashable:
     """Equal for values that are computed alike."""
-    names = (name for name in value.__dataclass_fields__ if name != "origins" and name not in without)
-    return _key((type(value), *(getattr(value, name) for name in names)))
+    fields = [getattr(value, name) for name in value.__dataclass_fields__ if name != "origins" and name not in without]
+    return _key((type(value), *fields))
 
 
 def share_repeats(outputs: list[Value]) -> list[Value]:

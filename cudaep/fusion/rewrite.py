@@ -15,7 +15,7 @@ def rewrite(outputs: list[Value], rule: Callable[[Value, Counter[Value]], Value 
     uses = count_uses(values, outputs)
     replaced: dict[Value, Value] = {}
     for value in values:
-        if value.inputs:
+        if replaced and not replaced.keys().isdisjoint(value.inputs):
             value.inputs = tuple(replaced.get(operand, operand) for operand in value.inputs)
         if (new := rule(value, uses)) is not None and new is not value:
             credit(new, value.origins)

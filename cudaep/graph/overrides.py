@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import onnx
 
 from cudaep.cancellation import checkpoint
 from cudaep.dtypes import SUPPORTED, Array
-from cudaep.errors import OptionError
+from cudaep.errors import OptionError, did_you_mean
 from cudaep.graph.model import Stored
 from cudaep.graph.tensors import TensorReader, dtype_of
 
@@ -45,9 +44,8 @@ def replacements(
     for name, value in given.items():
         checkpoint()
         if name not in own:
-            close = get_close_matches(str(name), own, 1)
-            advice = f"Did you mean {close[0]!r}?" if close else "Feed inputs through run."
-            raise OptionError(f"initializers has {name!r}, which is none of the model's initializers. {advice}")
+            advice = did_you_mean(name, own) or " Feed inputs through run."
+            raise OptionError(f"initializers has {name!r}, which is none of the model's initializers.{advice}")
         array, tensor = _array(name, value), own[name]
         dtype = dtype_of((tensor if isinstance(tensor, onnx.TensorProto) else tensor.values).data_type)
         if (array.dtype, array.shape) != (dtype, tuple(tensor.dims)):

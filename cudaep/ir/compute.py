@@ -51,6 +51,8 @@ def _shortcut(function: Function, operands: list[Value]) -> Value | None:
         for number, other in zip(numbers, reversed(operands), strict=True):
             if number is not None and number == 1:
                 return other
+    if function is fn.DIVIDE and numbers[1] is not None and numbers[1] == 1:
+        return operands[0]
     if function is fn.LESS_EQUAL and numbers[0] is not None:
         counted = operands[1].inputs[0] if isinstance(operands[1], View) else operands[1]
         if isinstance(counted, Iota) and bounds(counted.step)[0] >= 0 and bounds(counted.start)[0] >= int(numbers[0]):
@@ -140,7 +142,7 @@ def matmul(a: Value, b: Value) -> Value:
     if a.empty or b.empty:
         return views.full(shape, 0, a.dtype)
     a = views.broadcast(a, (*batch, *a.shape[-2:]))
-    if a.dtype in dtypes.INTEGERS or (peek(a) is not None and peek(b) is not None):
+    if a.dtype in dtypes.INTEGERS or same(a.shape[-1], 1) or (peek(a) is not None and peek(b) is not None):
         terms = apply(fn.MULTIPLY, views.unsqueeze(widen(a), [a.rank]), views.unsqueeze(widen(b), [b.rank - 2]))
         return retype(views.squeeze(reduce(fn.ADD, terms, [a.rank - 1]), [a.rank - 1]), a.dtype)
     if all(same(size, 1) for size in b.shape[:-2]):

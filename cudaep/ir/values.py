@@ -250,7 +250,7 @@ def in_order(outputs: Iterable[Value]) -> list[Value]:
 
 
 def count_uses(values: Iterable[Value], outputs: Iterable[Value]) -> Counter[Value]:
-    return Counter([*outputs, *(operand for value in values for operand in value.inputs)])
+    return Counter([*outputs, *[operand for value in values for operand in value.inputs]])
 
 
 def credit(value: Value, origins: tuple[Node, ...]) -> None:

@@ -25,6 +25,7 @@ RoundMode: TypeAlias = Literal["up", "down", "nearest"]
 _LOGICAL = frozenset({BOOL})
 
 ABS = Function("abs", "magnitude({0})", np.abs, NUMBERS, sized=lambda x: x if x >= 0 else -x)
+COPY_SIGN = Function("copy_sign", "copysign({0}, {1})", np.copysign)
 EXPM1 = Function("expm1", "expm1({0})", np.expm1)
 OR = Function("or", "{0} || {1}", np.logical_or, _LOGICAL)
 POWER = Function(
@@ -147,7 +148,12 @@ def power(x: Value, exponent: Value) -> Value:
     if x.dtype in dtypes.INTEGERS and exponent.dtype in dtypes.INTEGERS:
         return cast(apply(POWER, cast(x, dtypes.INT64), cast(exponent, dtypes.INT64)), x.dtype)
     common = dtypes.widened(x.dtype) if x.dtype in dtypes.FLOATS else dtypes.FLOAT64
-    return retype(apply(FLOAT_POWER, retype(x, common), retype(exponent, common)), x.dtype)
+    base = retype(x, common)
+    if exponent.dtype in dtypes.INTEGERS:  # as a float, a large odd exponent would be even
+        odd = cast(apply(fn.BIT_AND, exponent, 1), BOOL)
+        size = apply(FLOAT_POWER, apply(ABS, base), retype(exponent, common))
+        return retype(apply(COPY_SIGN, size, apply(fn.WHERE, odd, base, 1)), x.dtype)
+    return retype(apply(FLOAT_POWER, base, retype(exponent, common)), x.dtype)
 
 
 @operator("Mod")

@@ -161,7 +161,10 @@ def stft(
     frames = Formula.wide(views.view(x, shape, [(0, 1), (1, hop), (1, 1), (2, 1)]))
     if window:
         frames *= Formula(views.unsqueeze(window, [1])).to(frames.value.dtype)
-    return retype(_spectrum(frames.value, n, False, bool(onesided)), x.dtype)
+    # Exporters spell a phase as atan(imaginary / real), and turn it by pi where imaginary > 0. Exact zeros would make
+    # it NaN for a constant signal, and -pi where atan2 gives pi. ONNX Runtime's rounding errors hide both.
+    spectrum = Formula(_spectrum(frames.value, n, False, bool(onesided)))
+    return retype((spectrum + float(np.finfo(spectrum.value.dtype).tiny)).value, x.dtype)
 
 
 @operator("MelWeightMatrix")

@@ -3,14 +3,16 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 
 from cudaep import dtypes
 from cudaep.dtypes import Array, DType
 from cudaep.errors import InputError, ModelError
+from cudaep.graph.model import Node
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.calls import Site, call
@@ -22,7 +24,9 @@ from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.ops.attributes import Between, Count, OptionalTypeCode, TypeCode
 from cudaep.ops.elementwise import UNARY, named_type
-from cudaep.ops.registry import OPERATORS, operator
+from cudaep.ops.reduction import position_of
+from cudaep.ops.registry import OWN_DOMAIN, Expansion, operator
+from cudaep.ops.writer import Writer
 from cudaep.plan.layout import dense_strides, row_major
 from cudaep.plan.sizes import Dim, hints
 from cudaep.plan.steps import FAULT, Kernel, Launch
@@ -145,9 +149,7 @@ def multinomial(x: Value, *, dtype: Literal[6, 7] = 6, sample_size: Count = 1, s
     logits -= reduce(fn.MAXIMUM, logits.value, [2])
     noise = _Stream(seed).exponential((x.shape[0], sample_size, x.shape[1]), logits.value.dtype)
     scores = logits - noise.apply(fn.MAXIMUM, 1e-30).apply(fn.LOG)
-    best = OPERATORS["", "ArgMax"].lower(scores.value, axis=2, keepdims=0)
-    assert isinstance(best, Value)
-    return cast(best, named_type(dtype))
+    return cast(position_of(fn.MAXIMUM, scores.value, axis=2, keepdims=0), named_type(dtype))
 
 
 @operator("Dropout")
@@ -156,15 +158,24 @@ def dropout(
     share: Value | None = None,
     training: Value | None = None,
     *,
-    opset: int,
+    node: Node,
     ratio: float = 0.5,
     seed: int | None = None,
-) -> list[Value]:
+) -> list[Value] | Expansion:
     """Before opset 10, the mask has the input's type."""
     if training is None or uniform(training) == 0 or (share and uniform(share) == 0):
-        return [x, views.full(x.shape, True, dtypes.BOOL if opset >= 10 else x.dtype)]
+        return [x, views.full(x.shape, True, dtypes.BOOL if node.opset >= 10 else x.dtype)]
+    # A seam may lie between the two outputs, and what is lowered again behind it would draw again.
+    new, seeded = Writer(node, node.scope), dict[str, Any]() if seed is None else {"seed": seed}
+    noise = new.add("RandomUniformLike", node.inputs[0], dtype=TensorProto.FLOAT, **seeded)
+    new.add("Drop", noise, *node.inputs, to=node.outputs, domain=OWN_DOMAIN)
+    return Expansion(new.nodes)
+
+
+@operator("Drop", OWN_DOMAIN)
+def drop(noise: Value, x: Value, share: Value | None, training: Value) -> list[Value]:
     wide = Formula.wide(x)
     dropped = Formula(views.reshape(share, ()) if share else known(0.5, x.dtype)).to(wide.value.dtype)
     dropped = dropped.where(Formula(views.reshape(training, ())), 0)
-    kept = _Stream(seed).uniform(x.shape, wide.value.dtype) >= dropped
+    kept = Formula(noise).to(wide.value.dtype) >= dropped
     return [(wide * kept.to(wide.value.dtype) / (1 - dropped)).to(x.dtype).value, kept.value]

@@ -103,7 +103,7 @@ def _in_two_passes(extreme: Function, x: Value, axis: int, last: bool) -> Value:
     return reduce(pick, candidates, [axis])
 
 
-def _position(extreme: Function, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+def position_of(extreme: Function, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
     """As in NumPy, NaN counts as the extreme."""
     require(x, dtypes.NUMBERS)
     axis = views.normalize_axis(axis, x.rank)
@@ -121,11 +121,11 @@ def hardmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
     if x.empty:
         return x
     rows = views.reshape(x, (*x.shape[:axis], product(x.shape[axis:]))) if opset < 13 else x
-    first = apply(fn.EQUAL, views.positions(rows.shape, axis), _position(fn.MAXIMUM, rows, axis=axis))
+    first = apply(fn.EQUAL, views.positions(rows.shape, axis), position_of(fn.MAXIMUM, rows, axis=axis))
     return views.reshape(cast(first, x.dtype), x.shape)
 
 
 for _name, _total in REDUCTIONS.items():
     operator(_name)(functools.partial(_reduction, _total))
-operator("ArgMax")(functools.partial(_position, fn.MAXIMUM))
-operator("ArgMin")(functools.partial(_position, fn.MINIMUM))
+operator("ArgMax")(functools.partial(position_of, fn.MAXIMUM))
+operator("ArgMin")(functools.partial(position_of, fn.MINIMUM))

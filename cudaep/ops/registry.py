@@ -30,6 +30,7 @@ _MOVED = {
     "Slice": (10, ("starts", "ends", "axes")),
     "TopK": (10, ("k",)),
 }
+_MOVED_DEFAULTS = {"min": -3.4028234663852886e38, "max": 3.4028234663852886e38}
 _MOVED_ATTRIBUTE = Attribute(float | Sequence[int])
 
 
@@ -73,7 +74,7 @@ class Operator:
         if moved := _moved(node, self):
             (x,) = inputs
             assert x is not None
-            given = [attributes.pop(name, None) for name in moved]
+            given = [attributes.pop(name, _MOVED_DEFAULTS.get(name)) for name in moved]
             inputs = [x, *(v if v is None else known(v, x.dtype) if isinstance(v, float) else known(v) for v in given)]
         results = self.lower(*inputs, **attributes)
         return [results] if isinstance(results, Value) else results

@@ -244,5 +244,10 @@ def operands_of(part: Step | Matrix | tuple[Any, ...]) -> list[Operand]:
     return found
 
 
+def addresses_of(step: Step) -> list[Address]:
+    operands = (*step.arguments, *[map.address for map in step.maps]) if type(step) is Launch else operands_of(step)
+    return [operand for operand in operands if type(operand) is Address]
+
+
 def buffers_of(step: Step) -> list[Buffer]:
-    return [operand.buffer for operand in operands_of(step) if isinstance(operand, Address)]
+    return [address.buffer for address in addresses_of(step)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from cudaep.plan.placement import ALIGNMENT
-from cudaep.plan.steps import Address, Step, operands_of
+from cudaep.plan.steps import Address, Step, addresses_of
 from cudaep.plan.weights import Weight
 
 Reading: TypeAlias = tuple[Weight, range, bool]  # the first three fields of a `Use`
@@ -46,7 +46,7 @@ def uses_of(steps: Sequence[Step]) -> tuple[Use, ...]:
     """In order of their first steps."""
     readers: dict[Reading, dict[int, None]] = {}
     for at, step in enumerate(steps):
-        for operand in operands_of(step):
-            if isinstance(operand, Address) and isinstance(operand.buffer, Weight):
-                readers.setdefault(reading_of(operand), {})[at] = None
+        for address in addresses_of(step):
+            if isinstance(address.buffer, Weight):
+                readers.setdefault(reading_of(address), {})[at] = None
     return tuple(Use(*reading, tuple(found)) for reading, found in readers.items())

@@ -22,7 +22,7 @@ from cudaep.plan.steps import (
     Scratch,
     Step,
     TensorMap,
-    operands_of,
+    addresses_of,
     switch_of,
 )
 from cudaep.plan.weights import Weight
@@ -46,7 +46,7 @@ def _span(address: Address) -> range:
 
 
 def _weights_of(step: Step) -> Reads:
-    return [(at.buffer, at) for at in operands_of(step) if isinstance(at, Address) and isinstance(at.buffer, Weight)]
+    return [(at.buffer, at) for at in addresses_of(step) if isinstance(at.buffer, Weight)]
 
 
 def _as_matrix(step: Step) -> tuple[Address, DType, Dim] | None:

@@ -173,6 +173,16 @@ def test_equal_products_cancel(dtype):
     equal(compute("a = Mul(x, x) b = Mul(z, z) d = Sub(a, b) y = Sqrt(d)", {"x": x, "z": x}), np.zeros(100))
 
 
+def test_a_large_odd_exponent_keeps_the_sign(answer):
+    x, c = np.array([-1, -1, -2, -2, -inf], FLOAT32), np.array([2**24 + 1, 2**24, -3, 4, 0])
+    equal(answer("y = Pow(x, c)", x, c=c), [-1, 1, -0.125, 16, 1])
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("f2", inf), ("f4", np.finfo("f4").max)])
+def test_an_old_clip_has_the_bounds_of_float32(dtype, most):
+    equal(compute("y = Clip<min=0.0>(x)", {"x": np.array([-inf, 1, inf], dtype)}, 9), [0, 1, most])
+
+
 def test_a_fused_cast_still_rounds(answer):
     equal(answer("h = Cast<to=10>(x) y = Cast<to=1>(h)", np.array([2049, 1e5], FLOAT32)), [2048, inf])
     equal(answer("s = Add(x, c) y = Equal(s, x)", np.array([2048, 1], FLOAT16), c=np.float16(0.5)), [True, False])

@@ -78,3 +78,9 @@ def test_dropout_in_training_scales_what_it_keeps():
         assert_allclose(y, mask * 1.25, 1e-6)
         y, mask = s.run(feeds | {"t": np.array(False)}).values()
         assert mask.all() and (y == 1).all()
+
+
+def test_dropout_has_one_mask_on_both_sides_of_a_seam():
+    proto = model("(float[N] x) => (y, z) { y, m = Dropout(x, r, t) z = NonZero(m) }", r=np.float32(0.5), t=True)
+    found = cudaep.run(proto, {"x": np.ones(99, np.float32)})
+    assert 0 < found["z"].size < 99 and found["z"][0].tolist() == np.flatnonzero(found["y"]).tolist()
