@@ -203,7 +203,9 @@ def find_decoder(parts: Parts) -> Decoder:
     tokens = [info.name for info, feed in feeds if feed is Feed.TOKENS]
     if len(tokens) != 1:
         raise _refusal(f"one input must be token ids, and the candidates are {tokens}")
-    others = sorted(set(range(len(model.outputs))) - {past.present for past in pasts})
+    presents = {past.present for past in pasts}
+    # An export without its head gives hidden states, which have the form of logits.
+    others = [at for at, info in enumerate(model.outputs) if at not in presents and "hidden_state" not in info.name]
     if not others:
         raise _refusal("the model gives no logits")
     positions = [rows for info, feed in feeds if feed is Feed.POSITIONS for rows in wiring.table_rows(info.name)]

@@ -131,6 +131,7 @@ def test_a_limit_that_only_the_kernels_know_is_met_at_its_token(opened):
     [
         (_tiny("int64[b, n] ids", "logits = Gather(table, ids)", "logits"), "no key-value cache"),
         (_tiny(_CACHE, _EMBEDS, "present"), "no logits"),
+        (_tiny(_CACHE, f"{_EMBEDS} hidden_states = Neg(logits)", "hidden_states, present"), "no logits"),
         (_tiny(f"{_CACHE}, float[b, n, 8] image", _EMBEDS), "input 'image' is not token ids"),
         (_tiny(f"{_CACHE}, int64[b, n] types", _EMBEDS), r"candidates are \['ids', 'types'\]"),
         (_tiny("int64[b, n] ids, float[b, p, d] past", _EMBEDS), "does not declare"),
