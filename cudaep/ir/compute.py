@@ -60,6 +60,13 @@ def _shortcut(function: Function, operands: list[Value]) -> Value | None:
     return None
 
 
+def plus(x: Value, *addends: Value | None) -> Value:
+    """With each addend that is there, in the shape of `x`."""
+    for addend in filter(None, addends):
+        x = apply(fn.ADD, x, views.broadcast(addend, x.shape))
+    return x
+
+
 def _require_stored(dtype: DType) -> None:
     if dtype not in dtypes.STORED:
         raise UnsupportedError(f"it gives {dtype}, where real numbers and booleans are accepted")

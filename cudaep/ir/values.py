@@ -59,8 +59,6 @@ class Known(Value):
 class Nibbles(Value):
     """A constant of 2, 4 or 6 bits an element, whose input is its packed bytes."""
 
-    signed: bool
-
 
 @dataclass(eq=False, repr=False)
 class Quantized(Value):

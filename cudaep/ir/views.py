@@ -18,9 +18,7 @@ CONCAT_WIDTH = 16  # a kernel tests each part in turn, and has an argument for e
 
 def constant(stored: Stored) -> Value:
     if isinstance(stored.source, PackedSource):
-        return Nibbles(
-            stored.dtype, stored.shape, (constant(stored.source.packed),), dtypes.decoded(stored.dtype) != dtypes.UINT8
-        )
+        return Nibbles(stored.dtype, stored.shape, (constant(stored.source.packed),))
     value = Constant(stored.dtype, stored.shape, (), stored)
     return value if stored.dtype in dtypes.FLOATS and value.size > EAGER_FLOATS else folded(value)
 

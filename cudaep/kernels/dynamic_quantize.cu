@@ -1,9 +1,6 @@
 // DynamicQuantizeLinear in two passes. In the first, each block leaves the extremes of its share. In the second, each
 // block combines all of those, and so finds the same scale.
 
-#include "rows.cuh"
-
-constexpr int VECTOR = 4;
 using Vector = Pack<f32, VECTOR>;
 
 // Beyond the end there are zeros, which the range includes anyway.

@@ -10,8 +10,9 @@ RESIDENT_BLOCKS = 4
 
 
 def _kernel(name: str, number: int) -> Kernel:
-    head = f"#define PASS {number}\nconstexpr int THREADS = {THREADS}, UNROLL = {UNROLL};\n"
-    return Kernel(name, head + sources.read("dynamic_quantize.cu"))
+    return Kernel(
+        name, sources.configured("dynamic_quantize.cu", PASS=number, THREADS=THREADS, UNROLL=UNROLL, VECTOR=VECTOR)
+    )
 
 
 def dynamic_quantize(site: Site) -> list[Launch]:

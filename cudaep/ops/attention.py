@@ -11,7 +11,7 @@ from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.attention import as_cache, attend, default_scale, join_heads, results, spelled_out, split_heads
-from cudaep.ir.compute import apply, cast, matmul, require, retype
+from cudaep.ir.compute import apply, cast, matmul, plus, require, retype
 from cudaep.ir.fold import known
 from cudaep.ir.values import Attention, AttentionRules, Value
 from cudaep.ops.attributes import Between, OneOf, OptionalTypeCode, Positive
@@ -219,7 +219,7 @@ def projected_attention(
     if past_present_share_buffer and past is not None and past_length is None:
         raise ModelError("past_present_share_buffer needs past_sequence_length")
     require(x, dtypes.FLOATS)
-    packed = matmul(x, weights) if bias is None else apply(fn.ADD, matmul(x, weights), bias)
+    packed = plus(matmul(x, weights), bias)
     widths: list[Dim] = [*qkv_hidden_sizes] or [packed.shape[-1] // 3] * 3
     if packed.rank != 3 or len(widths) != 3 or sum(widths) != packed.shape[2]:
         raise InputError(f"the projection's shape {hints(packed.shape)} does not divide into queries, keys and values")

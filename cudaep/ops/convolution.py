@@ -1,20 +1,21 @@
 """Convolution."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from cudaep import dtypes
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, matmul, require, require_alike
+from cudaep.ir.compute import apply, matmul, plus, require, require_alike
 from cudaep.ir.fold import known
 from cudaep.ir.values import Conv, Value
-from cudaep.ops.attributes import Pads, Positive, Steps
+from cudaep.ops.attributes import Positive, Steps, attributes_of
 from cudaep.ops.channels import from_channels_last
 from cudaep.ops.integer_windows import convolve_dequantized
 from cudaep.ops.registry import operator
 from cudaep.ops.window_planes import suits_planes, window_planes
-from cudaep.ops.windows import AutoPad, Windows, windows
+from cudaep.ops.windows import Windows, windows
 from cudaep.plan.sizes import hints, product, same, same_shape
 
 LEAST_BANK = 32  # taps
@@ -41,20 +42,18 @@ def with_bias(x: Value, bias: Value | None) -> Value:
 
 
 @operator("Conv")
+@attributes_of(windows, "ceil_mode")
 def conv(
     x: Value,
     w: Value,
     bias: Value | None = None,
     *,
     kernel_shape: Steps = None,
-    strides: Steps = None,
-    dilations: Steps = None,
-    pads: Pads = None,
-    auto_pad: AutoPad = "NOTSET",
     group: Positive = 1,
+    **window: Any,
 ) -> Value:
     check_filters(x, w, bias, kernel_shape, group)
-    geometry = windows(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    geometry = windows(x, w.shape[2:], **window)
     if (exact := convolve_dequantized(x, w, geometry, group)) is not None:
         return with_bias(exact, bias)
     if group == 1 and (_cuts_patches(x, geometry) or _is_filter_bank(w)):
@@ -82,8 +81,7 @@ def _on_patches(x: Value, w: Value, bias: Value | None, geometry: Windows) -> Va
     depth = product(w.shape[1:])
     rows = views.reshape(patches, (x.shape[0], *geometry.counts, depth))
     result = matmul(rows, views.swap_last(views.reshape(w, (w.shape[0], depth))))
-    result = result if bias is None else apply(fn.ADD, result, bias)
-    return from_channels_last(result)
+    return from_channels_last(plus(result, bias))
 
 
 def _convolve(x: Value, w: Value, geometry: Windows, group: int) -> Value:

@@ -17,7 +17,7 @@ from cudaep.kernels import sources
 from cudaep.ops.attributes import TypeCode
 from cudaep.ops.elementwise import UNARY, named_type
 from cudaep.ops.registry import operator
-from cudaep.plan.sizes import Dim, ceil_div, concrete, hints, minimum, product
+from cudaep.plan.sizes import Dim, ceil_div, concrete, hint, hints, minimum, product
 from cudaep.plan.steps import Kernel, Launch
 
 THREADS = 256
@@ -156,7 +156,7 @@ def stft(
     hop = concrete(_number(step, "frame step"))
     n = _number(length, "frame length") if length else window.size if window else x.shape[-2]
     if x.rank != 3 or hop < 1 or not 1 <= n <= x.shape[1] or (window and window.shape != (n,)):
-        raise InputError(f"frames of {hints([n])[0]} every {hop} do not fit its window, or the shape {hints(x.shape)}")
+        raise InputError(f"frames of {hint(n)} every {hop} do not fit its window, or the shape {hints(x.shape)}")
     shape = x.shape[0], (x.shape[1] - n) // hop + 1, n, x.shape[2]
     frames = Formula.wide(views.view(x, shape, [(0, 1), (1, hop), (1, 1), (2, 1)]))
     if window:

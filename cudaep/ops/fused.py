@@ -1,21 +1,19 @@
 """com.microsoft's products and convolutions with their neighbours fused in. They are taken apart, and fuse again."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
 
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError
-from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, matmul, require, retype, widen
+from cudaep.ir.compute import matmul, plus, require
 from cudaep.ir.fold import known
-from cudaep.ir.values import MatMul, Value
+from cudaep.ir.values import Value
 from cudaep.ops.attributes import OneOf, attributes_of
 from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.convolution import conv
 from cudaep.ops.elementwise import clip, gelu
-from cudaep.ops.linear import gemm
+from cudaep.ops.linear import gemm, scaled_matmul
 from cudaep.ops.pooling import max_pool
 from cudaep.ops.registry import NEWEST_OPSET, OPERATORS, operator
 from cudaep.plan.sizes import hints
@@ -65,10 +63,7 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Value:
     require(a, dtypes.FLOATS)
-    result = matmul(_turned(a, transA, transBatchA), _turned(b, transB, transBatchB))
-    if isinstance(result, MatMul) and alpha:
-        return dataclasses.replace(result, alpha=alpha)
-    return retype(apply(fn.MULTIPLY, widen(result), alpha), result.dtype)
+    return scaled_matmul(_turned(a, transA, transBatchA), _turned(b, transB, transBatchB), alpha)
 
 
 @operator("FusedGemm", "com.microsoft")
@@ -91,7 +86,7 @@ def fused_gemm(
 
 @operator("GemmFastGelu", "com.microsoft")
 def gemm_fast_gelu(x: Value, w: Value, bias: Value | None = None) -> Value:
-    return gelu(matmul(x, w) if bias is None else apply(fn.ADD, matmul(x, w), bias), approximate="tanh")
+    return gelu(plus(matmul(x, w), bias), approximate="tanh")
 
 
 @operator("FusedConv", "com.microsoft")
@@ -106,9 +101,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **window: Any,
 ) -> Value:
-    result = conv(x, w, bias, **window)
-    if residual is not None:
-        result = apply(fn.ADD, result, views.broadcast(residual, result.shape))
+    result = plus(conv(x, w, bias, **window), residual)
     names = _ACTIVATIONS.get(activation, ())
     if names and len(activation_params) != len(names):
         raise ModelError(f"{activation} needs {len(names)} activation_params")

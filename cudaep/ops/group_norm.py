@@ -4,13 +4,13 @@ from typing import Any, Literal
 
 from cudaep.errors import InputError
 from cudaep.ir import views
+from cudaep.ir.compute import plus
 from cudaep.ir.values import Value
 from cudaep.ops.attributes import Positive, attributes_of
 from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.elementwise import quick_gelu
 from cudaep.ops.normalization import group_norm
 from cudaep.ops.registry import operator
-from cudaep.ops.transformers import plus
 from cudaep.plan.sizes import hints
 
 

@@ -7,7 +7,7 @@ from cudaep.ir.compute import apply
 from cudaep.ir.fold import known, uniform
 from cudaep.ir.values import Value
 from cudaep.ops.registry import operator
-from cudaep.plan.sizes import hints, same
+from cudaep.plan.sizes import hint, hints, same
 
 
 @operator("Gather")
@@ -17,7 +17,7 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     if (number := uniform(indices)) is not None and same(indices.size, 1) and indices.dtype.kind == "i":
         index, size = int(number), x.shape[axis]
         if index >= size or index < -size:
-            raise InputError(f"index {index} is out of range for an axis of size {hints([size])[0]}")
+            raise InputError(f"index {index} is out of range for an axis of size {hint(size)}")
         return views.reshape(views.narrow(x, axis, index + size if index < 0 else index, 1), shape)
     after = range(axis + indices.rank, len(shape))
     picked = views.unsqueeze(indices, range(indices.rank, indices.rank + len(after)))
@@ -37,7 +37,7 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 @operator("GatherND")
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     last = indices.rank - 1
-    depth = hints(indices.shape[last:])[0] if indices.rank else 0
+    depth = hint(indices.shape[last]) if indices.rank else 0
     if (
         not 0 <= batch_dims <= last
         or indices.shape[last] != depth

@@ -8,7 +8,7 @@ from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.affine import CODES, Affine, dequantize, quantize, rescaled, rounded
-from cudaep.ir.compute import apply, cast, matmul, require, retype
+from cudaep.ir.compute import apply, cast, matmul, plus, require, retype
 from cudaep.ir.fold import known
 from cudaep.ir.integer import BYTES, integer_matmul
 from cudaep.ir.values import Value
@@ -129,8 +129,7 @@ def quantized_gemm(
         raise InputError(f"the shapes {hints(a.shape)} and {hints(b.shape)} are not both matrices")
     a, b = views.swap_last(a) if transA else a, views.swap_last(b) if transB else b
     sums, a_scale, b_scale = _sums(_operand(a, a_scale, a_zero, -2), _operand(b, b_scale, b_zero, -1))
-    if c is not None:
-        sums = apply(fn.ADD, sums, views.broadcast(c, sums.shape))
+    sums = plus(sums, c)
     a_scale = apply(fn.MULTIPLY, a_scale, alpha)
     if scale is None and zero is None:
         return rescaled(sums, a_scale, b_scale)
@@ -144,10 +143,9 @@ def quantized_gemm(
 def conv_integer(x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **window: Any) -> Value:
     require(x, BYTES)
     require(w, BYTES)
-    group = window.get("group", 1)
-    check_filters(cast(x, FLOAT32), cast(w, FLOAT32), None, window.get("kernel_shape"), group)
-    steps = window.get("strides"), window.get("dilations")
-    geometry = windows(x, w.shape[2:], *steps, window.get("pads"), window.get("auto_pad", "NOTSET"))
+    group = window.pop("group", 1)
+    check_filters(cast(x, FLOAT32), cast(w, FLOAT32), None, window.pop("kernel_shape", None), group)
+    geometry = windows(x, w.shape[2:], **window)
     x_zero = scalar(zero_point(x_zero, x.dtype), "zero point")
     w_zero = along(zero_point(w_zero, w.dtype), w, 0, "filters' zero point")
     return convolve_codes(x, x_zero, w, w_zero, geometry, group)

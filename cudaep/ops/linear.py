@@ -7,7 +7,7 @@ from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import compute, views
 from cudaep.ir import functions as fn
 from cudaep.ir.calls import Site, call
-from cudaep.ir.compute import apply, require, retype, widen
+from cudaep.ir.compute import apply, plus, require, retype, widen
 from cudaep.ir.values import MatMul, Value
 from cudaep.kernels import sources
 from cudaep.ops.registry import operator
@@ -22,6 +22,12 @@ def matmul(a: Value, b: Value) -> Value:
 
 def _scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else retype(apply(fn.MULTIPLY, widen(x), factor), x.dtype)
+
+
+def scaled_matmul(a: Value, b: Value, alpha: float) -> Value:
+    result = compute.matmul(a, b)
+    # cuBLASLt skips the product for an alpha of 0, which would lose a NaN.
+    return dataclasses.replace(result, alpha=alpha) if isinstance(result, MatMul) and alpha else _scaled(result, alpha)
 
 
 @operator("Gemm")
@@ -40,14 +46,8 @@ def gemm(
         raise InputError(f"the shapes {hints(a.shape)} and {hints(b.shape)} are not both matrices")
     if a.dtype.kind in "iu" and (alpha % 1 or beta % 1):
         raise UnsupportedError("with integers, alpha and beta must be whole numbers")
-    result = compute.matmul(views.swap_last(a) if transA and a.rank > 1 else a, views.swap_last(b) if transB else b)
-    # cuBLASLt skips the product for an alpha of 0, which would lose a NaN.
-    result = (
-        dataclasses.replace(result, alpha=alpha) if isinstance(result, MatMul) and alpha else _scaled(result, alpha)
-    )
-    if c is None or beta == 0:
-        return result
-    return apply(fn.ADD, result, views.broadcast(_scaled(c, beta), result.shape))
+    a, b = views.swap_last(a) if transA and a.rank > 1 else a, views.swap_last(b) if transB else b
+    return plus(scaled_matmul(a, b, alpha), _scaled(c, beta) if c and beta else None)
 
 
 def _eliminate(site: Site) -> list[Launch]:

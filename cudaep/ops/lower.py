@@ -16,12 +16,11 @@ from cudaep.ir.values import Constant, Known, Value, credit
 from cudaep.ops import reading, registry
 from cudaep.ops.registry import Expansion, Handover
 
+MOST_AXES = 32
+
 
 def _is_constant(node: Node) -> bool:
     return node.op == "Constant" and not node.domain
-
-
-MOST_AXES = 32
 
 
 class Lowering:

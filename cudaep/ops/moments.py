@@ -8,17 +8,16 @@ import math
 
 from cudaep import dtypes
 from cudaep.ir.calls import Site, call
-from cudaep.ir.values import Conv, Value
+from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import float_bits
-from cudaep.ops.channels import to_channels_last
+from cudaep.ops.channels import follows_convolution, to_channels_last
 from cudaep.plan.sizes import at_least, ceil_div, hints, maximum, minimum, product, same
 from cudaep.plan.steps import Address, Kernel, Launch, Scratch
 
 THREADS = 256
 SLAB_BYTES = 48 << 10  # one block reads this in the time that it takes to start another kernel
 LEAST_RUN_BYTES = 64  # of one position, that a block reads
-NEAR = 64  # how many values back a convolution is looked for
 
 
 def _width(x: Value, group: int) -> int:
@@ -35,16 +34,6 @@ def suits_moments(x: Value, group: int) -> bool:
     if x.empty or x.dtype == dtypes.FLOAT64 or not isinstance(x.shape[1], int):
         return False
     return _width(x, group) <= THREADS * _vector(x, _width(x, group)) and follows_convolution(x)
-
-
-def follows_convolution(x: Value) -> bool:
-    """Then it most likely lies with its channels last. Only speed depends on the answer."""
-    seen = [x]
-    for value in seen:
-        if isinstance(value, Conv) or len(seen) > NEAR:
-            return isinstance(value, Conv)
-        seen += [operand for operand in value.inputs if operand.rank > 2]
-    return False
 
 
 def _launch(site: Site, group: int, width: int, epsilon: float) -> list[Launch]:

@@ -8,7 +8,7 @@ from cudaep import dtypes
 from cudaep.errors import InputError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, below_maximum, mean, reduce, require, retype, widen
+from cudaep.ir.compute import apply, below_maximum, mean, plus, reduce, require, retype, widen
 from cudaep.ir.fold import known
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Reshape, Softmax, Value
@@ -31,7 +31,7 @@ def _inverse_rms(x: Value, axes: Sequence[int], epsilon: float) -> Value:
 def _affine(x: Value, factor: Value, scale: Value, bias: Value | None) -> Value:
     """x * factor * scale + bias, in the shape of x."""
     result = apply(fn.MULTIPLY, apply(fn.MULTIPLY, x, factor), views.broadcast(retype(scale, x.dtype), x.shape))
-    return result if bias is None else apply(fn.ADD, result, views.broadcast(retype(bias, x.dtype), x.shape))
+    return plus(result, bias and retype(bias, x.dtype))
 
 
 def _trailing(x: Value, axis: int) -> range:
@@ -208,8 +208,7 @@ def log_softmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
 
 def _skip_norm(normalize: Callable[[Value], list[Value]], x: Value, skip: Value, bias: Value | None) -> list[Value]:
     """`normalize` gives the result, the mean and the inverse deviation. The sum is the fourth output."""
-    x = x if bias is None else apply(fn.ADD, x, views.broadcast(bias, x.shape))
-    total = apply(fn.ADD, x, views.broadcast(skip, x.shape))
+    total = plus(x, bias, skip)
     return [*normalize(total), total]
 
 

@@ -1,6 +1,7 @@
 """Pooling: reductions over a view of sliding windows."""
 
 from collections.abc import Callable
+from typing import Any
 
 from cudaep import dtypes
 from cudaep.errors import InputError
@@ -11,12 +12,12 @@ from cudaep.ir.fold import dims, known
 from cudaep.ir.formula import Formula
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Value
-from cudaep.ops.attributes import Extents, Pads, Positive, Steps
+from cudaep.ops.attributes import Extents, Pads, Positive, Steps, attributes_of
 from cudaep.ops.elementwise import FLOAT_POWER
 from cudaep.ops.registry import operator
 from cudaep.ops.scatters import scatter
 from cudaep.ops.window_planes import suits_planes, window_planes
-from cudaep.ops.windows import AutoPad, Windows, checked_steps, windows
+from cudaep.ops.windows import Windows, checked_steps, windows
 from cudaep.plan.sizes import hints, product
 
 
@@ -27,19 +28,16 @@ def _pool(function: Function, x: Value, geometry: Windows, padding: object) -> V
 
 
 @operator("MaxPool")
+@attributes_of(windows)
 def max_pool(
     x: Value,
     *,
     kernel_shape: Extents,
-    strides: Steps = None,
-    dilations: Steps = None,
-    pads: Pads = None,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
     storage_order: int = 0,
     outputs: int,
+    **window: Any,
 ) -> list[Value]:
-    geometry = windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    geometry = windows(x, kernel_shape, **window)
     if outputs == 1 and suits_planes(x, geometry):
         return [window_planes(x, geometry)]
     results = [_pool(fn.MAXIMUM, x, geometry, None)]
@@ -97,18 +95,15 @@ def _lp(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
 
 
 @operator("LpPool")
+@attributes_of(windows)
 def lp_pool(
     x: Value,
     *,
     kernel_shape: Extents,
-    strides: Steps = None,
-    dilations: Steps = None,
-    pads: Pads = None,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
     p: Positive = 2,
+    **window: Any,
 ) -> Value:
-    geometry = windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    geometry = windows(x, kernel_shape, **window)
     pooled = _lp(x, p, lambda powers: _pool(fn.ADD, powers, geometry, 0))
     return views.squeeze(pooled, range(x.rank, pooled.rank))
 
@@ -119,19 +114,16 @@ def global_lp_pool(x: Value, *, p: Positive = 2) -> Value:
 
 
 @operator("AveragePool")
+@attributes_of(windows)
 def average_pool(
     x: Value,
     *,
     kernel_shape: Extents,
-    strides: Steps = None,
-    dilations: Steps = None,
-    pads: Pads = None,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
     count_include_pad: int = 0,
+    **window: Any,
 ) -> Value:
     require(x, dtypes.FLOATS)
-    geometry, wide = windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode), widen(x)
+    geometry, wide = windows(x, kernel_shape, **window), widen(x)
     counts = _pool(fn.ADD, views.full(x.shape, 1, wide.dtype), geometry, 1 if count_include_pad else 0)
     pooled = retype(apply(fn.DIVIDE, _pool(fn.ADD, wide, geometry, 0), counts), x.dtype)
     return views.squeeze(pooled, range(x.rank, pooled.rank))

@@ -8,7 +8,7 @@ from cudaep import dtypes
 from cudaep.errors import InputError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.compute import apply, cast, matmul, require, require_alike, retype, widen
+from cudaep.ir.compute import apply, cast, matmul, plus, require, require_alike, retype, widen
 from cudaep.ir.fold import known
 from cudaep.ir.quantized import WORD, Format, as_words, expanded, field, packed_at, scaled
 from cudaep.ir.values import Constant, Known, MatMul, Nibbles, Quantized, Value
@@ -78,7 +78,7 @@ def matmul_n_bits(
         else:
             result = matmul(rows, expanded(planes, Format(bits, block_size, K), groups and views.reshape(groups, (K,))))
         result = views.reshape(result, shape)
-    return result if bias is None else apply(fn.ADD, result, views.broadcast(bias, shape))
+    return plus(result, bias)
 
 
 # The sixteen numbers of bitsandbytes' FP4, and of its NF4.
@@ -130,7 +130,11 @@ def _code(table: Value, at: list[Value], bits: int) -> Value:
     for index, size in zip(at[1:], table.shape[1:], strict=True):
         flat = apply(fn.ADD, apply(fn.MULTIPLY, flat, known(size)), index)
     code = cast(packed_at(lambda byte: views.take(table.inputs[0], [byte]), flat, 4), dtypes.INT32)
-    return apply(fn.WHERE, apply(fn.LESS, code, 8), code, apply(fn.SUBTRACT, code, 16)) if table.signed else code
+    return (
+        apply(fn.WHERE, apply(fn.LESS, code, 8), code, apply(fn.SUBTRACT, code, 16))
+        if dtypes.decoded(table.dtype) in dtypes.SIGNED
+        else code
+    )
 
 
 @operator("GatherBlockQuantized", "com.microsoft")

@@ -61,7 +61,7 @@ def _shows(value: Value, part: Value) -> bool:
 
 
 def inputs_behind(value: Value, node: Node, values: Mapping[str, Value]) -> list[str]:
-    """The node's inputs that `value` was made from. None if they are too large to read."""
+    """The node's inputs that `value` was made from, or none if they are too large to read."""
     unknown = {name: values[name] for name in node.inputs if name and not isinstance(values[name], Known)}
     found: list[str] = []
     pending = [value]

@@ -3,8 +3,8 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from cudaep.ir.compute import apply, cast, matmul, require, require_alike, widen
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import literal
+from cudaep.ops.attributes import attributes_of
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, at_least, ceil_div, concrete, hints, minimum, same
 from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Scratch
@@ -25,7 +26,6 @@ from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Scratch
 WARPS = 8
 BATCH = 8  # the sequences that share a task, where there are more than two
 COUNTER_WORDS = 16
-Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 
 # C++ in terms of x, and the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
@@ -51,15 +51,18 @@ _CELLS = {  # as recurrent.cu names them, with their gates and their usual activ
 
 @dataclass(frozen=True)
 class _Rules:
+    """Its keywords are the operators' attributes."""
+
     cell: str
-    direction: str
-    layout: int
-    hidden_size: int | None
-    activations: Sequence[str] | None
-    alphas: Sequence[float]
-    betas: Sequence[float]
-    clip: float
-    coupled: int = 0
+    _: KW_ONLY
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward"
+    layout: Literal[0, 1] = 0
+    hidden_size: int | None = None
+    activations: Sequence[str] | None = None
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    clip: float = math.inf
+    input_forget: int = 0
 
     @property
     def directions(self) -> int:
@@ -73,7 +76,7 @@ class _Rules:
             raise ModelError(
                 f"its activations are {list(names)}, where {count} of {', '.join(_ACTIVATIONS)} are accepted"
             )
-        given, lines = (iter(self.alphas), iter(self.betas)), []
+        given, lines = (iter(self.activation_alpha), iter(self.activation_beta)), []
         for index, name in enumerate(names[:count]):
             code, defaults = _ACTIVATIONS[name.lower()]
             numbers = [_number(next(source, default)) for source, default in zip(given, defaults, strict=False)]
@@ -96,7 +99,7 @@ def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch
         source = sources.configured(
             "recurrent.cu", T=c_name(dtype), Sum=c_name(wide), CELL=rules.cell, HIDDEN=hidden, WARPS=WARPS, BATCH=each,
             DIRECTIONS=rules.directions, REVERSE=int(rules.direction == "reverse"), ACTIVATIONS=rules.cases(),
-            CLIP=_number(rules.clip), COUPLED=int(bool(rules.coupled)),
+            CLIP=_number(rules.clip), COUPLED=int(bool(rules.input_forget)),
         )  # fmt: skip
         # With blocks for three phases, two lots have their weights ready while one works.
         tasks = rules.directions * ceil_div(hidden, WARPS) * ceil_div(batch, each)
@@ -154,6 +157,7 @@ def _run(
 
 
 @operator("LSTM")
+@attributes_of(_Rules)
 def lstm(
     x: Value,
     w: Value,
@@ -163,22 +167,12 @@ def lstm(
     first_h: Value | None = None,
     first_c: Value | None = None,
     peepholes: Value | None = None,
-    *,
-    direction: Direction = "forward",
-    layout: Literal[0, 1] = 0,
-    hidden_size: int | None = None,
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float = math.inf,
-    input_forget: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
-    rules = _Rules(
-        "LSTM", direction, layout, hidden_size, activations, activation_alpha, activation_beta, clip, input_forget
-    )
-    return _run(rules, x, w, r, bias, lengths, first_h, first_c, peepholes)
+    return _run(_Rules("LSTM", **attributes), x, w, r, bias, lengths, first_h, first_c, peepholes)
 
 
+@attributes_of(_Rules, "input_forget")
 def _without_cell_state(
     cell: str,
     x: Value,
@@ -188,18 +182,11 @@ def _without_cell_state(
     lengths: Value | None = None,
     first_h: Value | None = None,
     *,
-    direction: Direction = "forward",
-    layout: Literal[0, 1] = 0,
-    hidden_size: int | None = None,
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float = math.inf,
     linear_before_reset: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
     cell = "GRU_RESET_FIRST" if cell == "GRU" and not linear_before_reset else cell
-    rules = _Rules(cell, direction, layout, hidden_size, activations, activation_alpha, activation_beta, clip)
-    return _run(rules, x, w, r, bias, lengths, first_h, None, None)[:2]
+    return _run(_Rules(cell, **attributes), x, w, r, bias, lengths, first_h, None, None)[:2]
 
 
 for _name in "GRU", "RNN":

@@ -16,7 +16,7 @@ from cudaep.ir.rotary import never_from_the_end, rotate, rows_at
 from cudaep.ir.values import Value
 from cudaep.ops.attributes import OneOf
 from cudaep.ops.registry import operator
-from cudaep.plan.sizes import concrete, hints
+from cudaep.plan.sizes import concrete, hint, hints
 
 UnitScale: TypeAlias = Annotated[float, OneOf([1.0], "Multiply it into the tables")]
 
@@ -29,7 +29,7 @@ def _embed(x: Value, cos: Value, sin: Value, heads: int, size: int, interleaved:
     pairs = (size or split.shape[3]) // 2
     if cos.rank != 3 or sin.rank != 3 or cos.shape[2] != pairs:
         raise InputError(
-            f"its cosines have the shape {hints(cos.shape)}, where [batch, positions, {hints([pairs])[0]}] is needed"
+            f"its cosines have the shape {hints(cos.shape)}, where [batch, positions, {hint(pairs)}] is needed"
         )
     turned = rotate(split, cos, sin, bool(interleaved))
     return turned if x.rank == 4 else join_heads(turned)

@@ -1,6 +1,6 @@
 """Operators that read an image at coordinates which are data."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cudaep import dtypes
 from cudaep.dtypes import c_name
@@ -13,7 +13,7 @@ from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.tiling import NARROW_INDICES
-from cudaep.ops.attributes import OneOf, Pads, Positive, Steps
+from cudaep.ops.attributes import OneOf, Positive, Steps, attributes_of
 from cudaep.ops.convolution import check_filters, with_bias
 from cudaep.ops.interpolation import working_type
 from cudaep.ops.registry import operator
@@ -92,6 +92,7 @@ def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
 
 
 @operator("DeformConv")
+@attributes_of(windows, "auto_pad", "ceil_mode")
 def deform_conv(
     x: Value,
     w: Value,
@@ -100,16 +101,14 @@ def deform_conv(
     mask: Value | None = None,
     *,
     kernel_shape: Steps = None,
-    strides: Steps = None,
-    dilations: Steps = None,
-    pads: Pads = None,
     group: Positive = 1,
     offset_group: Positive = 1,
+    **window: Any,
 ) -> Value:
     """The windows are sampled as [batch, offset groups, their channels, *kernel, *counts], then multiplied."""
     check_filters(x, w, bias, kernel_shape, group)
     require_alike(x, offset, mask or x)
-    geometry, spatial = windows(x, w.shape[2:], strides, dilations, pads, "NOTSET"), x.rank - 2
+    geometry, spatial = windows(x, w.shape[2:], **window), x.rank - 2
     batch, points = x.shape[0], product(geometry.kernel)
     if (
         x.shape[1] % offset_group != 0

@@ -11,7 +11,7 @@ from cudaep.errors import InputError, ModelError, UnsupportedError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.attention import split_heads
-from cudaep.ir.compute import apply, cast, matmul, reduce, require, retype, widen
+from cudaep.ir.compute import apply, cast, matmul, plus, reduce, require, retype, widen
 from cudaep.ir.fold import dims, known
 from cudaep.ir.values import Value
 from cudaep.ops.elementwise import ABS, SIGMOID, UNARY, gelu, quick_gelu
@@ -21,13 +21,6 @@ from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, concrete, hint, hints, product
 
 MOST_DISTANCE = 1 << 20  # a table has a bucket for each distance up to `max_distance`
-
-
-def plus(x: Value, *addends: Value | None) -> Value:
-    """In the shape of `x`."""
-    for addend in filter(None, addends):
-        x = apply(fn.ADD, x, views.broadcast(addend, x.shape))
-    return x
 
 
 def _mask_lengths(mask: Value | None, ids: Value) -> Value:

@@ -1,6 +1,7 @@
 """Transposed convolution, and Col2Im, which sums overlapping windows back into an image."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError
@@ -8,7 +9,7 @@ from cudaep.ir import views
 from cudaep.ir.fold import dims
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
-from cudaep.ops.attributes import Pads, Positive, Steps
+from cudaep.ops.attributes import Pads, Positive, Steps, attributes_of
 from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.convolution import check_filters, conv, with_bias
 from cudaep.ops.interpolation import Tap, interpolate
@@ -49,17 +50,10 @@ def _overlap_add(
 
 
 @operator("Col2Im")
-def col2im(
-    x: Value,
-    image_shape: Value,
-    block_shape: Value,
-    *,
-    strides: Steps = None,
-    dilations: Steps = None,
-    pads: Pads = None,
-) -> Value:
+@attributes_of(windows, "auto_pad", "ceil_mode")
+def col2im(x: Value, image_shape: Value, block_shape: Value, **window: Any) -> Value:
     image, block = dims(image_shape, "image shape"), dims(block_shape, "block shape")
-    geometry = windows(views.full((1, 1, *image), 0, x.dtype), block, strides, dilations, pads, "NOTSET")
+    geometry = windows(views.full((1, 1, *image), 0, x.dtype), block, **window)
     if x.rank != 3 or x.shape[1] % product(block) != 0 or x.shape[2] != product(geometry.counts):
         raise InputError(f"the shape {hints(x.shape)} holds no {hints(geometry.counts)} blocks of {hints(block)}")
     columns = views.reshape(x, (x.shape[0], x.shape[1] // product(block), *block, *geometry.counts))

@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from cudaep.errors import InputError, ModelError
 from cudaep.ir import views
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import Pads, Steps
 from cudaep.plan.sizes import Dim, Shape, ceil_div, hints, maximum
 
 AutoPad: TypeAlias = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -60,12 +61,14 @@ def checked_steps(
 def windows(
     x: Value,
     kernel: Sequence[Dim],
-    strides: Sequence[int] | None,
-    dilations: Sequence[int] | None,
-    pads: Sequence[int] | None,
-    auto_pad: str,
+    *,
+    strides: Steps = None,
+    dilations: Steps = None,
+    pads: Pads = None,
+    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
 ) -> Windows:
+    """Its keywords are the attributes of the operators that slide a window."""
     strides, dilations, pads = checked_steps(x, kernel, strides, dilations, pads, auto_pad)
     befores, afters, counts = [], [], []
     for i, size in enumerate(x.shape[2:]):
