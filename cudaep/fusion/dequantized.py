@@ -1,7 +1,8 @@
 """Works on the codes, where a graph dequantizes them first.
 
 A product of two dequantized 8-bit operands becomes an integer product that is scaled afterwards, and a lookup in a
-dequantized table reads the table's codes. Leaves alone scales and zero points that change along the depth.
+dequantized table reads the table's codes. Leaves alone scales and zero points that change along the depth, and
+sums that could pass int32.
 """
 
 import dataclasses
@@ -11,7 +12,7 @@ from cudaep.dtypes import FLOAT32
 from cudaep.fusion.rewrite import is_map, rewrite
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.affine import DEQUANTIZE, QUANTIZE, affine_matmul, as_affine, as_bytes, dequantize
+from cudaep.ir.affine import DEQUANTIZE, QUANTIZE, affine_matmul, as_affine, as_bytes, dequantize, sums_fit
 from cudaep.ir.compute import apply, retype
 from cudaep.ir.fold import known
 from cudaep.ir.integer import IntegerProduct, Kept, is_scalar
@@ -20,6 +21,8 @@ from cudaep.ir.values import Concat, Map, MatMul, Reduce, Take, Value, View, in_
 
 def _on_codes(value: Value, _: object) -> Value | None:
     if isinstance(value, MatMul) and (a := as_bytes(value.inputs[0], -1)) and (b := as_bytes(value.inputs[1], -2)):
+        if not sums_fit(a, b, a.codes.shape[-1]):
+            return None
         result = apply(fn.MULTIPLY, affine_matmul(a, b), known(value.alpha, FLOAT32))
         return retype(result, value.dtype)
     if isinstance(value, Take) and (table := as_affine(value.inputs[0])):

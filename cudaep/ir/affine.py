@@ -11,11 +11,11 @@ from cudaep.dtypes import FLOAT32, Array, DType
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, cast, retype
-from cudaep.ir.fold import folded, known, uniform
+from cudaep.ir.fold import folded, known, peek, uniform
 from cudaep.ir.functions import Function
 from cudaep.ir.integer import BYTES, integer_matmul, is_scalar
 from cudaep.ir.values import Map, Reshape, Value, View
-from cudaep.plan.sizes import is_empty, same
+from cudaep.plan.sizes import Dim, is_empty, same
 
 CODES = dtypes.TINY | {dtype for dtype in dtypes.INTEGERS if dtype.itemsize <= 2}
 QUANTIZE = "quantize"  # the name of each function that rounds to codes
@@ -75,7 +75,7 @@ def quantize(x: Value, zero: Value, scale: Value, saturate: bool = True) -> Valu
     if number is None:
         quotient = apply(fn.DIVIDE, cast(x, scale.dtype), scale)
         return rounded(cast(quotient, FLOAT32), zero, saturate)
-    old = as_affine(x)
+    old = as_affine(x) if x.dtype == FLOAT32 else None  # a narrow float cannot tell all codes apart
     if old and old.codes.dtype == zero.dtype and uniform(old.scale) == number:
         offset = uniform(zero)
         if offset is not None and uniform(old.zero) == offset:
@@ -126,6 +126,19 @@ def as_bytes(value: Value, *summed: int) -> Affine | None:
     zero, scale = map(views.compact, found[1:])
     steady = all(same(part.shape[axis], 1) for part in (zero, scale) for axis in summed)
     return Affine(found.codes, zero, scale) if steady else None
+
+
+def _reach(operand: Affine) -> int:
+    """The farthest that a code can lie from its zero point."""
+    limits, zero = np.iinfo(operand.codes.dtype), peek(operand.zero)
+    if zero is None or zero.dtype == object:
+        return limits.max - limits.min
+    return max(limits.max - int(zero.min()), int(zero.max()) - limits.min)
+
+
+def sums_fit(a: Affine, b: Affine, depth: Dim) -> bool:
+    """Whether int32 holds every sum. The integer operators may wrap, but a product of real numbers may not."""
+    return depth * 255**2 < 2**31 or depth * _reach(a) * _reach(b) < 2**31
 
 
 def rescaled(sums: Value, *scales: Value) -> Value:

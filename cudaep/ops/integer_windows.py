@@ -3,13 +3,13 @@
 from cudaep.dtypes import INT32
 from cudaep.ir import functions as fn
 from cudaep.ir import views
-from cudaep.ir.affine import as_bytes, rescaled
+from cudaep.ir.affine import as_bytes, rescaled, sums_fit
 from cudaep.ir.compute import apply, cast, reduce, retype
 from cudaep.ir.integer import IntegerProduct, centred, deepened, is_scalar
 from cudaep.ir.values import Value
 from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.windows import Windows
-from cudaep.plan.sizes import concrete, multiple_of, same
+from cudaep.plan.sizes import concrete, multiple_of, product, same
 
 NARROW_GROUP = 8  # with fewer channels a group, a tile of the tensor cores would be nearly all padding
 
@@ -51,9 +51,9 @@ def _on_windows(x: Value, x_zero: Value, w: Value, w_zero: Value, geometry: Wind
 
 
 def convolve_dequantized(x: Value, w: Value, geometry: Windows, group: int) -> Value | None:
-    """If both were 8-bit codes, whose scales can be taken out of the sums."""
+    """If both were 8-bit codes, whose scales can be taken out of the sums, and those fit int32."""
     image, filters = as_bytes(x, *range(x.rank)), as_bytes(w, *range(1, w.rank))
-    if image is None or filters is None:
+    if image is None or filters is None or not sums_fit(image, filters, product(w.shape[1:])):
         return None
     sums = convolve_codes(image.codes, image.zero, filters.codes, filters.zero, geometry, group)
     return retype(rescaled(sums, per_feature(image.scale, x.rank), per_feature(filters.scale, x.rank)), x.dtype)

@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 import cudaep
 from cudaep.residency.placement import Place
-from tests.models import model
+from tests.models import compute, model
 from tests.residency.paged import everywhere
 
 WIDTH = 16
@@ -92,3 +92,16 @@ def test_streamed_weights_give_the_same_bits():
         for _ in range(3):
             np.testing.assert_array_equal(session.run(x)[y], want)
         assert session.metrics().streamed_bytes > 320 * 48
+
+
+@pytest.mark.parametrize(("op", "shapes"), [("MatMul", [(1, -1), (-1, 1)]), ("Conv", [(1, -1, 1, 1)] * 2)])
+def test_a_product_of_real_numbers_does_not_wrap_where_its_codes_would(op, shapes):
+    inputs = {name: np.full(40_000, 255, np.uint8).reshape(shape) for name, shape in zip("xw", shapes, strict=True)}
+    y = compute(f"a = DequantizeLinear(x, s) b = DequantizeLinear(w, s) y = {op}(a, b)", inputs, s=np.float32(1 / 255))
+    assert y.item() == pytest.approx(40_000, 1e-3)
+
+
+def test_codes_are_rounded_on_their_way_through_a_narrow_float():
+    body = "h = DequantizeLinear<output_dtype=10>(x, s, z) y = QuantizeLinear(h, s, z)"
+    y = compute(body, {"x": np.array([2049, 4099], np.uint16)}, 23, s=np.float32(1), z=np.uint16(0))
+    assert y.tolist() == [2048, 4100]
