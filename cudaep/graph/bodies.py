@@ -51,8 +51,8 @@ def node_proto(node: Node) -> onnx.NodeProto:
     return proto
 
 
-def defined(node: Node, types: Sequence[TensorType | None]) -> list[Node]:
-    """The nodes by which ONNX defines the operator, for inputs of these types."""
+def check_against_schema(node: Node) -> None:
+    """All that needs no types, for an operator that has a definition."""
     schema = schema_of(node)
     assert schema is not None
     if unknown := node.attributes.keys() - schema.attributes.keys():
@@ -63,6 +63,12 @@ def defined(node: Node, types: Sequence[TensorType | None]) -> list[Node]:
         raise ModelError("a required input is missing")
     if len(node.inputs) > schema.max_input:
         raise ModelError(f"it has {len(node.inputs)} inputs, where at most {schema.max_input} are accepted")
+
+
+def defined(node: Node, types: Sequence[TensorType | None]) -> list[Node]:
+    """The nodes by which ONNX defines the operator, for inputs of these types."""
+    schema = schema_of(node)
+    assert schema is not None
     proto = node_proto(node)
     function = _function(schema, node.opset, proto, types)
     body = body_for(function, proto, (kind.default_value for kind in schema.attributes.values()))

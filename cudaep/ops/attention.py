@@ -14,7 +14,7 @@ from cudaep.ir.attention import as_cache, attend, default_scale, join_heads, res
 from cudaep.ir.compute import apply, cast, matmul, plus, require, retype
 from cudaep.ir.fold import known
 from cudaep.ir.values import Attention, AttentionRules, Value
-from cudaep.ops.attributes import Between, OneOf, OptionalTypeCode, Positive
+from cudaep.ops.attributes import OptionalTypeCode, Positive, between, one_of
 from cudaep.ops.elementwise import named_type
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, hint, hints
@@ -54,8 +54,8 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: OptionalTypeCode = None,
     qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
-    left_window_size: Annotated[int, Between(-1)] = -1,
-    right_window_size: Annotated[int, Between(-1)] = -1,
+    left_window_size: Annotated[int, between(-1)] = -1,
+    right_window_size: Annotated[int, between(-1)] = -1,
 ) -> list[Value]:
     if lengths is not None and past_k is not None:
         raise ModelError("nonpad_kv_seqlen does not go with past keys")
@@ -213,7 +213,7 @@ def projected_attention(
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
-    do_rotary: Annotated[int, OneOf([0], "Export with RotaryEmbedding or GroupQueryAttention")] = 0,
+    do_rotary: Annotated[int, one_of([0], "Export with RotaryEmbedding or GroupQueryAttention")] = 0,
     rotary_embedding_dim: int = 0,
 ) -> list[Value]:
     if past_present_share_buffer and past is not None and past_length is None:

@@ -11,77 +11,66 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_or
 
 from onnx import TensorProto
 
+from cudaep.errors import ModelError, UnsupportedError
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True, eq=False)
-class OneOf:
-    """As `Literal`, for choices that stand in a table, or that come with a remedy."""
-
-    choices: Collection[object]
-    remedy: str = ""
-
-    def admits(self, item: Any) -> bool:
-        return item in self.choices
-
-    def __str__(self) -> str:
-        *others, last = map(repr, self.choices)
-        accepted = f"{', '.join(others)} and {last} are accepted" if others else f"only {last} is accepted"
-        return f"{accepted}. {self.remedy}" if self.remedy else accepted
-
-
 @dataclass(frozen=True)
-class Between:
-    least: float
-    most: float = math.inf
+class Limit:
+    """On an attribute's value, or on each item of a list. It stands in `Annotated`."""
 
-    def admits(self, item: Any) -> bool:
-        return bool(self.least <= item <= self.most)
-
-    def __str__(self) -> str:
-        return (
-            f"{self.least} or more is accepted"
-            if self.most == math.inf
-            else f"{self.least} to {self.most} are accepted"
-        )
+    admits: Callable[[Any], object]
+    accepted: str
+    remedy: str = ""  # of a limit that is cudaep's own, and no rule of the operator
 
 
-class _TypeCodes:
-    def admits(self, item: Any) -> bool:
-        return item in TensorProto.DataType.values()
+def one_of(choices: Collection[object], remedy: str = "") -> Limit:
+    """As `Literal`, for choices that stand in a table, or that come with a remedy."""
+    *others, last = map(repr, choices)
+    accepted = f"{', '.join(others)} and {last} are accepted" if others else f"only {last} is accepted"
+    return Limit(choices.__contains__, accepted, remedy)
 
-    def __str__(self) -> str:
-        return "the number of an ONNX type is accepted"
+
+def between(least: float, most: float = math.inf) -> Limit:
+    accepted = f"{least} or more is accepted" if most == math.inf else f"{least} to {most} are accepted"
+    return Limit(lambda item: least <= item <= most, accepted)
 
 
-Positive: TypeAlias = Annotated[int, Between(1)]
-Count: TypeAlias = Annotated[int, Between(0)]
-Steps: TypeAlias = Annotated[Sequence[int] | None, Between(1)]
-Pads: TypeAlias = Annotated[Sequence[int] | None, Between(0)]
-Extents: TypeAlias = Annotated[Sequence[int], Between(1)]
-TypeCode: TypeAlias = Annotated[int, _TypeCodes()]
-OptionalTypeCode: TypeAlias = Annotated[int | None, _TypeCodes()]
+_TYPE_CODES = Limit(TensorProto.DataType.values().__contains__, "the number of an ONNX type is accepted")
+
+Positive: TypeAlias = Annotated[int, between(1)]
+Count: TypeAlias = Annotated[int, between(0)]
+Steps: TypeAlias = Annotated[Sequence[int] | None, between(1)]
+Pads: TypeAlias = Annotated[Sequence[int] | None, between(0)]
+Extents: TypeAlias = Annotated[Sequence[int], between(1)]
+TypeCode: TypeAlias = Annotated[int, _TYPE_CODES]
+OptionalTypeCode: TypeAlias = Annotated[int | None, _TYPE_CODES]
 
 
 @dataclass(frozen=True)
 class Attribute:
     kind: Any
-    limit: OneOf | Between | _TypeCodes | None = None  # of its value, or of each item of a list
+    limit: Limit | None = None
 
     @staticmethod
     def annotated(annotation: Any) -> "Attribute":
         if get_origin(annotation) is Literal:
-            return Attribute(type(get_args(annotation)[0]), OneOf(get_args(annotation)))
+            return Attribute(type(get_args(annotation)[0]), one_of(get_args(annotation)))
         if get_origin(annotation) is Annotated:
             kind, limit, *_ = get_args(annotation)
-            return Attribute(kind, limit if isinstance(limit, OneOf | Between | _TypeCodes) else None)
+            return Attribute(kind, limit if isinstance(limit, Limit) else None)
         return Attribute(annotation)
 
-    def has_type(self, value: object) -> bool:
-        return _fits(value, self.kind)
-
-    def admits(self, value: object) -> bool:
-        return self.limit is None or all(map(self.limit.admits, value if isinstance(value, tuple) else (value,)))
+    def check(self, name: str, value: object, domain: str) -> None:
+        if not _fits(value, self.kind):
+            raise ModelError(f"the attribute {name!r} has a type that ONNX does not allow for it")
+        limit = self.limit
+        if limit and not all(map(limit.admits, value if isinstance(value, tuple) else (value,))):
+            # onnx.reference may take over what is only unsupported, but not what breaks the rules of ONNX.
+            problem = UnsupportedError if domain or limit.remedy else ModelError
+            shown = list(value) if isinstance(value, tuple) else value
+            raise problem(f"{name}={shown!r}, where {'. '.join(filter(None, (limit.accepted, limit.remedy)))}")
 
 
 def _fits(value: object, kind: Any) -> bool:

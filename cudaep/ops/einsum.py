@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Annotated, TypeAlias
 
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError, UnsupportedError
@@ -11,11 +12,21 @@ from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, matmul, reduce, require, require_alike
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import Limit
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, hint, hints, product, same
 
 MOST_OPERANDS = 256
-_TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+_TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+
+
+def _is_equation(text: str) -> bool:
+    return bool(re.fullmatch(f"{_TERM}(,{_TERM})*(->{_TERM})?", "".join(text.split())))
+
+
+Equation: TypeAlias = Annotated[
+    str, Limit(_is_equation, "terms of letters, each with one ellipsis at most, are accepted")
+]
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,7 @@ def _contract(a: _Term, b: _Term, needed: set[str], sizes: dict[str, Dim]) -> _T
 
 
 @operator("Einsum")
-def einsum(first: Value, *rest: Value, equation: str) -> Value:
+def einsum(first: Value, *rest: Value, equation: Equation) -> Value:
     operands = first, *rest
     if len(operands) > MOST_OPERANDS:
         raise UnsupportedError(f"it has {len(operands)} inputs, where up to {MOST_OPERANDS} are supported")
@@ -82,7 +93,7 @@ def einsum(first: Value, *rest: Value, equation: str) -> Value:
     require_alike(*operands)
     left, arrow, right = "".join(equation.split()).partition("->")
     texts = left.split(",")
-    if len(texts) != len(operands) or not all(re.fullmatch(_TERM, text) for text in (*texts, right)):
+    if len(texts) != len(operands):
         raise ModelError(f"{equation!r} is no equation for {len(operands)} inputs")
     spans = [x.rank - len(text.replace("...", "")) for x, text in zip(operands, texts, strict=True)]
     if any(span < 0 or (span and "..." not in text) for span, text in zip(spans, texts, strict=True)):

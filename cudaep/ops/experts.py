@@ -12,7 +12,7 @@ from cudaep.ir import views
 from cudaep.ir.compute import apply, require, require_alike
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Softmax, Value
-from cudaep.ops.attributes import OneOf, Positive, attributes_of
+from cudaep.ops.attributes import Positive, attributes_of, one_of
 from cudaep.ops.elementwise import gelu, quick_gelu
 from cudaep.ops.expert_products import Matrices, expert_products
 from cudaep.ops.registry import operator
@@ -91,7 +91,7 @@ def _mixture(
     third: Layer | None,
     *,
     k: Positive = 1,
-    activation_type: Annotated[str, OneOf(["swiglu", *_ACTIVATIONS])] = "relu",
+    activation_type: Annotated[str, one_of(["swiglu", *_ACTIVATIONS])] = "relu",
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
     normalize_routing_weights: int = 0,

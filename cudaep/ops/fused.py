@@ -9,7 +9,7 @@ from cudaep.ir import views
 from cudaep.ir.compute import matmul, plus, require
 from cudaep.ir.fold import known
 from cudaep.ir.values import Value
-from cudaep.ops.attributes import OneOf, attributes_of
+from cudaep.ops.attributes import attributes_of, one_of
 from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.convolution import conv
 from cudaep.ops.elementwise import clip, gelu
@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     "Selu": ("alpha", "gamma"),
     "Clip": ("min", "max"),
 }
-Activation: TypeAlias = Annotated[str, OneOf(["", *_ACTIVATIONS])]
+Activation: TypeAlias = Annotated[str, one_of(["", *_ACTIVATIONS])]
 
 
 def _activated(x: Value, name: str, given: dict[str, float]) -> Value:

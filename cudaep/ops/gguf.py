@@ -7,18 +7,19 @@ arithmetic on `j`, which becomes a small table of bit positions.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
 from cudaep import dtypes
 from cudaep.dtypes import FLOAT32, INT32, UINT8, Array
-from cudaep.errors import InputError, ModelError, UnsupportedError
+from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import apply, bit_cast, cast, require
 from cudaep.ir.fold import known
 from cudaep.ir.values import Value
+from cudaep.ops.attributes import TypeCode, one_of
 from cudaep.ops.elementwise import named_type
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import hints
@@ -141,15 +142,13 @@ FORMATS: dict[str, tuple[int, int, Callable[[Blocks, Array], Value]]] = {
         lambda b, j: _times(_looked_up(HALVED_E4M3, b.bits(j // 16)), _looked_up(DOUBLED_E2M1, b.planes(4, j, 4, 8))),
     ),
 }
+Format: TypeAlias = Annotated[str, one_of([f"gguf:{name}" for name in FORMATS], "Quantize the model to one of those")]
 
 
 @operator("DequantizePacked")
-def dequantize_packed(x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1) -> Value:
+def dequantize_packed(x: Value, *, format: Format, shape: Sequence[int], output_dtype: TypeCode = 1) -> Value:
     require(x, frozenset({UINT8}))
-    family, _, name = format.partition(":")
-    if family != "gguf" or name not in FORMATS:
-        raise UnsupportedError(f"format={format!r}, where gguf: with {', '.join(FORMATS)} is supported")
-    elements, nbytes, meaning = FORMATS[name]
+    elements, nbytes, meaning = FORMATS[format.removeprefix("gguf:")]
     dtype = named_type(output_dtype)
     if dtype not in dtypes.FLOATS or not shape or min(shape) < 0 or shape[-1] % elements:
         raise ModelError(f"it cannot give {dtype} in the shape {list(shape)}: it gives floats, in rows of whole blocks")

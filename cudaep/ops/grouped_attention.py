@@ -10,12 +10,12 @@ from cudaep.ir.attention import as_cache, attend, default_scale, join_heads, res
 from cudaep.ir.compute import apply, cast, require, retype
 from cudaep.ir.fold import dims
 from cudaep.ir.values import AttentionRules, Value
-from cudaep.ops.attributes import OneOf, Positive
+from cudaep.ops.attributes import Positive, one_of
 from cudaep.ops.registry import operator
 from cudaep.ops.windowed_cache import WindowedCache, overflows
 from cudaep.plan.sizes import Dim, Shape, hint, hints, product
 
-Unquantized: TypeAlias = Annotated[str, OneOf(["NONE", "None", "none"], "A quantized cache is not implemented")]
+Unquantized: TypeAlias = Annotated[str, one_of(["NONE", "None", "none"], "A quantized cache is not implemented")]
 
 
 def _shaped(x: Value | None, role: str, shape: Shape) -> Value | None:

@@ -12,7 +12,7 @@ from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import float_bits
-from cudaep.ops.attributes import OneOf, Positive
+from cudaep.ops.attributes import Positive, one_of
 from cudaep.ops.elementwise import SIGMOID, UNARY, quick_gelu
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import ceil_div, concrete, hints
@@ -58,7 +58,7 @@ def linear_attention(
     *,
     q_num_heads: Positive,
     kv_num_heads: Positive,
-    update_rule: Annotated[str, OneOf(_RULES)] = "gated_delta",
+    update_rule: Annotated[str, one_of(_RULES)] = "gated_delta",
     scale: float = 0.0,
     chunk_size: int = 64,
     state_window: Literal[0] = 0,

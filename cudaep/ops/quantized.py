@@ -12,13 +12,13 @@ from cudaep.ir.compute import apply, cast, matmul, plus, require, require_alike,
 from cudaep.ir.fold import known
 from cudaep.ir.quantized import WORD, Format, as_words, expanded, field, packed_at, scaled
 from cudaep.ir.values import Constant, Known, MatMul, Nibbles, Quantized, Value
-from cudaep.ops.attributes import OneOf, Positive
+from cudaep.ops.attributes import Positive, one_of
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, ceil_div, hints, product, round_up
 
 _BYTES = frozenset({dtypes.UINT8})
 _NIBBLES = frozenset(dtype for dtype in dtypes.TINY_INTEGERS if dtypes.bits(dtype) == 4)
-BlockSize: TypeAlias = Annotated[int, OneOf([1 << power for power in range(4, 21)])]
+BlockSize: TypeAlias = Annotated[int, one_of([1 << power for power in range(4, 21)])]
 
 
 def _rows(plane: Value, rows: int, length: int, role: str) -> Value:
@@ -46,7 +46,7 @@ def matmul_n_bits(
     block_size: BlockSize,
     bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,
-    weight_prepacked: Annotated[int, OneOf([0], "Export the model without packing its weights for one GPU")] = 0,
+    weight_prepacked: Annotated[int, one_of([0], "Export the model without packing its weights for one GPU")] = 0,
 ) -> Value:
     """`accuracy_level` is the least that the model accepts. The activations are never quantized here."""
     require(x, dtypes.UP_TO_FLOAT32)

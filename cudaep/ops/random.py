@@ -22,7 +22,7 @@ from cudaep.ir.formula import Formula
 from cudaep.ir.functions import Function
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
-from cudaep.ops.attributes import Between, Count, OptionalTypeCode, TypeCode
+from cudaep.ops.attributes import Count, OptionalTypeCode, TypeCode, between
 from cudaep.ops.elementwise import UNARY, named_type
 from cudaep.ops.reduction import position_of
 from cudaep.ops.registry import OWN_DOMAIN, Expansion, operator
@@ -111,7 +111,7 @@ def normal_like(
 @operator("RandomUniform")
 def random_uniform(
     *,
-    shape: Annotated[Sequence[int], Between(0)],
+    shape: Annotated[Sequence[int], between(0)],
     dtype: TypeCode = 1,
     low: float = 0.0,
     high: float = 1.0,
@@ -123,7 +123,7 @@ def random_uniform(
 @operator("RandomNormal")
 def random_normal(
     *,
-    shape: Annotated[Sequence[int], Between(0)],
+    shape: Annotated[Sequence[int], between(0)],
     dtype: TypeCode = 1,
     mean: float = 0.0,
     scale: float = 1.0,

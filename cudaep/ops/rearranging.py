@@ -11,7 +11,7 @@ from cudaep.ir.compute import apply, cast, require
 from cudaep.ir.fold import dims, known
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
-from cudaep.ops.attributes import OneOf, OptionalTypeCode, Positive
+from cudaep.ops.attributes import OptionalTypeCode, Positive, one_of
 from cudaep.ops.elementwise import named_type
 from cudaep.ops.registry import operator
 from cudaep.ops.shape import given_axes
@@ -55,7 +55,7 @@ def pad(
     fill: Value | None = None,
     axes: Value | None = None,
     *,
-    mode: Annotated[str, OneOf(["constant", *_BORDERS])] = "constant",
+    mode: Annotated[str, one_of(["constant", *_BORDERS])] = "constant",
 ) -> Value:
     chosen = views.normalize_axes(given_axes(axes, range(x.rank)) or (), x.rank)
     amounts = dims(pads, "padding")

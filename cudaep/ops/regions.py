@@ -11,7 +11,7 @@ from cudaep.ir.compute import cast, require, require_alike
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import float_bits
-from cudaep.ops.attributes import Between, Extents, Positive
+from cudaep.ops.attributes import Extents, Positive, between
 from cudaep.ops.channels import from_channels_last, to_channels_last
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import ceil_div, hints, multiple_of, product
@@ -68,7 +68,7 @@ def roi_align(
     mode: Literal["avg", "max"] = "avg",
     output_height: Positive = 1,
     output_width: Positive = 1,
-    sampling_ratio: Annotated[int, Between(0, MOST_RATIO)] = 0,
+    sampling_ratio: Annotated[int, between(0, MOST_RATIO)] = 0,
     spatial_scale: float = 1.0,
 ) -> Value:
     half_pixel = opset >= 16 and coordinate_transformation_mode == "half_pixel"

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar, get_args
 
 from cudaep.errors import ModelError, UnsupportedError
-from cudaep.graph.bodies import defined, has_definition, schema_of
+from cudaep.graph.bodies import check_against_schema, defined, has_definition, schema_of
 from cudaep.graph.model import Node
 from cudaep.ir.fold import known
 from cudaep.ir.values import Value
@@ -136,6 +136,7 @@ def find(node: Node) -> Operator:
             "Convert the model with onnx.version_converter"
         )
     if found is None:
+        check_against_schema(node)
         return _DEFINED
     moved = _moved(node, found)
     _check_attributes(node, found, moved)
@@ -151,13 +152,7 @@ def _check_attributes(node: Node, found: Operator, moved: tuple[str, ...]) -> No
     if unknown := node.attributes.keys() - (found.attributes.keys() - reserved) - set(moved):
         raise UnsupportedError(f"the attribute {min(unknown)!r} is not implemented")
     for name, value in node.attributes.items():
-        attribute = found.attributes.get(name, _MOVED_ATTRIBUTE)
-        if not attribute.has_type(value):
-            raise ModelError(f"the attribute {name!r} has a type that ONNX does not allow for it")
-        if not attribute.admits(value):
-            # The limits of ONNX's own operators are its rules, so onnx.reference must not be given the node.
-            problem = UnsupportedError if node.domain else ModelError
-            raise problem(f"{name}={list(value) if isinstance(value, tuple) else value!r}, where {attribute.limit}")
+        found.attributes.get(name, _MOVED_ATTRIBUTE).check(name, value, node.domain)
     if missing := found.required_attributes.union(moved[: found.least_inputs - 1]) - node.attributes.keys():
         raise ModelError(f"the attribute {min(missing)!r} is missing")
 

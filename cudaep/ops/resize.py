@@ -16,7 +16,7 @@ from cudaep.ir.compute import require
 from cudaep.ir.fold import contents, dims, known
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
-from cudaep.ops.attributes import OneOf
+from cudaep.ops.attributes import one_of
 from cudaep.ops.elementwise import UNARY
 from cudaep.ops.interpolation import Tap, as_index, cubic, interpolate, linear, working_type
 from cudaep.ops.registry import operator
@@ -183,8 +183,8 @@ def resize(
     *,
     opset: int,
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
-    coordinate_transformation_mode: Annotated[str, OneOf(_TRANSFORMS)] = "half_pixel",
-    nearest_mode: Annotated[str, OneOf(_ROUNDS_UP)] = "round_prefer_floor",
+    coordinate_transformation_mode: Annotated[str, one_of(_TRANSFORMS)] = "half_pixel",
+    nearest_mode: Annotated[str, one_of(_ROUNDS_UP)] = "round_prefer_floor",
     cubic_coeff_a: float = -0.75,
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,

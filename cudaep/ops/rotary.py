@@ -14,11 +14,11 @@ from cudaep.ir.compute import apply, cast, require, require_alike
 from cudaep.ir.fold import known
 from cudaep.ir.rotary import never_from_the_end, rotate, rows_at
 from cudaep.ir.values import Value
-from cudaep.ops.attributes import OneOf
+from cudaep.ops.attributes import one_of
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import concrete, hint, hints
 
-UnitScale: TypeAlias = Annotated[float, OneOf([1.0], "Multiply it into the tables")]
+UnitScale: TypeAlias = Annotated[float, one_of([1.0], "Multiply it into the tables")]
 
 
 def _embed(x: Value, cos: Value, sin: Value, heads: int, size: int, interleaved: int) -> Value:

@@ -13,7 +13,7 @@ from cudaep.ir.formula import Formula
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.tiling import NARROW_INDICES
-from cudaep.ops.attributes import OneOf, Positive, Steps, attributes_of
+from cudaep.ops.attributes import Positive, Steps, attributes_of, one_of
 from cudaep.ops.convolution import check_filters, with_bias
 from cudaep.ops.interpolation import working_type
 from cudaep.ops.registry import operator
@@ -58,7 +58,7 @@ def grid_sample(
     x: Value,
     grid: Value,
     *,
-    mode: Annotated[str, OneOf(_MODES)] = "linear",
+    mode: Annotated[str, one_of(_MODES)] = "linear",
     padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
     align_corners: int = 0,
 ) -> Value:

@@ -17,7 +17,7 @@ from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import Parameters
 from cudaep.kernels.tiling import SECTOR_BYTES
-from cudaep.ops.attributes import OneOf
+from cudaep.ops.attributes import one_of
 from cudaep.ops.elementwise import MODULO
 from cudaep.ops.registry import operator
 from cudaep.ops.sorting import sort_steps
@@ -28,7 +28,7 @@ from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Operand, Scratch
 THREADS = 256
 LARGEST_TILE = 1024  # up to so many updates that may meet, one kernel does it all
 REDUCTIONS = {"add": fn.ADD, "mul": fn.MULTIPLY, "max": fn.MAXIMUM, "min": fn.MINIMUM, "mean": fn.ADD}
-Reduction: TypeAlias = Annotated[str, OneOf(["none", *REDUCTIONS])]
+Reduction: TypeAlias = Annotated[str, one_of(["none", *REDUCTIONS])]
 _WORDS = {16: "uint4", 8: "uint2", 4: "u32", 2: "u16", 1: "u8"}
 
 
