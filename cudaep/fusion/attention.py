@@ -1,8 +1,9 @@
 """Rewrites softmax(q @ k + mask) @ v as `Attention`.
 
 Takes constant scales on q, k or the scores, a cap by `Tanh`, several terms that are added to the scores, one
-`Where` among those that replaces scores by a constant, casts around the softmax, a `Where(IsNaN(p), 0, p)` after it,
+`Where` among those that replaces scores by a constant, casts to float32 and back, a `Where(IsNaN(p), 0, p)` after it,
 and heads of k and v that are repeated for groups of queries. The scores may be reshaped on the way.
+Where only one of the two products is in float32, both become narrow.
 Leaves alone sizes that the kernels lack.
 """
 
@@ -12,6 +13,7 @@ import math
 
 from cudaep import dtypes
 from cudaep.dtypes import DType
+from cudaep.fusion.repeats import share_repeats
 from cudaep.fusion.rewrite import either_way, is_map, rewrite
 from cudaep.ir import functions as fn
 from cudaep.ir import views
@@ -33,6 +35,7 @@ class _Match:
         self.scale, self.softcap = 1.0, 0.0
         self.taken: list[Value] = []
         self.terms: list[Value] = []
+        self.types: set[DType] = set()  # on both sides of the casts
         self.choices: Value | None = None
         self.filler, self.fills_if = 0.0, False
 
@@ -40,14 +43,23 @@ class _Match:
         self.taken.append(value)
         return operand
 
-    def uncast(self, value: Value, dtype: DType) -> Value:
-        """The kernel works in float32, so it can stand in for casts to that and back, but for no narrower ones."""
-        if is_map(value, fn.CAST) and {value.dtype, value.inputs[0].dtype} == {dtype, dtypes.FLOAT32}:
+    def uncast(self, value: Value) -> Value:
+        while is_map(value, fn.CAST):
+            self.types |= {value.dtype, value.inputs[0].dtype}
+            value = self.enter(value, value.inputs[0])
+        return value
+
+    def unwiden(self, value: Value) -> Value:
+        """Ahead of the softmax no narrowing is taken, since it may make infinite what the kernel would not."""
+        if isinstance(value, View) and (inner := self.unwiden(value.inputs[0])) is not value.inputs[0]:
+            return dataclasses.replace(value, dtype=inner.dtype, inputs=(inner,))
+        if is_map(value, fn.CAST) and value.dtype == dtypes.FLOAT32 and value.inputs[0].dtype in dtypes.NARROW_FLOATS:
+            self.types.add(value.inputs[0].dtype)
             return self.enter(value, value.inputs[0])
         return value
 
     def unfold(self, value: Value) -> Value:
-        return self.enter(value, value.inputs[0]) if isinstance(value, Reshape) else value
+        return self.enter(value, value.inputs[0]) if isinstance(value, Reshape) or _renames(value) else value
 
     def unfill(self, value: Value) -> Value:
         if is_map(value, fn.WHERE) and self.choices is None and self.scale == 1:
@@ -67,13 +79,13 @@ class _Match:
                 term = retype(apply(fn.MULTIPLY, widen(term), factor), term.dtype)
             if self.choices is not None:
                 cases = (0, term) if self.fills_if else (term, 0)
-                term = apply(fn.WHERE, views.reshape(self.choices, term.shape), *cases)
+                term = apply(fn.WHERE, _shaped(self.choices, term.shape), *cases)
             credit(term, value.origins)
             self.terms.append(term)
         return self.enter(value, scores)
 
     def product(self, scores: Value) -> Value:
-        while (inner := self.unadd(self.unscale(self.unfill(self.unfold(scores))))) is not scores:
+        while (inner := self.unadd(self.unscale(self.unfill(self.unfold(self.unwiden(scores)))))) is not scores:
             scores = inner
         if is_map(scores, fn.TANH) and self.scale > 0:
             self.softcap = self.scale  # and the kernel divides by it, so the scale keeps it
@@ -85,7 +97,9 @@ class _Match:
         if not self.terms:
             return None
         shape = max((term.shape for term in self.terms), key=len)
-        total = functools.reduce(functools.partial(apply, fn.ADD), (views.reshape(term, shape) for term in self.terms))
+        widest = max((term.dtype for term in self.terms), key=lambda dtype: dtype.itemsize)
+        terms = (_shaped(retype(term, widest), shape) for term in self.terms)
+        total = functools.reduce(functools.partial(apply, fn.ADD), terms)
         credit(total, tuple(node for part in reversed(self.taken) if _sums(part) for node in part.origins))
         return total
 
@@ -97,6 +111,23 @@ class _Match:
             self.scale *= scaled[1]
             value = self.enter(value, scaled[0])
         return value
+
+
+def _equal(a: Shape, b: Shape) -> bool:
+    """Also by a guard, since a mask's length is often another symbol than the keys'."""
+    return len(a) == len(b) and a == b
+
+
+def _renames(value: Value) -> bool:
+    """Whether it is its input, with sizes that are spelled otherwise."""
+    if not isinstance(value, View):
+        return False
+    in_place = all(source == (i, 1) or same(value.shape[i], 1) for i, source in enumerate(value.sources))
+    return in_place and _equal(value.shape, value.inputs[0].shape)
+
+
+def _shaped(x: Value, shape: Shape) -> Value:
+    return views.broadcast(x, shape) if _equal(x.shape, shape) else views.reshape(x, shape)
 
 
 def _regroups(value: Reshape) -> bool:
@@ -111,7 +142,7 @@ def _sums(value: Value) -> list[tuple[Value, Value]]:
 def _distance(scores: Value, most: int) -> float:
     """How many additions lie between them and a product."""
     match = _Match()
-    scores = match.unscale(match.unfold(match.unscale(match.unfill(match.unfold(scores)))))
+    scores = match.unscale(match.unfold(match.unwiden(match.unscale(match.unfill(match.unfold(scores))))))
     if isinstance(scores, MatMul) or is_map(scores, fn.TANH):
         return 0 if isinstance(scores, MatMul) else 0.5
     return 1 + min((_distance(part, most - 1) for part, _ in _sums(scores) if most), default=math.inf)
@@ -162,24 +193,30 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     if not isinstance(value, MatMul) or value.rank > 4 or value.alpha != 1:
         return None
     match = _Match()
-    weights = match.uncast(match.unfold(match.enter(value, value.inputs[0])), value.dtype)
+    weights = match.uncast(match.unfold(match.enter(value, value.inputs[0])))
     zero_nan_rows = _zeroes_nan(weights)
     if zero_nan_rows:
-        weights = match.uncast(match.enter(weights, weights.inputs[2]), value.dtype)
+        weights = match.uncast(match.enter(weights, weights.inputs[2]))
     if not isinstance(weights, Softmax) or weights.axis != weights.rank - 1:
         return None
-    scores = match.product(match.uncast(match.enter(weights, weights.inputs[0]), value.dtype))
-    if not isinstance(scores, MatMul) or scores.dtype != value.dtype:
+    scores = match.product(match.enter(weights, weights.inputs[0]))
+    if not isinstance(scores, MatMul):
         return None
-    if not same_shape(scores.shape, value.inputs[0].shape) or not same(weights.shape[-1], scores.shape[-1]):
+    if not _equal(scores.shape, value.inputs[0].shape) or weights.shape[-1] != scores.shape[-1]:
         return None
     match.taken.append(scores)
-    q, k = map(match.unscale, scores.inputs)
-    v, scale = value.inputs[1], match.scale * scores.alpha
+    q, k, v = *map(match.unscale, scores.inputs), value.inputs[1]
+    if v.dtype != q.dtype:  # one product is narrow, so the graph asks for no more than the narrow kernel gives
+        q, k, v = map(match.unwiden, (q, k, v))
+    # The kernel's softmax is in float32, so it can stand in for casts to that and back, but for no narrower ones.
+    dtype = q.dtype
+    if not dtype == k.dtype == v.dtype or not match.types <= {dtype, dtypes.FLOAT32}:
+        return None
+    scale = match.scale * scores.alpha
     head_size, value_size = q.shape[-1], v.shape[-1]
     if not (isinstance(head_size, int) and isinstance(value_size, int) and math.isfinite(scale)):
         return None
-    if not supports(value.dtype, head_size, value_size, traits):
+    if not supports(dtype, head_size, value_size, traits):
         return None
     mask = match.mask()
     leading = _batch_and_heads(value, mask, match.choices, v)
@@ -191,16 +228,17 @@ def _fuse(value: Value, traits: Traits) -> Value | None:
     if same_shape(_key_heads(k).shape[:2], _key_heads(v).shape[:2]):
         k, v = _key_heads(k), _key_heads(v)
     more = {"mask": mask, "choices": match.choices}
-    given = {role: views.reshape(operand, (*leading, *scores.shape[-2:])) for role, operand in more.items() if operand}
+    given = {role: _shaped(operand, (*leading, *scores.shape[-2:])) for role, operand in more.items() if operand}
     rules = AttentionRules(
         scale, match.softcap, filler=match.filler, fills_if=match.fills_if, zero_nan_rows=zero_nan_rows
     )
     origins = tuple(node for part in reversed(match.taken) for node in part.origins)
     fused = Attention(
-        value.dtype, (*q.shape[:3], value_size), (q, k, v, *given.values()), rules, tuple(given), origins=origins
+        dtype, (*q.shape[:3], value_size), (q, k, v, *given.values()), rules, tuple(given), origins=origins
     )
-    return views.reshape(fused, value.shape)
+    return views.reshape(retype(fused, value.dtype), value.shape)
 
 
 def fuse_attention(outputs: list[Value], traits: Traits) -> list[Value]:
-    return rewrite(outputs, lambda value, _: _fuse(value, traits))
+    """Layers often add the same terms, whose sum is then made once."""
+    return share_repeats(rewrite(outputs, lambda value, _: _fuse(value, traits)))

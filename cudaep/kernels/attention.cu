@@ -16,8 +16,13 @@ constexpr int TEAM_QUERIES = WARPGROUPS ? 64 : WARP_QUERIES;  // of the warps th
 template <int CHUNKS> constexpr int PITCH_OF = WARPGROUPS ? (CHUNKS + 7) / 8 * 8 * CHUNK : ODD_PITCH<CHUNKS>;
 constexpr int K_PITCH = PITCH_OF<HEAD_CHUNKS>, V_PITCH = PITCH_OF<VALUE_CHUNKS>;
 constexpr int Q_PITCH = K_PITCH > V_PITCH ? K_PITCH : V_PITCH;
+constexpr int MASK_CHUNK = 16 / sizeof(Bias), MASK_PITCH = TILE_KEYS + (TILE_KEYS * sizeof(Bias) % 128 ? 8 : 0);
 
-struct Stage {
+// With MASK_BYTES, the queries' masks travel with the keys, since a load in the layout of the scores touches eight lines.
+template <int BYTES> struct MaskTile { Bias mask[TILE_QUERIES][MASK_PITCH]; };
+template <> struct MaskTile<0> {};
+
+struct Stage : MaskTile<MASK_BYTES> {
     T k[TILE_KEYS][K_PITCH];
     T v[TILE_KEYS][V_PITCH];
 };
@@ -35,12 +40,36 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "attention.py counts shared memory
 // What one warp reads, apart from the stages.
 struct Inputs {
     const T (*q)[Q_PITCH];
-    const T* mask_rows[ROW_TILES][2];
+    const Bias* mask_rows[ROW_TILES][2];
     i64 mask_key_stride;
     Sequence sequence;
     Choices choices;
     int first_query, queries;  // the first is this lane's
 };
+
+// Starts copying the biases of `count` queries and `keys` keys. The last chunk of a row may reach into its padding.
+template <int BYTES>
+__device__ __forceinline__ void fetch_biases(MaskTile<BYTES>& tile, const Bias* first, i64 stride, int count, int keys) {
+    if constexpr (BYTES != 0) {
+        constexpr int WIDTH = TILE_KEYS / MASK_CHUNK, AT_ONCE = THREADS / WIDTH;
+        const int row = threadIdx.x / WIDTH, column = threadIdx.x % WIDTH * MASK_CHUNK, wanted = column < keys ? count - row : 0;
+        const Bias* source = first + row * stride + column;
+#pragma unroll
+        for (int base = 0; base < TILE_QUERIES; base += AT_ONCE, source += AT_ONCE * stride)
+            copy_async(place_in(tile.mask, base + row, column), source, base < wanted);
+    }
+}
+
+// Those of two neighbouring keys, for the query that is `down` rows below this lane's first.
+template <int BYTES>
+__device__ __forceinline__ Pack<f32, 2> staged_biases(const MaskTile<BYTES>& tile, int down, int column) {
+    if constexpr (BYTES != 0) {
+        const auto pair = load<2>(place_in(tile.mask + threadIdx.x / 32 % QUERY_WARPS * WARP_QUERIES + down, threadIdx.x % 32 / 4, column));
+        return {convert<f32>(pair.v[0]), convert<f32>(pair.v[1])};
+    } else {
+        return {};
+    }
+}
 
 // q k^T for the keys from `at` in the stage.
 template <int GROUPS>
@@ -120,8 +149,8 @@ __device__ __forceinline__ void gather(const f32 (&weights)[ROW_TILES][2 * GROUP
 // Turns products into scores, for the keys from `at` in the tile that begins with key `first`. Only at an EDGE
 // may there be keys that some of the warp's queries do not see.
 template <bool EDGE, int TILES>
-__device__ __forceinline__ void apply_rules(f32 (&scores)[ROW_TILES][TILES][4], const Inputs& in, const f32* key_mask,
-                                            int first, int at) {
+__device__ __forceinline__ void apply_rules(f32 (&scores)[ROW_TILES][TILES][4], const Inputs& in, const Stage& stage,
+                                            const f32* key_mask, int first, int at) {
 #pragma unroll
     for (int n = 0; n < TILES; ++n) {
         const int column = at + 8 * n + threadIdx.x % 4 * 2;
@@ -129,11 +158,12 @@ __device__ __forceinline__ void apply_rules(f32 (&scores)[ROW_TILES][TILES][4], 
         if (KEY_MASK) biases = load<2>(key_mask + column);
 #pragma unroll
         for (int i = 0; i < 4 * ROW_TILES; ++i) {
+            if (MASK_BYTES && i % 2 == 0) biases = staged_biases(stage, i / 2 * 8, column);
             const int key = first + column + i % 2;
             const int query = in.first_query + i / 2 * 8;
             const bool live = !EDGE || (key < in.sequence.until(query) && (LEFT < 0 || key >= in.sequence.from(query)));
             f32 bias = biases.v[i % 2];
-            if (FULL_MASK && live) bias = convert<f32>(in.mask_rows[i / 4][i / 2 % 2][key * in.mask_key_stride]);
+            if (FULL_MASK && !MASK_BYTES && live) bias = convert<f32>(in.mask_rows[i / 4][i / 2 % 2][key * in.mask_key_stride]);
             const bool filled = live && query < in.queries && in.choices.fills(query, key);
             scores[i / 4][n][i % 4] = score_of(scores[i / 4][n][i % 4], bias, live, filled);
         }
@@ -146,7 +176,7 @@ __device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const
                                        int first, int at) {
     f32 scores[ROW_TILES][2 * GROUPS][4];
     score<GROUPS>(scores, in, stage, at);
-    apply_rules<GROUPS == 1>(scores, in, key_mask, first, at);
+    apply_rules<GROUPS == 1>(scores, in, stage, key_mask, first, at);
     weigh(scores, partial);
     gather<GROUPS>(scores, partial, stage, at);
 }
@@ -164,8 +194,8 @@ __device__ __forceinline__ void attend_together(Partial& partial, const Inputs& 
     meanwhile();
     wait_for_products(scores[0]);
 
-    if (edge) apply_rules<true>(scores, in, key_mask, first, 0);
-    else apply_rules<false>(scores, in, key_mask, first, 0);
+    if (edge) apply_rules<true>(scores, in, stage, key_mask, first, 0);
+    else apply_rules<false>(scores, in, stage, key_mask, first, 0);
     weigh(scores, partial);
 
     const Descriptor v(stage.v);
@@ -235,7 +265,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     const int tile_query = (GROWS ? query_tiles - 1 - blockIdx.x / pairs : blockIdx.x % query_tiles) * TILE_QUERIES;
     const u32 batch = pair / heads, head = pair % heads;
     const Rows q = p.q.rows(batch, head), k = p.k.rows(batch, head / GROUP), v = p.v.rows(batch, head / GROUP);
-    const Rows out = p.out.rows(batch, head), mask = p.mask.rows(batch, head);
+    const Rows out = p.out.rows(batch, head);
+    const Bias* const mask = (const Bias*)p.mask.base + batch * p.mask.batch_stride + head * p.mask.head_stride;
 
     const int query_warp = threadIdx.x / 32 % QUERY_WARPS;
     const int key_warp = KEY_WARPS > 1 ? threadIdx.x / 32 / QUERY_WARPS : 0;
@@ -250,7 +281,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
         const int query = in.first_query + 8 * row;
-        in.mask_rows[row / 2][row % 2] = mask[query < queries ? query : 0];
+        in.mask_rows[row / 2][row % 2] = mask + (query < queries ? query : 0) * p.mask.row_stride;
         partial.peak[row / 2][row % 2] = LOWEST;
     }
 
@@ -266,16 +297,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
 
     k_rows.skip(begin), v_rows.skip(begin);
     const auto fetch_keys = [&](Stage& stage, int first) {
-        if (first < end) k_rows.fetch(stage.k, end - first), v_rows.fetch(stage.v, end - first);
+        if (first < end) {
+            k_rows.fetch(stage.k, end - first), v_rows.fetch(stage.v, end - first);
+            fetch_biases(stage, mask + tile_query * p.mask.row_stride + first, p.mask.row_stride, queries - tile_query, end - first);
+        }
         commit_copies();
     };
     // A key mask is not aligned for copy_async, so it waits in a register, one tile ahead.
     static_assert(!KEY_MASK || TILE_KEYS <= THREADS, "each key's mask needs a thread");
     const bool holds_mask = KEY_MASK && threadIdx.x < TILE_KEYS;
-    T next_mask = {};
+    Bias next_mask = {};
     const auto fetch_mask = [&](int first) {
         const int key = first + threadIdx.x;
-        if (holds_mask && key < end) next_mask = mask.first[key * in.mask_key_stride];
+        if (holds_mask && key < end) next_mask = mask[key * in.mask_key_stride];
     };
 
     fetch_mask(begin);

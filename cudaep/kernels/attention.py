@@ -27,6 +27,7 @@ class Tile:
     stages: int = 2
     resident_blocks: int = 1  # registers are capped so that this many blocks fit a multiprocessor
     warpgroups: bool = False  # for Hopper's products. It takes one row tile, one key warp, and 64 or 128 keys
+    mask_bytes: int = 0  # of an element of the queries' masks, if those go through shared memory
 
     @property
     def threads(self) -> int:
@@ -43,7 +44,9 @@ class Tile:
         if self.warpgroups:
             k_row, v_row = (-(-size * dtype.itemsize // 128) * 128 for size in (head_size, value_size))
         partials = (self.threads - 32 * self.query_warps) * self.row_tiles * (2 * value_size + 16)
-        return self.queries * max(k_row, v_row) + 8 * keys + max(self.stages * keys * (k_row + v_row), partials)
+        mask_row = (keys + (8 if keys * self.mask_bytes % 128 else 0)) * self.mask_bytes
+        stage = keys * (k_row + v_row) + self.queries * mask_row
+        return self.queries * max(k_row, v_row) + 8 * keys + max(self.stages * stage, partials)
 
 
 _LEAST = Tile(query_warps=2, row_tiles=1, key_warps=1, key_groups=1)
@@ -74,7 +77,7 @@ def _shrunk(tile: Tile, dtype: DType, head_size: int, value_size: int, traits: T
     """The tile, or a smaller one that fits the device's shared memory."""
     while tile.shared_bytes(dtype, head_size, value_size) > traits.shared_bytes:
         if tile.key_groups > 1 or tile.row_tiles > 1 or tile.stages > 2:
-            tile = Tile(tile.query_warps, 1, tile.key_warps, max(tile.key_groups // 2, 1))
+            tile = replace(tile, row_tiles=1, key_groups=max(tile.key_groups // 2, 1), stages=2, resident_blocks=1)
         elif tile.query_warps * tile.key_warps > 2:
             tile = replace(tile, query_warps=max(tile.query_warps // 2, 1), key_warps=max(tile.key_warps // 2, 1))
         else:
@@ -82,7 +85,7 @@ def _shrunk(tile: Tile, dtype: DType, head_size: int, value_size: int, traits: T
     return tile
 
 
-def _warpgroup_tiles(problem: Problem, traits: Traits) -> list[Tile]:
+def _warpgroup_tiles(problem: Problem, mask_bytes: int, traits: Traits) -> list[Tile]:
     """The usual tile, and any for the largest problems. There are none where Hopper's products do not apply."""
     sizes = problem.dtype, problem.head_size, problem.value_size
     if traits.arch != 90 or problem.dtype == FLOAT32 or problem.head_size != problem.value_size:
@@ -90,24 +93,31 @@ def _warpgroup_tiles(problem: Problem, traits: Traits) -> list[Tile]:
     if problem.head_size not in (64, 80, 96, 128, 160, 192, 256):  # the widths that wgmma.cuh has
         return []
     if problem.head_size == 64:
-        tiles = [Tile(4, 1, 1, 8, resident_blocks=3, warpgroups=True)]
+        tiles = [Tile(4, 1, 1, 4 if mask_bytes else 8, resident_blocks=3, warpgroups=True)]
     else:
         tiles = [Tile(4, 1, 1, 4, resident_blocks=2 if problem.head_size <= 128 else 1, warpgroups=True)]
-        if not (problem.full_mask or problem.choices):  # two warpgroups leave no registers for those
+        if (mask_bytes or not problem.full_mask) and not problem.choices:  # or two warpgroups lack registers
             tiles.append(replace(tiles[0], query_warps=8))
+    tiles = [replace(tile, mask_bytes=mask_bytes) for tile in tiles]
     return [tile for tile in tiles if tile.shared_bytes(*sizes) <= traits.shared_bytes]
+
+
+def _staged_bytes(problem: Problem) -> int:
+    mask, dtype = problem.mask, problem.mask_dtype
+    return dtype.itemsize if mask and problem.full_mask and mask.has_aligned_rows(dtype) else 0
 
 
 def _variants(problem: Problem, traits: Traits) -> list[tuple[Tile, Dim]]:
     """Tiles, each with 1 where the sizes choose it and 0 elsewhere. A cache's capacity has no say."""
     sizes = problem.dtype, problem.head_size, problem.value_size
     small, large, large_from = _tiles(problem.dtype, problem.value_size, problem.rules.right >= 0)
-    small, large = _shrunk(small, *sizes, traits), _shrunk(large, *sizes, traits)
+    mask_bytes = _staged_bytes(problem)
+    small, large = (_shrunk(replace(tile, mask_bytes=mask_bytes), *sizes, traits) for tile in (small, large))
 
     def loaded(share: int) -> Dim:
         return at_least(problem.heads * ceil_div(problem.queries, 16), share * traits.multiprocessors)
 
-    hopper = _warpgroup_tiles(problem, traits)
+    hopper = _warpgroup_tiles(problem, mask_bytes, traits)
     is_long = at_least(problem.queries, SHORT_QUERIES + 1) if hopper else 0
     is_large = (1 - is_long) * loaded(large_from)
     is_largest = is_long * loaded(5 * LARGE_FROM) if len(hopper) > 1 else 0

@@ -10,7 +10,7 @@ import numpy as np
 from cudaep.dtypes import FLOAT32, DType, c_name
 from cudaep.ir.values import AttentionRules
 from cudaep.kernels import sources
-from cudaep.plan.sizes import Dim, same
+from cudaep.plan.sizes import Dim, multiple_of, same
 from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Operand
 
 _WIDEST_WINDOW = 1 << 29  # so that a position plus a window fits 32 bits
@@ -21,6 +21,11 @@ _WIDEST_WINDOW = 1 << 29  # so that a position plus a window fits 32 bits
 class Strided:
     address: Address
     strides: tuple[Dim, ...]  # in elements
+
+    def has_aligned_rows(self, dtype: DType) -> bool:
+        """Whether the last of its four axes is dense, and starts at multiples of 16 bytes."""
+        starts = self.address.offset, *(stride * dtype.itemsize for stride in self.strides[:3])
+        return same(self.strides[3], 1) and all(multiple_of(start, 16) for start in starts)
 
 
 @final
@@ -51,7 +56,8 @@ class Problem:
     """See `ir.values.Attention`. With `fresh`, k and v are the cache, and `keys` is its capacity.
 
     q, k, v and out have strides for batch, head and position, and dense rows that start at multiples of
-    16 bytes. The mask and the choices have strides for batch, head, query and key, and need no alignment.
+    16 bytes. The mask and the choices have strides for batch, head, query and key. They need no alignment, but a mask
+    that has it is read faster.
     The rest is dense.
     """
 
@@ -77,6 +83,7 @@ class Problem:
     fresh: Fresh | None = None
     tf32: bool = False  # lets float32 products round
     settled: bool = False  # as attention_decode.cu has it
+    wide_mask: bool = False  # it is float32, whatever the rest is
 
     @property
     def rotary(self) -> Rotary | None:
@@ -95,6 +102,10 @@ class Problem:
     def full_mask(self) -> bool:
         """Whether each query has a mask of its own."""
         return self.mask is not None and not same(self.mask.strides[2], 0)
+
+    @property
+    def mask_dtype(self) -> DType:
+        return FLOAT32 if self.wide_mask else self.dtype
 
     @property
     def row_team(self) -> int:
@@ -168,15 +179,17 @@ class Problem:
         """Of the kernel in the file `name`, with its own constants, and with `more` arguments after the problem's."""
         kinds, operands = zip(*self._arguments(), strict=True)
         settings = self._constants() | dict(constants)
-        kernel = _kernel(name, self.dtype, kinds, tuple(settings), *settings.values())
+        kernel = _kernel(name, self.dtype, self.mask_dtype, kinds, tuple(settings), *settings.values())
         return Launch(kernel, blocks, threads, (*operands, *more), constants.get("SHARED_BYTES", 0), label=label)
 
 
 @functools.lru_cache(256, typed=True)
-def _kernel(name: str, dtype: DType, kinds: tuple[str, ...], constants: tuple[str, ...], *values: float) -> Kernel:
+def _kernel(
+    name: str, dtype: DType, mask_dtype: DType, kinds: tuple[str, ...], constants: tuple[str, ...], *values: float
+) -> Kernel:
     lines = [
         '#include "primitives.cuh"',
-        f"using T = {c_name(dtype)};",
+        f"using T = {c_name(dtype)}; using Bias = {c_name(mask_dtype)};",
         *(
             f"constexpr f32 {constant} = {float(np.float32(value))!r}f;"
             if isinstance(value, float)

@@ -1,16 +1,17 @@
 """The steps for attention, with copies only where strides will not do."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from cudaep.ir.attention import old_cache, usable_keys
-from cudaep.ir.values import Attention, Input, Present, Value
+from cudaep.ir.values import Attention, Input, Present, Reshape, Value, View
+from cudaep.ir.views import compact
 from cudaep.kernels.attention import attention
 from cudaep.kernels.attention_problem import Fresh, Problem, Rotary, Strided
 from cudaep.kernels.expression import Load
 from cudaep.plan.faults import Faults
 from cudaep.plan.layout import row_major
-from cudaep.plan.sizes import concrete, multiple_of, same
+from cudaep.plan.sizes import ceil_div, concrete, same
 from cudaep.plan.steps import Address
 from cudaep.plan.traits import Traits
 from cudaep.schedule.tensors import Tensors, dense_load, describe
@@ -18,6 +19,24 @@ from cudaep.schedule.tensors import Tensors, dense_load, describe
 
 def _strided(load: Load) -> Strided:
     return Strided(load.address, load.at.strides[:3])
+
+
+def full_masks(values: Iterable[Value]) -> set[Value]:
+    """The values that attention reads, through views, as a mask with a row for each query."""
+    found = set()
+    for value in values:
+        mask = value.operand("mask") if isinstance(value, Attention) else None
+        if mask and not any(same(size, 1) for size in compact(mask).shape[2:]):
+            while isinstance(mask, View | Reshape) and same(mask.inputs[0].shape[-1], mask.shape[-1]):
+                mask = mask.inputs[0]
+            found.add(mask)
+    return found
+
+
+def with_aligned_rows(mask: Value) -> Load:
+    """New scratch, from which flash attention can copy whole chunks."""
+    chunk = 16 // mask.dtype.itemsize
+    return dense_load(mask.dtype, (*mask.shape[:-1], ceil_div(mask.shape[-1], chunk) * chunk), row_major(mask.rank))
 
 
 class Attentions:
@@ -47,10 +66,11 @@ class Attentions:
         out = tensors.allocate(value, (0, 2, 1, 3))  # heads side by side, as the next product reads them
         batch, heads, queries, value_size = value.shape
         _, key_heads, _, head_size = value.inputs[1].shape
+        wide_mask = bool((given := value.operand("mask")) and given.dtype != value.dtype)
         problem = Problem(
             value.dtype, value.rules, batch, key_heads, concrete(heads // key_heads), queries, usable_keys(value),
             concrete(head_size), concrete(value_size), q, k, v, _strided(out), value.offset,
-            mask, choices, last_keys, counts, sinks, fresh, self._tf32, self._settled(value),
+            mask, choices, last_keys, counts, sinks, fresh, self._tf32, self._settled(value), wide_mask,
         )  # fmt: skip
         launches = attention(problem, self._traits, lambda: tensors.arrivals(self._traits))
         if fresh is None:  # how much of a cache is in use is known only on the device
@@ -72,8 +92,7 @@ class Attentions:
 
     def _rows(self, value: Value) -> Strided:
         load = self._tensors.in_memory(value)
-        aligned = all(multiple_of(size * value.dtype.itemsize, 16) for size in (load.at.offset, *load.at.strides[:3]))
-        if not aligned or not same(load.at.strides[3], 1):
+        if not Strided(load.address, load.at.strides).has_aligned_rows(value.dtype):
             load = self._tensors.dense(value, row_major(4))
         return _strided(load)
 

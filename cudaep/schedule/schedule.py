@@ -13,7 +13,7 @@ from cudaep.plan.plan import output_buffer
 from cudaep.plan.sizes import same, same_shape
 from cudaep.plan.steps import Given, Scratch, Step
 from cudaep.plan.traits import Traits
-from cudaep.schedule.attention import Attentions
+from cudaep.schedule.attention import Attentions, full_masks, with_aligned_rows
 from cudaep.schedule.calls import Calls, own_seeds
 from cudaep.schedule.convolution import Convolutions
 from cudaep.schedule.groups import find_groups
@@ -36,6 +36,7 @@ def schedule(
     linears: list[Linear] = []
     updates = find_updates(values, outputs)
     attentions = Attentions(tensors, traits, tf32, faults, updates.values())
+    masks = full_masks(values)
     calls = Calls(tensors, traits, faults, own_seeds(values, outputs), groups, updates.values())
     integers = IntegerProducts(tensors, traits)
     convolutions = Convolutions(tensors, traits, tf32)
@@ -45,7 +46,8 @@ def schedule(
             emit_append(tensors, value, updates[value])
         elif value in groups:
             if value not in calls.own:
-                tensors.run(groups[value], place := joins.place_of(value))
+                place = with_aligned_rows(value) if value in masks else joins.place_of(value)
+                tensors.run(groups[value], place)
                 if place:
                     tensors.bind(value, place)
         elif value in joins.pieces:

@@ -82,6 +82,49 @@ def test_only_a_wider_softmax_is_fused(dtype, inner, fused):
     assert_allclose(y, reference(feeds(dtype, -np.inf)), atol=4e-3)
 
 
+@pytest.mark.parametrize("rows", [1, 11], ids=["by key", "by query"])
+@pytest.mark.parametrize(
+    "rest", ["p = CastLike(w, q) o = MatMul(p, vh)", "wide = Cast<to=1>(vh) o = MatMul(w, wide)"], ids=["back", "on"]
+)
+def test_narrow_scores_may_meet_a_float32_mask(rest, rows):
+    """Its least number stays finite, so a row that has only that gives the mean of the values."""
+    inputs = feeds(FLOAT16, 0, length=11)
+    inputs["mask"] = np.where(draw(3, 1, rows, 11) > 0, np.float32(0), np.finfo(FLOAT32).min)
+    inputs["mask"][-1] = np.finfo(FLOAT32).min
+    weights = "c = Cast<to=1>(s) m = Min(mask, none) a = Add(c, m) w = Softmax(a)"
+    body = f"{HEADS} {SCORES['scaled factors']} {weights} {rest} {MERGE.partition('vh)')[2]}"
+    y, steps = explained(body, inputs, none=np.float32(0), **constants(FLOAT16))
+    assert any("flash attention" in step for step in steps)
+    assert_allclose(y, reference(inputs), atol=4e-3)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        "qk = MatMul(qh, kt) s = Div(qk, four) a = Add(s, mask) w = Softmax(a) c = Cast<to=1>(w) p = Cast<to=10>(c)",
+        "qw = Cast<to=1>(qh) kw = Cast<to=1>(kh) kv = Transpose<perm=[0, 1, 3, 2]>(kw) qk = MatMul(qw, kv) "
+        "f = Cast<to=1>(four) s = Div(qk, f) m = Cast<to=1>(mask) a = Add(s, m) w = Softmax(a) p = Cast<to=10>(w)",
+    ],
+    ids=["there and back", "a wide first product"],
+)
+def test_casts_as_decoders_have_them(weights):
+    inputs = feeds(FLOAT16, -8)
+    y, steps = explained(
+        f"{HEADS} kt = Transpose<perm=[0, 2, 3, 1]>(kr) {weights} {MERGE}", inputs, **constants(FLOAT16)
+    )
+    assert steps[-1].startswith("flash attention")
+    assert_allclose(y, reference(inputs), atol=4e-3)
+
+
+def test_layers_share_the_sum_of_their_terms():
+    inputs = feeds(FLOAT32, -3) | {"bias": draw(2, 7, 7)}
+    layer = "s{0} = MatMul({1}, kt) b{0} = Add(s{0}, bias) a{0} = Add(b{0}, mask) "
+    layer += "p{0} = Softmax(a{0}) o{0} = MatMul(p{0}, vh)"
+    body = f"{HEADS} kt = Transpose<perm=[0, 2, 3, 1]>(kr) {layer.format(1, 'qh')} {layer.format(2, 'o1')}"
+    _, steps = explained(f"{body} y = Transpose<perm=[0, 2, 1, 3]>(o2)", inputs, **constants(FLOAT32))
+    assert [step.split(":")[0] for step in steps] == ["generated", "flash attention", "flash attention"]
+
+
 @pytest.mark.parametrize("spelling", SCORES)
 def test_many_shapes_share_a_plan(spelling):
     declared = "float[B, 1, 1, S] mask, float[B, S, 32] q, float[B, S, 32] k, float[B, S, 32] v"
@@ -92,6 +135,15 @@ def test_many_shapes_share_a_plan(spelling):
                 inputs = feeds(FLOAT32, -8, batch, length)
                 assert_allclose(session.run(inputs)["z"], reference(inputs) + inputs["q"], atol=2e-5)
         assert session.metrics().plans == 1
+
+
+def test_the_mask_may_name_its_length_otherwise():
+    declared = "float[B, 1, 1, total] mask, float[B, S, 32] q, float[B, S, 32] k, float[B, S, 32] v"
+    text = f"({declared}) => (y) {{ {HEADS} {SCORES['scaled scores']} a = Add(mask, s) p = Softmax(a) {MERGE} }}"
+    with cudaep.Session(model(text, **constants(FLOAT32))) as session:
+        for inputs in feeds(FLOAT32, -8), feeds(FLOAT32, -8, 2, 9), feeds(FLOAT32, 0) | {"mask": draw(3, 1, 1, 1)}:
+            assert_allclose(session.run(inputs)["y"], reference(inputs), atol=2e-5)
+            assert "flash attention" in str(session.explain())
 
 
 @pytest.mark.parametrize("queries", [1, 19])

@@ -26,7 +26,7 @@ LOWEST = np.finfo(np.float32).min
 class Runner:
     device: object
 
-    def __call__(self, q, k, v, mask=None, *, scale=0.2, zero_nan_rows=False, tf32=False):
+    def __call__(self, q, k, v, mask=None, *, scale=0.2, zero_nan_rows=False, tf32=False, aligned=False):
         """Each tensor is stored position-major with NaN around its rows, and the mask one element off alignment."""
         device, dtype = self.device, q.dtype
         (batch, heads, queries, head_size), (keys, value_size) = q.shape, v.shape[2:]
@@ -40,7 +40,7 @@ class Runner:
                 stack.callback(device.free, base)
                 stream.upload(base, whole.ctypes.data, whole.nbytes)
                 stream.wait()
-                strides = tuple(stride // dtype.itemsize for stride in np.broadcast_to(view, shape).strides)
+                strides = tuple(stride // whole.itemsize for stride in np.broadcast_to(view, shape).strides)
                 return base, Strided(Address(Given("memory"), base + view.ctypes.data - whole.ctypes.data), strides)
 
             def rows(array):
@@ -53,9 +53,10 @@ class Runner:
 
             placed_mask = None
             if mask is not None:
-                whole = np.full(mask.size + 2, np.nan, dtype)
-                whole[1:-1] = mask.ravel()
-                placed_mask = place(whole, whole[1:-1].reshape(mask.shape), (batch, heads, queries, keys))[1]
+                whole = np.full((*mask.shape[:-1], mask.shape[-1] // 8 * 8 + 8), np.nan, mask.dtype)
+                view = whole[..., 1 - aligned :][..., : mask.shape[-1]]
+                view[...] = mask
+                placed_mask = place(whole, view, (batch, heads, queries, keys))[1]
             out, base, whole, result = rows(np.full((batch, heads, queries, value_size), 77, dtype))
             rules = AttentionRules(scale, zero_nan_rows=zero_nan_rows)
             tensors = rows(q)[0], rows(k)[0], rows(v)[0], out
@@ -64,7 +65,7 @@ class Runner:
             )
             arrivals = np.zeros(device.traits.multiprocessors, np.int32)
             launches = attention(
-                dataclasses.replace(problem, tf32=tf32),
+                dataclasses.replace(problem, tf32=tf32, wide_mask=mask is not None and mask.dtype != dtype),
                 device.traits,
                 lambda: place(arrivals, arrivals, arrivals.shape)[1].address,
             )
@@ -87,9 +88,9 @@ class Runner:
         assert np.isnan(whole[:, -1]).all() and np.isnan(whole[..., -8:]).all(), "it wrote outside the output"
         return result.astype(np.float64)
 
-    def check(self, q, *others, tf32=False, **options):
+    def check(self, q, *others, tf32=False, aligned=False, **options):
         tolerance = TOLERANCE[FLOAT16 if tf32 else q.dtype]
-        result = self(q, *others, tf32=tf32, **options)
+        result = self(q, *others, tf32=tf32, aligned=aligned, **options)
         np.testing.assert_allclose(result, reference(q, *others, **options), rtol=tolerance, atol=tolerance)
 
 
@@ -157,6 +158,14 @@ def test_batches_and_heads_may_share_keys_and_values(run):
 @pytest.mark.parametrize("shape", [(2, 1, 1, 275), (1, 2, 19, 275), (2, 2, 19, 1)], ids=str)
 def test_masks_broadcast(run, shape):
     run.check(*inputs(FLOAT16, 19, 275, batch=2, heads=2), draw(FLOAT16, *shape))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "mask_dtype"), [(FLOAT16, 64, FLOAT16), (BFLOAT16, 128, FLOAT32), (FLOAT32, 32, FLOAT32)], ids=str
+)
+def test_masks_with_aligned_rows(run, dtype, size, mask_dtype):
+    for queries, keys in [(19, 275), (131, 33)]:
+        run.check(*inputs(dtype, queries, keys, size, size, heads=2), draw(mask_dtype, 2, queries, keys), aligned=True)
 
 
 @pytest.mark.parametrize("scale", [-0.3, 0.0])

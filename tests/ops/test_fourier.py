@@ -36,3 +36,15 @@ def test_one_plan_serves_signals_of_any_length():
     window = np.hanning(40).astype("f")
     metrics = agree("y = STFT(x, hop, w)", *feeds, shapes={"x": ["N", "L", 1]}, tolerance=1e-4, hop=16, w=window)
     assert metrics["plans"] == 1
+
+
+def test_every_frequency_has_a_phase():
+    """As exporters spell it, in Kokoro for one, whose source is constant wherever its voice is silent."""
+    body = """s = STFT(x, hop, , hop) re = Gather<axis=3>(s, first) im = Gather<axis=3>(s, second)
+        ratio = Div(im, re) a = Atan(ratio) up = Add(a, pi) down = Sub(a, pi) above = Greater(im, zero)
+        turned = Where(above, up, down) left = Less(re, zero) y = Where(left, turned, a)"""
+    x = np.concatenate([np.ones((1, 8), "f4"), draw(1, 8) - 2], axis=1)
+    numbers = {"hop": np.array(8), "first": np.array(0), "second": np.array(1)}
+    y = compute(body, {"x": x}, pi=np.float32(np.pi), zero=np.float32(0), **numbers)
+    assert np.isfinite(y).all()
+    assert_allclose(y[0, 1], np.angle(np.fft.rfft(x[0, 8:]) + 1e-30j), atol=1e-5)
