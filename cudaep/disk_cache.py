@@ -40,7 +40,7 @@ def write(path: Path, data: bytes, folder_bytes: int) -> None:
         descriptor, draft = tempfile.mkstemp(dir=path.parent)
         try:
             with open(descriptor, "wb") as file:
-                file.write(hashlib.sha256(data).digest() + data)
+                file.writelines((hashlib.sha256(data).digest(), data))
             os.replace(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import pickle
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def _outside(files: Sequence[File]) -> list[object]:
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, target: io.BytesIO, files: Sequence[File]) -> None:
+    def __init__(self, target: Any, files: Sequence[File]) -> None:
         super().__init__(target, protocol=5)
         self._places = {each: place for place, each in enumerate(_outside(files))}
         self._sources: dict[str, str] = {}
@@ -77,10 +78,14 @@ class _Reader(pickle.Unpickler):
         return self._named[module, name]
 
 
-def to_bytes(data: object, files: Sequence[File]) -> bytes:
-    """Raises `pickle.PicklingError` where there is more than plain data, such as a size that a function computes."""
-    _Writer(target := io.BytesIO(), files).dump(data)
-    return target.getvalue()
+def to_bytes(data: object, files: Sequence[File]) -> list[bytes]:
+    """In parts, so that large constants are not copied.
+
+    Raises `pickle.PicklingError` where there is more than plain data, such as a size that a function computes.
+    """
+    parts: list[bytes] = []
+    _Writer(SimpleNamespace(write=parts.append), files).dump(data)
+    return parts
 
 
 def from_bytes(data: bytes, files: Sequence[File]) -> Any:

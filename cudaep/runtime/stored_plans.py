@@ -8,6 +8,7 @@ import hashlib
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,7 @@ T = TypeVar("T")
 LEAST_NODES = 100  # fewer are planned in a few milliseconds
 MOST_PLANS = 4  # of a session. Later ones seldom come in the same order twice
 RIVALS = 4  # entries for one request, whose guards differ
+MOST_AWAITED_BYTES = 4 << 20  # a larger entry, which holds computed weights, is written behind the session
 FOLDER_BYTES = 1 << 30
 enabled = True  # until code from outside the package has a say in plans
 
@@ -61,6 +63,17 @@ def _contents(files: Sequence[File], ranges: Sequence[Sequence[tuple[int, int]]]
             file.read_into(data := memoryview(bytearray(nbytes)), position)
             digest.update(data)
     return digest.digest()
+
+
+def _save(path: Path, parts: list[bytes]) -> None:
+    def write() -> None:
+        disk_cache.write(path, b"".join(parts), FOLDER_BYTES)
+
+    if sum(map(len, parts)) <= MOST_AWAITED_BYTES:
+        write()
+    else:
+        with suppress(RuntimeError):  # no thread starts while Python exits
+            threading.Thread(target=write, name="cudaep-store-plan", daemon=False).start()
 
 
 def _serves(plan: Plan, symbols: Sequence[int]) -> bool:
@@ -137,8 +150,8 @@ class StoredPlans:
     def _write(self, path: Path, entry: object) -> bool:
         ranges = [sorted(file.ranges_read.copy()) for file in self._files]
         with suppress(pickle.PicklingError, ModelError):
-            data = to_bytes((ranges, _contents(self._files, ranges), entry), self._files)
+            parts = to_bytes((ranges, _contents(self._files, ranges), entry), self._files)
             if _code() == _CODE:  # or the package has been upgraded beneath this process
-                disk_cache.write(path, data, FOLDER_BYTES)
+                _save(path, parts)
                 return True
         return False

@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -90,6 +91,16 @@ def test_a_calls_entry_does_not_list_what_the_loader_read(tmp_path, monkeypatch)
     assert listed[1:] == [[[]]]
 
 
+def test_a_large_entry_is_written_behind_and_outlives_its_session(tmp_path, planned, monkeypatch):
+    monkeypatch.setattr(stored_plans, "MOST_AWAITED_BYTES", 0)
+    expected = answer(path := saved(tmp_path))
+    for thread in threading.enumerate():
+        if thread.name == "cudaep-store-plan":
+            thread.join()
+    np.testing.assert_array_equal(answer(path), expected)
+    assert len(planned) == 1
+
+
 def test_a_generator_plans_neither_its_prompt_nor_its_steps_again(tmp_path, planned):
     graph, prompt, counts = decoders.decoder("grouped"), decoders.prompt_of(5), []
     path = saved(tmp_path, onnx.load_from_string(graph))
@@ -166,6 +177,6 @@ def test_every_kind_of_step_is_plain_data(tmp_path):
     arrays = {"k": draw(64, 64, 3, 3, dtype=np.float16), "w": draw(128, 128, dtype=np.float16)}
     with closing(open_model(saved(tmp_path, model(text, rows=np.array([0, 1, 512, 128]), **arrays)))) as source:
         _, plan = Planner(source.model, Traits(90, 132, 227 << 10), tf32=False).try_out()
-        again = from_bytes(to_bytes(plan, source.files), source.files)
+        again = from_bytes(b"".join(to_bytes(plan, source.files)), source.files)
     assert {type(step) for step in again.steps} == {Launch, Gemm, Convolution}
     assert explain_plan(again) == explain_plan(plan)
