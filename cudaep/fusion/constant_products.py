@@ -49,8 +49,11 @@ def _key(value: Value) -> Hashable:
 @np.errstate(all="ignore")
 def _product(value: MatMul, arrays: list[Array]) -> Array:
     """In float64, so that the order of the host's sums does not show."""
-    a, b, *addends = (array.astype(np.float64) for array in arrays)
-    return sum(addends, value.alpha * (a @ b))
+    result: Array = arrays[0].astype(np.float64) @ arrays[1].astype(np.float64)
+    result *= value.alpha
+    for addend in arrays[2:]:
+        result += addend
+    return result
 
 
 def compute_constant_products(outputs: list[Value], computed: Computed) -> list[Value]:

@@ -222,10 +222,10 @@ def laid_out(x: Value) -> Value:
 def pad(x: Value, axis: int, before: Dim, after: Dim, filler: Value) -> Value:
     """A negative amount adds nothing."""
 
-    def margin(length: Dim) -> Value:
-        return broadcast(filler, (*x.shape[:axis], _extent(length), *x.shape[axis + 1 :]))
+    def margin(length: Dim) -> list[Value]:
+        return [] if same(length, 0) else [broadcast(filler, (*x.shape[:axis], _extent(length), *x.shape[axis + 1 :]))]
 
-    return concat([margin(before), x, margin(after)], axis)
+    return concat([*margin(before), x, *margin(after)], axis)
 
 
 def take(x: Value, indices: Sequence[Value]) -> Value:
