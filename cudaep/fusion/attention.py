@@ -76,7 +76,8 @@ class _Match:
         scores, term = min(_sums(value), key=lambda pair: _distance(pair[0], MOST_TERMS))
         if uniform(term) != 0:
             if (factor := self.scale if is_map(value, fn.ADD) else -self.scale) != 1:
-                term = retype(apply(fn.MULTIPLY, widen(term), factor), term.dtype)
+                # The graph may have scaled it in float32, where it does not overflow.
+                term = retype(apply(fn.MULTIPLY, widen(term), factor), dtypes.FLOAT32 if self.types else term.dtype)
             if self.choices is not None:
                 cases = (0, term) if self.fills_if else (term, 0)
                 term = apply(fn.WHERE, _shaped(self.choices, term.shape), *cases)

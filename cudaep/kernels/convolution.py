@@ -71,9 +71,9 @@ class OwnConvolution:
         return ceil_div(self.tokens, rows) * (ceil_div(self.filters, columns) * self.groups)
 
     def kernel(
-        self, name: str, file: str, constants: Mapping[str, int], ending: Ending, operands: Sequence[Operand]
+        self, name: str, constants: Mapping[str, int], ending: Ending, operands: Sequence[Operand], *files: str
     ) -> tuple[Kernel, tuple[Operand, ...]]:
-        """With all its arguments."""
+        """With all its arguments. Each of `files` stands for convolution_FILE.cu."""
         parameters, axes = Parameters("e"), self.axes if "SPATIAL" in constants else ()
         epilogue = ending.source(constants["VECTOR"], parameters)
         names = [[f"{field}{index}" for field in vars(axis)] for index, axis in enumerate(axes)]
@@ -82,7 +82,6 @@ class OwnConvolution:
         most += self.tokens * self.features
         source = "\n".join([
             sources.read("convolution_axes.cu"),
-            '#include "wgmma.cuh"' if "STAGES" in constants else "",
             f"using T = {c_name(self.dtype)}; using Sum = {c_name(dtypes.widened(self.dtype))};",
             f"using Count = {'u32' if most < NARROW_COUNTS else 'u64'};",
             *(f"constexpr int {name} = {value:d};" for name, value in constants.items()),
@@ -91,7 +90,7 @@ class OwnConvolution:
             f"#define AXES {{{listed}}}",
             f"#define PARAMETERS , {', '.join(parameters.declarations)}",
             f"#define EPILOGUE {{{', '.join(parameters.names)}}}",
-            sources.read(file),
+            *(sources.read(f"convolution_{file}.cu") for file in files),
         ])  # fmt: skip
         geometry = (size for axis in axes for size in vars(axis).values())
         return Kernel(name, source), (*operands, *geometry, *parameters.operands)
@@ -108,6 +107,6 @@ class OwnConvolution:
             return operands, []
         vector = math.gcd(self.filters, 4)
         constants, sums = {"THREADS": ADDING_THREADS, "VECTOR": vector}, (partials, splits, self.tokens, self.features)
-        kernel, arguments = self.kernel("add_partials", "convolution_partials.cu", constants, ending, sums)
+        kernel, arguments = self.kernel("add_partials", constants, ending, sums, "partials")
         blocks = shared * ceil_div(self.tokens * (self.features // vector), ADDING_THREADS)
         return operands, [Launch(kernel, blocks, ADDING_THREADS, arguments, label=f"adding partial sums: {label}")]

@@ -6,42 +6,9 @@
 // multiplies 16 rows. All meet at one barrier a stage. Sizes are parameters, so that layers share their kernels.
 
 constexpr int COPIERS = 128, THREADS = 2 * ROWS + COPIERS, PASS = COPIERS / 8;  // a pass copies that many rows
-constexpr int TILES = COLUMNS / 8, LINE = 128 / sizeof(T), CHUNK = 16 / sizeof(T), SLOT = ROWS + COLUMNS;
-constexpr int STRIP = 32, PITCH = STRIP + 8;  // the columns that a warp finishes at once
-constexpr int LOWS_AT = STAGES * SLOT, STRIPS_AT = LOWS_AT + 2 * SPLIT * COLUMNS;
+constexpr int SLOT = ROWS + COLUMNS, LOWS_AT = STAGES * SLOT, STRIPS_AT = LOWS_AT + 2 * SPLIT * COLUMNS;
 constexpr bool TENSOR_CORES = __CUDA_ARCH__ >= 800 || detail::same<T, f16>;
-static_assert(STRIPS_AT * 128 + ROWS * PITCH * 4 <= SHARED_BYTES, "convolution_large.py counts shared memory differently");
-
-using Line = T[LINE];
-
-// Starts sums += left * (32 bytes of each line of `right`). Unless it `adds`, it overwrites the sums.
-#if __CUDA_ARCH__ == 900
-
-template <int COUNT>
-__device__ __forceinline__ void multiply(f32 (&sums)[COUNT][4], const u32 (&left)[4], Line* right, int step, bool adds) {
-    start_product<T, true>(sums, left, Descriptor<T, LINE>(right).at(0, 2 * step * CHUNK), adds);
-}
-
-#else
-
-#define open_products(...)
-#define commit_products()
-#define wait_for_products(sums)
-#define publish_tiles()
-
-template <int COUNT, class Element>
-__device__ __forceinline__ void multiply(f32 (&sums)[COUNT][4], const u32 (&left)[4], Element (*right)[LINE], int step,
-                                         bool adds) {
-    const int lane = threadIdx.x % 32;
-    if (!adds) EACH(i, 4 * COUNT) sums[i / 4][i % 4] = 0;
-    EACH(n, COUNT / 2) {
-        u32 words[4];
-        load_matrices(words, place_in(right, 16 * n + lane / 16 * 8 + lane % 8, (2 * step + lane / 8 % 2) * CHUNK));
-        EACH(half, 2) mma<Element>(sums[2 * n + half], left, words + 2 * half);
-    }
-}
-
-#endif
+static_assert(STRIPS_AT * 128 + ROWS / 16 * sizeof(Strip) <= SHARED_BYTES, "convolution_large.py counts shared memory differently");
 
 // Two sets of sums need more than an equal share of the registers, and copiers need less.
 template <bool MULTIPLIES> __device__ __forceinline__ void move_registers() {
@@ -74,13 +41,6 @@ __device__ __forceinline__ void multiply_plainly(f32 (&sums)[TILES][4], Line* x,
                 sums[n / 2][2 * half + n % 2] += convert<f32>(rows[half].v[i]) * convert<f32>(filter.v[i]);
         }
     }
-}
-
-constexpr f32 LARGEST_TF32 = 0x1.ffcp127f;
-
-// With SPLIT, a float32 is the sum of two TF32s, and three products give the accuracy of float32.
-__device__ __forceinline__ u32 low_part(u32 word, u32 high) {
-    return bit_cast<u32>(bit_cast<f32>(word) - bit_cast<f32>(high));
 }
 
 // The sizes of one group. `splits` tasks may share a tile's depth, and then leave their sums to add_partials.
@@ -176,27 +136,9 @@ __device__ __forceinline__ void supply(const Problem& p, const Axis (&axes)[SPAT
     for (int next = 2 - STAGES; next < int(fetched); ++next) {
         if (next >= 0) {
             wait_for_copies<STAGES - 3>();
-            // Each thread treats the weights that it copied itself, which needs no barrier. Tensor cores truncate a
-            // float32 to TF32: with SPLIT they get the rest too, and otherwise it is rounded first.
-            if constexpr (sizeof(T) == 4 && TENSOR_CORES) {
-                Pack<u32, 4> words[COLUMNS / PASS];
-                const u32 held = u32(next) % STAGES * SLOT + ROWS, lows = LOWS_AT + next % 2 * COLUMNS;
-                f32 all_lows = 0;
-                EACH(i, COLUMNS / PASS) words[i] = load<4>((u32*)own(held, i));
-                EACH(i, COLUMNS / PASS) {
-                    for (u32& word : words[i].v) {
-                        word = round_to_tf32(SPLIT ? low_part(word, word & ~0x1fffu) : word);
-                        all_lows += bit_cast<f32>(word);
-                    }
-                    store<4>((u32*)own(SPLIT ? lows : held, i), words[i]);
-                }
-                // An infinite weight becomes its own low part. Its high part keeps the sign, for an infinite input.
-#pragma unroll 1
-                for (int i = 0; SPLIT && all_lows != all_lows && i < 4 * COLUMNS / PASS; ++i) {
-                    f32 &high = ((f32*)own(held, i / 4))[i % 4], &low = ((f32*)own(lows, i / 4))[i % 4];
-                    if (low != low) low = high != high ? low : high, high = copysign(1.0f, high);
-                }
-            }
+            // Each thread treats the weights that it copied itself, which needs no barrier.
+            if constexpr (sizeof(T) == 4 && TENSOR_CORES)
+                split_weights<COLUMNS / PASS, PASS * LINE>((f32*)own(u32(next) % STAGES * SLOT + ROWS, 0), (f32*)own(LOWS_AT + next % 2 * COLUMNS, 0));
             publish_tiles();
         }
         fetch(fetched >= early);
@@ -204,47 +146,10 @@ __device__ __forceinline__ void supply(const Problem& p, const Axis (&axes)[SPAT
     }
 }
 
-// Adds one stage to `totals`. Tensor cores truncate as they add, which would bias a long sum, so with SPLIT each
-// stage's is added outside them, and its small products come first.
-template <int COUNT>
-__device__ __forceinline__ void add_stage(f32 (&totals)[COUNT][4], Line* rows, Line* lows) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-    Line* const columns = rows + ROWS;
-    u32 high[4][4];
-    EACH(step, 4) load_matrices(high[step], place_in(rows, 16 * warp + lane % 16, (2 * step + lane / 16) * CHUNK));
-    if constexpr (SPLIT) {
-        f32 sums[COUNT][4];
-        u32 small[4][2][4];
-        EACH(step, 4) {
-            EACH(i, 4) {
-                // The high part stays finite, so an infinity or NaN is its own low part, and meets no other low part.
-                const u32 word = high[step][i];
-                const f32 finite = fmin(fmax(bit_cast<f32>(word), -LARGEST_TF32), LARGEST_TF32);
-                small[step][1][i] = high[step][i] = round_to_tf32(bit_cast<u32>(finite));
-                small[step][0][i] = low_part(word, high[step][i]);
-            }
-            open_products(small[step], (u32(&)[1][4])high[step]);
-            multiply(sums, small[step][0], columns, step, step > 0);
-            multiply(sums, small[step][1], lows, step, true);
-            if (step == 3) EACH(each, 4) multiply(sums, high[each], columns, each, true);
-            commit_products();
-        }
-        wait_for_products(sums);
-        EACH(i, 4 * TILES) totals[i / 4][i % 4] += sums[i / 4][i % 4];
-    } else {
-        if constexpr (sizeof(T) == 4) EACH(i, 16) high[i / 4][i % 4] = round_to_tf32(high[i / 4][i % 4]);
-        open_products(totals, high);
-        EACH(step, 4) multiply(totals, high[step], columns, step, true);
-        commit_products();
-        wait_for_products(totals);
-    }
-}
-
 __device__ __forceinline__ void consume(const Problem& p, const Epilogue& epilogue, f32* partials) {
-    constexpr int ACROSS = STRIP / VECTOR, DOWN = 32 / ACROSS, AT_ONCE = 16 / DOWN < 4 ? 16 / DOWN : 4;
     Line* const ring = (Line*)swizzled_shared();
-    const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32), column = lane % ACROSS * VECTOR;
-    f32* const strip = (f32*)(ring + STRIPS_AT) + 16 * warp * PITCH;
+    const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
+    Strip& strip = ((Strip*)(ring + STRIPS_AT))[warp];
     wait_for_inputs();
     u32 used = 0;
 #pragma unroll 1
@@ -255,35 +160,15 @@ __device__ __forceinline__ void consume(const Problem& p, const Epilogue& epilog
         for (u32 stage = task.stage; stage < task.end; ++stage, ++used) {
             __syncthreads();  // this stage has arrived, and no warp still reads the one before
             Line* const rows = ring + used % STAGES * SLOT;
-            if constexpr (TENSOR_CORES) add_stage(totals, rows, ring + LOWS_AT + used % 2 * COLUMNS);
+            if constexpr (TENSOR_CORES) add_stage(totals, rows, 16 * warp + lane % 16, rows + ROWS, ring + LOWS_AT + used % 2 * COLUMNS);
             else multiply_plainly(totals, rows, rows + ROWS);
         }
 
-        // Through shared memory, so that a lane finishes a whole vector of one token.
         const Count token = task.token + 16 * warp;
         const int real_rows = token < p.tokens ? min(p.tokens - token, Count(16)) : 0;
-#pragma unroll 1
-        for (u32 first = 0; first < min(u32(COLUMNS), p.filters - task.filter); first += STRIP) {
-            __syncwarp();
-            EACH(which, COLUMNS / STRIP) if (which * STRIP == first) EACH(i, STRIP / 4) {
-                const f32* pair = &totals[which * STRIP / 8 + i / 2][i % 2 * 2];
-                store<2>(strip + (i % 2 * 8 + lane / 4) * PITCH + i / 2 * 8 + lane % 4 * 2, {pair[0], pair[1]});
-            }
-            __syncwarp();
-            const u32 filter = task.filter + first + column, feature = task.group * p.filters + filter;
-#pragma unroll 1
-            for (int top = lane / ACROSS; top < real_rows && filter < p.filters; top += AT_ONCE * DOWN) {
-                Epilogue::Operands operands[AT_ONCE];
-                if (p.splits == 1) EACH(i, AT_ONCE) operands[i] = epilogue.fetch(token + min(top + i * DOWN, real_rows - 1), feature);
-                EACH(i, AT_ONCE) {
-                    const int row = top + i * DOWN;
-                    if (row >= real_rows) break;
-                    const auto sums = load<VECTOR>(strip + row * PITCH + column);
-                    if (p.splits == 1) epilogue.finish(operands[i], sums.v, token + row, feature);
-                    else store<VECTOR>(partials + ((task.split * p.tokens + token + row) * p.groups * p.filters + feature), sums);
-                }
-            }
-        }
+        const u32 feature = task.group * p.filters + task.filter, features = p.groups * p.filters;
+        f32* const unfinished = p.splits == 1 ? nullptr : partials + ((task.split * p.tokens + token) * features + feature);
+        finish_rows(totals, strip, epilogue, token, real_rows, feature, p.filters - task.filter, unfinished, features);
     }
 }
 

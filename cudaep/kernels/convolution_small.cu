@@ -3,6 +3,7 @@
 // A block has one tile of ROWS tokens by COLUMNS filters, and its first weights arrive while the kernel before it
 // runs. All warps copy and multiply. Each has a part of the tile, and one of SLICES shares of every stage's depth.
 #include "convolution_warp.cuh"
+#include "wgmma.cuh"
 
 constexpr int DOWN = ROWS / WARP_ROWS, ACROSS = COLUMNS / 32, THREADS = 32 * DOWN * ACROSS * SLICES;
 constexpr int CHUNK = 16 / sizeof(T), DEPTH = STAGE_BYTES / sizeof(T), STEPS = DEPTH / SLICES / (2 * CHUNK);

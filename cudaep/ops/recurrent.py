@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -18,13 +18,14 @@ from cudaep.ir.compute import apply, cast, matmul, require, require_alike, widen
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import literal
-from cudaep.ops.attributes import attributes_of
+from cudaep.ops.attributes import Limit, attributes_of
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, at_least, ceil_div, concrete, hints, minimum, same
 from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Scratch
 
 WARPS = 8
-BATCH = 8  # the sequences that share a task, where there are more than two
+# The sequences that a block multiplies at once, by the least batch that takes them. The last needs TF32 tensor cores.
+BATCHES = {1: 1, 3: 8, 9: 32}
 COUNTER_WORDS = 16
 
 # C++ in terms of x, and the defaults of the parameters that it takes.
@@ -41,6 +42,7 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "softsign": ("x / (1 + fabs(x))", ()),
     "softplus": ("larger(x, Sum(0)) + log1p(exp(-fabs(x)))", ()),
 }
+_NAMED = Limit(lambda name: name.lower() in _ACTIVATIONS, f"{', '.join(_ACTIVATIONS)} are accepted")
 _CELLS = {  # as recurrent.cu names them, with their gates and their usual activations
     "RNN": (1, ("Tanh",)),
     "LSTM": (4, ("Sigmoid", "Tanh", "Tanh")),
@@ -58,7 +60,7 @@ class _Rules:
     direction: Literal["forward", "reverse", "bidirectional"] = "forward"
     layout: Literal[0, 1] = 0
     hidden_size: int | None = None
-    activations: Sequence[str] | None = None
+    activations: Annotated[Sequence[str] | None, _NAMED] = None
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
     clip: float = math.inf
@@ -72,10 +74,8 @@ class _Rules:
         """Each activation that takes an alpha or a beta takes the next one."""
         usual = _CELLS[self.cell][1]
         names, count = self.activations or usual * self.directions, len(usual) * self.directions
-        if len(names) < count or any(name.lower() not in _ACTIVATIONS for name in names):
-            raise ModelError(
-                f"its activations are {list(names)}, where {count} of {', '.join(_ACTIVATIONS)} are accepted"
-            )
+        if len(names) < count:
+            raise ModelError(f"its activations are {list(names)}, where {count} are needed")
         given, lines = (iter(self.activation_alpha), iter(self.activation_beta)), []
         for index, name in enumerate(names[:count]):
             code, defaults = _ACTIVATIONS[name.lower()]
@@ -94,18 +94,25 @@ def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch
     states = Address(Scratch(4 * rules.directions * batch * hidden * wide.itemsize))
     operands = *(next(given) if there else 0 for there in present), *site.results[1:], states, steps, batch
     arguments = *operands, FAULT, site.faults.code(site.call.origins, steps + 1)
-    launches, many = [], at_least(batch, 3)
-    for each, chosen in (1, 1 - many), (BATCH, many):
+    launches, multiprocessors = [], site.traits.multiprocessors
+    forms = list(BATCHES.items())[: 3 if site.traits.arch >= 80 and wide == dtypes.FLOAT32 else 2]
+    reached = [*(at_least(batch, least) for least, _ in forms), 0]
+    for index, (_, each) in enumerate(forms):
+        chosen = reached[index] - reached[index + 1]
         source = sources.configured(
             "recurrent.cu", T=c_name(dtype), Sum=c_name(wide), CELL=rules.cell, HIDDEN=hidden, WARPS=WARPS, BATCH=each,
             DIRECTIONS=rules.directions, REVERSE=int(rules.direction == "reverse"), ACTIVATIONS=rules.cases(),
             CLIP=_number(rules.clip), COUPLED=int(bool(rules.input_forget)),
         )  # fmt: skip
+        # Each task fetches its weights anew, so there are no more of them than fill the device.
+        slices = rules.directions * -(-hidden // WARPS)
+        span = each * ceil_div(batch, each * max(multiprocessors // slices, 1)) if each > 1 else 1
         # With blocks for three phases, two lots have their weights ready while one works.
-        tasks = rules.directions * ceil_div(hidden, WARPS) * ceil_div(batch, each)
-        blocks = chosen * minimum(tasks * minimum(steps, 3), 4 * site.traits.multiprocessors)
+        blocks = chosen * minimum(slices * ceil_div(batch, span) * minimum(steps, 3), 4 * multiprocessors)
         if not same(chosen, 0):
-            launches.append(Launch(Kernel("recur", source), blocks, 32 * WARPS, arguments, label="all time steps"))
+            launches.append(
+                Launch(Kernel("recur", source), blocks, 32 * WARPS, (*arguments, span), label="all time steps")
+            )
     return launches
 
 

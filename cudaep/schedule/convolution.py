@@ -18,6 +18,7 @@ from cudaep.kernels.convolution_epilogue import Ending
 from cudaep.kernels.convolution_image import image_launch, suits_image
 from cudaep.kernels.convolution_large import large_launches
 from cudaep.kernels.convolution_narrow import narrow_launch
+from cudaep.kernels.convolution_patches import patches_launch, suits_patches
 from cudaep.kernels.convolution_small import is_small, small_launches
 from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load
@@ -39,7 +40,7 @@ SHALLOW = 1152
 
 
 class _Bulk(Enum):
-    """What runs at the sizes that convolution_small.cu does not take."""
+    """What runs at the sizes that neither convolution_small.cu nor convolution_patches.cu takes."""
 
     NARROW = auto()
     IMAGE = auto()
@@ -55,23 +56,30 @@ class _Queued:
     label: str
     bulk: _Bulk
     small: Dim  # 1 at the sizes for convolution_small.cu, and else 0
+    patches: Dim  # the same for convolution_patches.cu
     x_strides: Shape
 
+    @property
+    def rest(self) -> Dim:
+        return 1 - self.small - self.patches
+
     def launches(self, ending: Ending, traits: Traits, label: str) -> list[Launch]:
-        convolution, small, rest = self.convolution, self.small, 1 - self.small
+        convolution, small, rest = self.convolution, self.small, self.rest
         if self.bulk is _Bulk.NARROW:
             return [narrow_launch(convolution, ending, label)]
         if self.bulk is _Bulk.IMAGE:
             return [image_launch(convolution, self.x_strides, ending, traits, label)]
         found = [] if same(small, 0) else small_launches(convolution, ending, traits, label)
+        if not same(self.patches, 0):
+            found.append(patches_launch(convolution, self.patches, ending, traits, label))
         if self.bulk is _Bulk.LARGE and not same(rest, 0):
             found += large_launches(convolution, rest, ending, traits, label)
         return found
 
 
-def _unless(skipped: Dim, step: Step) -> Launch:
+def _only(when: Dim, step: Step) -> Launch:
     assert isinstance(step, Launch) and isinstance(step.blocks, Dim)
-    return dataclasses.replace(step, blocks=step.blocks * (1 - skipped))
+    return dataclasses.replace(step, blocks=step.blocks * when)
 
 
 def _pixel_of_slice(tensors: Tensors, x: Value) -> int | None:
@@ -131,14 +139,21 @@ class Convolutions:
         pixel = None if bulk in (_Bulk.NARROW, _Bulk.IMAGE) else _pixel_of_slice(tensors, x)
         x_at = tensors.in_memory(x) if pixel or bulk is _Bulk.IMAGE else tensors.dense(x, order)
         convolution, ending = self._own(value, x_at.address, x.shape, pixel, w, bulk), self._ending(value, out)
-        small = 0 if bulk in (_Bulk.NARROW, _Bulk.IMAGE) else is_small(convolution, self._traits)
-        queued = _Queued(convolution, ending, describe("own convolution", value.origins), bulk, small, x_at.at.strides)
+        small: Dim = 0
+        patches: Dim = 0
+        if bulk not in (_Bulk.NARROW, _Bulk.IMAGE):
+            small = is_small(convolution, self._traits)
+            patches = (1 - small) * suits_patches(convolution, self._traits)
+        label = describe("own convolution", value.origins)
+        queued = _Queued(convolution, ending, label, bulk, small, patches, x_at.at.strides)
         library: list[Step] = []
-        if bulk in (_Bulk.CUDNN, _Bulk.CUDNN_UNLESS_JOINED) and not same(small, 1):
+        if bulk in (_Bulk.CUDNN, _Bulk.CUDNN_UNLESS_JOINED) and not same(queued.rest, 0):
             if pixel:
                 job = Generated(x_at, x.shape, x_at := dense_load(x.dtype, x.shape, order))
-                library.append(_unless(small, generate(job, describe("copy, since cuDNN reads no slice", x.origins))))
-            library.append(_in_cudnn(tensors, value, x_at, x.shape, w, out, 1 - small, self._tf32))
+                library.append(
+                    _only(queued.rest, generate(job, describe("copy, since cuDNN reads no slice", x.origins)))
+                )
+            library.append(_in_cudnn(tensors, value, x_at, x.shape, w, out, queued.rest, self._tf32))
         launches = queued.launches(ending, self._traits, queued.label)
         tensors.steps += [*launches, *library]
         self._queued.append((queued, launches, library))
@@ -200,7 +215,7 @@ class Convolutions:
                 replaced |= {step: [] for step in launches}
                 replaced[reader] = queued.launches(ending, self._traits, f"{queued.label}; then {reader.label}")
                 if library and queued.bulk is _Bulk.CUDNN:
-                    replaced[reader].append(_unless(queued.small, reader))
+                    replaced[reader].append(_only(queued.rest, reader))
                 else:
                     replaced |= {step: [] for step in library}
         tensors.steps[:] = [new for step in tensors.steps for new in replaced.get(step, [step])]

@@ -228,3 +228,11 @@ def test_a_softmax_over_other_rows_than_the_scores_is_left_alone():
     powers = np.exp(q @ k.swapaxes(2, 3) / 4).reshape(-1, 3)
     shares = (powers / powers.sum(-1, keepdims=True)).reshape(3, 2, 6, 6)
     assert_allclose(y, (shares @ v).swapaxes(1, 2).reshape(y.shape), atol=2e-5)
+
+
+def test_a_narrow_mask_that_is_scaled_in_float32_stays_finite():
+    body = """k = Transpose<perm=[0, 1, 3, 2]>(q) s = MatMul(q, k) a = Add(s, m) w = Cast<to=1>(a) t = Mul(w, c)
+              p = Softmax(t) n = Cast<to=10>(p) y = MatMul(n, q)"""
+    inputs = {"q": draw(1, 2, 16, 16, dtype="f2") / 4, "m": np.full((16, 16), -65504, "f2")}
+    y, steps = explained(body, inputs, c=np.float32(2))
+    assert np.isfinite(y).all() and any("attention" in step for step in steps)

@@ -55,9 +55,9 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def generated(inputs, body, arch):
+def generated(inputs, body, arch, shared_kib=64):
     with closing(open_model(model(f"({inputs}) => (y) {{ {body} }}", NEWEST_OPSET), None)) as source:
-        planner = Planner(source.model, Traits(arch, multiprocessors=64, shared_bytes=64 << 10), tf32=False)
+        planner = Planner(source.model, Traits(arch, multiprocessors=64, shared_bytes=shared_kib << 10), tf32=False)
         return planner.plan(planner.nominal()).steps
 
 

@@ -15,7 +15,8 @@ FAMILIES = {
                 "c = Conv(x, w) y = InstanceNormalization(c, s, s)"),
     "interpolate": ("float16[N, 3, H, W] x, float[N, 4, 4, 2] g", 'y = GridSample<padding_mode="reflection">(x, g)'),
     "pool_regions": ("float[N, 4, H, W] x, float[R, 4] r, int64[R] i", "y = RoiAlign(x, r, i)"),
-    "recur": ("double[T, 1, 4] x, double[1, 12, 4] w", "y = GRU(x, w, w)"),
+    "recur": ("double[T, 1, 4] x, double[1, 12, 4] w, float16[T, 9, 4] h, float16[1, 16, 4] v",
+              "d = GRU(x, w, w) e = LSTM(h, v, v) n = CastLike(d, e) y = Concat<axis=2>(n, e)"),
     "fourier": ("float[N, 2048, 1] x", "y = DFT(x)"),
     "start_stream": ("float[N] x", "y = RandomNormalLike(x)"),
 }  # fmt: skip
@@ -27,3 +28,9 @@ def test_every_family_compiles(arch):
     kernels = [step.kernel for step in steps if hasattr(step, "kernel")]
     assert {kernel.name for kernel in kernels} >= FAMILIES.keys() - {"convolve_image" * (arch < 80)}
     assert all(cubin.startswith(b"\x7fELF") for cubin in compile_kernels(kernels, arch)[0])
+
+
+def test_patches_compile_for_hopper():
+    steps = generated("float[64, 32, 64, 64] x, float[32, 32, 3, 3] w", "y = Conv(x, w)", 90, 227)
+    (kernel,) = [step.kernel for step in steps if step.kernel.name == "convolve_patches"]
+    assert compile_kernels([kernel], 90)[0][0].startswith(b"\x7fELF")

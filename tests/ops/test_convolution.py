@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cudaep
 from cudaep.device import open_device
 from cudaep.device.emulator.device import Emulator
-from cudaep.kernels import convolution_small
+from cudaep.kernels import convolution_patches, convolution_small
 from cudaep.plan.traits import Traits
 from tests.models import compute, declare, draw, explained, model, model_for
 from tests.random_graphs import convolve
@@ -74,6 +74,54 @@ def test_blocks_take_several_tiles_on_every_architecture(arch, shared_kib, monke
     y, steps = explained("y = Conv(x, w, b)", {"x": x}, w=w, b=b)
     assert any(f"tiles of {128 if arch == 90 else 64}" in step for step in steps)
     assert_allclose(y, expected(x, w, b), 3e-6, 3e-6)
+
+
+@pytest.fixture
+def in_patches(device, monkeypatch):
+    if open_device(device).traits.arch != 90:
+        pytest.skip("only sm_90 has the copy engine")
+    if device == "emulator":  # so that each block takes several tasks
+        monkeypatch.setitem(cudaep.device._opened, device, Emulator(traits=Traits(90, 2, 227 << 10)))
+    for name in "LEAST_PERCENT_USED", "LEAST_PERCENT_BESIDE_CUDNN":
+        monkeypatch.setattr(convolution_patches, name, 0)
+    monkeypatch.setattr("cudaep.schedule.convolution.is_small", lambda *_: 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "w_shape", "dtype", "attributes"),
+    [
+        ((2, 40, 18, 19), (64, 40, 3, 3), np.float32, {"pads": [1] * 4}),
+        ((1, 72, 15, 35), (24, 72, 2, 3), HALF, {"pads": [0, 3, 2, 1], "dilations": [3, 2]}),
+        ((1, 8, 9, 20), (3, 8, 5, 5), BRAIN, {}),
+        ((2, 8, 3, 5, 6), (5, 8, 3, 2, 3), np.float32, {"pads": [2, 0, 1, 1, 1, 1], "dilations": [2, 1, 1]}),
+    ],
+)
+def test_convolution_in_patches(shape, w_shape, dtype, attributes, in_patches):
+    x, w, b = operands(shape, w_shape, dtype)
+    y, steps = explained(f"c = Conv{spelled(attributes)}(x, w, b) y = Relu(c)", {"x": x}, 22, w=w, b=b)
+    assert any("in patches" in step for step in steps)
+    assert_allclose(y.astype(float), expected(x, w, b, **attributes).clip(0), TOLERANCE[dtype], TOLERANCE[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float32, HALF])
+def test_one_plan_serves_images_with_and_without_patches(dtype):
+    _, w, b = operands((), (32, 64, 3, 3), dtype)
+    x = declare("x", w, ["N", 64, "H", "W"])
+    text = f"({x}) => (y) {{ c = Conv<pads=[1, 1, 1, 1]>(x, w, b) y = LeakyRelu<alpha=0.5>(c) }}"
+    with cudaep.Session(model(text, w=w, b=b)) as session:
+        for shape in (1, 64, 9, 9), (40, 64, 17, 17), (2, 64, 250, 251):
+            c = expected(x := draw(*shape, dtype=dtype), w, b, pads=[1] * 4)
+            assert_allclose(session.run({"x": x})["y"], np.maximum(c, c / 2), TOLERANCE[dtype], TOLERANCE[dtype])
+
+
+def test_patches_read_a_slice_and_keep_a_nan_to_its_windows(in_patches):
+    x, w, b = operands((1, 7, 18, 24), (8, 8, 3, 3), np.float32)
+    x[0, 3, 16, 9], x[..., 8 - 1], x[..., 16] = np.nan, np.nan, np.inf
+    body = "t = Transpose<perm=[0, 3, 1, 2]>(x) l, m, r = Split<axis=1, num_outputs=3>(t) y = Conv(m, w, b)"
+    y, steps = explained(body, {"x": x}, w=w, b=b)
+    assert "in patches" in steps[0]
+    assert_allclose(y, expected(x.transpose(0, 3, 1, 2)[:, 8:16], w, b), 3e-6, 3e-6)
 
 
 @pytest.mark.parametrize(("channels", "last"), [(40, "in tiles of 64"), (136, "cuDNN")])

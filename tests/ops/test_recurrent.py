@@ -41,13 +41,23 @@ def test_one_plan_serves_all_lengths_and_batches(kind, direction, hidden, attrib
     given = weights({"LSTM": 4, "GRU": 3, "RNN": 1}[kind], directions, hidden)
     given |= {"p": draw(directions, 3 * hidden)} if cell else {}
     shapes = SHAPES | dict.fromkeys("hc", (directions, "B", hidden))
-    feeds = [feed(steps, batch, directions, hidden, cell) for steps, batch in [(5, 2), (1, 1), (4, 11), (4, 11)]]
+    feeds = [
+        feed(steps, batch, directions, hidden, cell) for steps, batch in [(5, 2), (1, 1), (2, 5), (3, 37), (3, 37)]
+    ]
     metrics = agree(body, *feeds, outputs=outputs, shapes=shapes, tolerance=2e-5, **given)
     assert metrics["plans"] == 1 and metrics["captures"] == 1
 
 
+@pytest.mark.parametrize(("hidden", "dtype", "tolerance"), [(540, "f4", 2e-5), (136, "f2", 4e-3)])
+def test_a_task_may_take_many_sequences_and_a_long_depth(hidden, dtype, tolerance):
+    given = {name: value.astype(dtype) for name, value in weights(4, 1, hidden).items()}
+    x, body = draw(2, 35, 6).astype(dtype), f"y = LSTM<hidden_size={hidden}>(x, w, r, b)"
+    alone = compute(body, {"x": x[:, -1:]}, **given)
+    np.testing.assert_allclose(compute(body, {"x": x}, **given)[:, :, -1:], alone, atol=tolerance)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("hidden", "batch"), [(256, 1), (600, 70)])
+@pytest.mark.parametrize(("hidden", "batch"), [(256, 1), (600, 70), (128, 300)])
 def test_many_blocks_keep_in_step(hidden, batch):
     body = f'y = LSTM<hidden_size={hidden}, direction="bidirectional">(x, w, r, b)'
     agree(body, *[{"x": draw(100, batch, 6)}] * 3, tolerance=1e-4, **weights(4, 2, hidden))
@@ -58,3 +68,9 @@ def test_a_length_beyond_the_sequence_is_an_error(length):
     feeds = {"x": draw(3, 1, 6), "n": np.int32([length])}
     with pytest.raises(cudaep.InputError, match=f"RNN.*index {length}"):
         compute("y = RNN<hidden_size=4>(x, w, r, b, n)", feeds, **weights(1, 1, 4))
+
+
+@pytest.mark.parametrize(("names", "cause"), [('"Sigmoid", "Swish"', "Swish.*softplus"), ('"Tanh"', "2 are needed")])
+def test_activations_are_checked(names, cause):
+    with pytest.raises(cudaep.ModelError, match=cause):
+        compute(f"y = GRU<activations=[{names}]>(x, w, r, b)", {"x": draw(3, 1, 6)}, **weights(3, 1, 4))

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cudaep
-from tests.models import compute, explained, model
+from tests.models import compute, draw, explained, model
 
 # On both sides of every length at which the size of a team changes.
 LENGTHS = [2, 3, 16, 17, 31, 33, 127, 129, 255, 257, 512, 516, 1024, 1025, 2052, 4095, 4097, 8200, 16384, 16388, 32776]
@@ -120,3 +120,11 @@ def test_the_first_maximum_of_a_long_row_wherever_it_lies(rows, length):
     x = whole(rows, length)
     x[np.arange(rows), length - 1 - 60 * np.arange(rows)] = x[:, -1] = 3
     assert_array_equal(compute("y = ArgMax<axis=1, keepdims=0>(x)", {"x": x}), x.argmax(1))
+
+
+@pytest.mark.parametrize(("length", "kernels"), [(1000, 1), (1500, 2)])
+def test_long_channels_after_a_convolution_are_shared_by_blocks(length, kernels):
+    x, w = draw(2, 8, length), draw(8, 8, 1)
+    y, steps = explained("c = Conv(x, w) y = GlobalAveragePool(c)", {"x": x}, w=w)
+    assert sum("GlobalAveragePool" in step for step in steps) == kernels
+    np.testing.assert_allclose(y, (w[..., 0] @ x).mean(2, keepdims=True), atol=1e-5)
