@@ -60,7 +60,7 @@ class Tensors:
 
     def __init__(self, faults: Faults, input_names: Sequence[str]) -> None:
         self.steps: list[Step] = []
-        self.generated: dict[Step, Generated] = {}
+        self.generated: dict[Step, Generated] = {}  # those that no product has taken in yet
         self._faults = faults
         self._input_names = input_names
         self._expressions: dict[Value, Expression] = {}
