@@ -11,7 +11,6 @@
 // A `TensorMap` of plan/steps.py. A kernel takes it as a `MAP_PARAMETER`.
 struct alignas(64) TensorMap { u64 opaque[16]; };
 #define MAP_PARAMETER const __grid_constant__ TensorMap
-#define IN_CLUSTERS_OF(BLOCKS) __cluster_dims__(BLOCKS)
 template <int BLOCKS> constexpr int SHARERS = BLOCKS;
 
 __device__ __forceinline__ void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
@@ -38,7 +37,8 @@ struct Phases {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_offset(this)) : "memory");
     }
 
-    // At the same place in a block of the cluster.
+    // At the same place in a block of the cluster, which must wait for that phase before it ends. `sync_cluster` will not
+    // do instead, as it does not wait for arrivals that are on their way.
     __device__ __forceinline__ void arrive_in(u32 block) {
         asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [at]; }"
                      ::"r"(shared_offset(this)), "r"(block) : "memory");
@@ -74,7 +74,7 @@ __device__ __forceinline__ void copy_box(void* target, Phases& landed, const Ten
     CUDAEP_BOX(5, "%8, %7, %6, %5, %4");
 }
 
-// By all threads. A block must not end while another may still copy into it, or arrive in it.
+// By all threads of the cluster. It orders no access to memory.
 __device__ __forceinline__ void sync_cluster() {
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -109,7 +109,6 @@ struct TensorMap {
     u64 shape[5], box[5], strides[4];  // from the innermost axis
 };
 #define MAP_PARAMETER const TensorMap
-#define IN_CLUSTERS_OF(BLOCKS)
 template <int BLOCKS> constexpr int SHARERS = 1;
 
 inline void prefetch_map(const TensorMap&) {}
@@ -183,11 +182,18 @@ inline void store_matrices_transposed(void* row, const u32* words) {
 
 #endif
 
-// One arrival, for what all lanes have done.
-__device__ __forceinline__ void arrive_as_warp(Phases& phases) {
+// One arrival in each of the cluster's BLOCKS, for what all lanes have done.
+template <int BLOCKS = 1> __device__ __forceinline__ void arrive_as_warp(Phases& phases) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) phases.arrive();
+    if (BLOCKS == 1 && threadIdx.x % 32 == 0) phases.arrive();
+    if (BLOCKS > 1 && threadIdx.x % 32 < BLOCKS) phases.arrive_in(threadIdx.x % 32);
 }
+
+template <int BLOCKS>
+struct Clusters {
+    __device__ static u32 own() { return blockIdx.x / BLOCKS; }
+    __device__ static u32 count() { return gridDim.x / BLOCKS; }
+};
 
 // A place in a ring, and how often the ring has gone round.
 template <int SIZE>

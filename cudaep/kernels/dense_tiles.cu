@@ -7,23 +7,27 @@
 // With SPLIT, a float32 is the sum of two TF32s, and three products give the accuracy of float32. Tokens are split in
 // registers. Tensor cores read only a weight's high part, and two more warps write the low parts beside them.
 //
+// The blocks of a CLUSTER have the same tokens, and take turns to copy them for all. That spares the L2 cache, which
+// cannot feed a whole card of these tiles.
+//
 // With SPLITS, as many tiles share the depth. Their sums are given as those of SPLITS * tokens tokens.
 
 #include "copy_engine.cuh"
 #include "wgmma.cuh"
 
-constexpr int GROUPS = TEAMS * TEAM_GROUPS, THREADS = 128 * (GROUPS + 1), SPLITTERS = 64;
+constexpr int TOGETHER = SHARERS<CLUSTER>, GROUPS = TEAMS * TEAM_GROUPS, THREADS = 128 * (GROUPS + 1), SPLITTERS = 64;
 constexpr int TILE_TOKENS = 64 * ROW_TILES * TEAM_GROUPS, TILE_FEATURES = COLUMNS / PARTS, COLUMN_TILES = COLUMNS / 8;
-constexpr int FEATURE_TILES = (FEATURES + TILE_FEATURES - 1) / TILE_FEATURES;
+constexpr int FEATURE_TILES = (FEATURES + TOGETHER * TILE_FEATURES - 1) / (TOGETHER * TILE_FEATURES);  // of a cluster
 constexpr int LINE = 128 / sizeof(T), STEPS = 4, TILE_STAGES = (DEPTH + SPLITS * LINE - 1) / (SPLITS * LINE);
 constexpr int SHARE = TILE_STAGES * LINE;  // of the depth
 
 // A lane has two of each 8 columns of the sums. The weights' map deals out their rows so that it gets runs of RUN
 // neighbouring features, and four lanes' runs make a stretch.
 constexpr int STRETCH = 4 * RUN, STRETCHES = TILE_FEATURES / STRETCH, LANE_ROWS = 2 * ROW_TILES;
-static_assert(TILE_FEATURES % STRETCH == 0 && (RUN == 2 || FEATURES % STRETCH == 0) && FEATURES % RUN == 0);
+static_assert(TILE_FEATURES % STRETCH == 0 && (RUN == 2 || FEATURES % STRETCH == 0) && (FEATURES % RUN == 0 || FEATURES >= TILE_FEATURES));
 static_assert(!SPLIT || TEAMS * ROW_TILES == 1, "two sets of sums leave no registers for more");
 
+using Grid = Clusters<TOGETHER>;
 using Registers = RegisterShares<GROUPS, RESIDENT_BLOCKS>;
 using Slot = RingPlace<STAGES>;
 using Sums = f32[ROW_TILES][COLUMN_TILES][4];
@@ -40,36 +44,46 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES, "dense_tiles.py counts shared memory differently");
 
 // Tiles go through one band of the features after another, whose weights stay in the L2 cache.
+// The copy engine is slow for a box that overhangs its tensor. So the last tiles move back, and give some results again.
 struct Tile {
     int token, feature, split;
 
-    __device__ __forceinline__ Tile(u32 number, u32 token_tiles) {
+    __device__ static u32 down(int tokens) { return u32(tokens + TILE_TOKENS - 1) / TILE_TOKENS; }
+    __device__ static u32 count(int tokens) { return down(tokens) * FEATURE_TILES * SPLITS; }
+
+    __device__ __forceinline__ Tile(u32 number, int tokens) {
+        const u32 token_tiles = down(tokens);
         split = number % SPLITS, number /= SPLITS;
         constexpr u32 BANDS = (FEATURE_TILES + 31) / 32, BAND = (FEATURE_TILES + BANDS - 1) / BANDS;
         const u32 band = BANDS > 1 ? number / (BAND * token_tiles) : 0, rest = number - band * BAND * token_tiles;
         const u32 width = min(BAND, FEATURE_TILES - band * BAND);
-        token = rest / width * TILE_TOKENS, feature = (band * BAND + rest % width) * TILE_FEATURES;
+        token = rest / width * TILE_TOKENS, feature = ((band * BAND + rest % width) * TOGETHER + blockIdx.x % TOGETHER) * TILE_FEATURES;
+        token = max(min(token, tokens - TILE_TOKENS), 0), feature = max(min(feature, FEATURES - TILE_FEATURES), 0);
     }
 };
 
-// By one thread, for one of the operands. `copy` starts a line of so many rows into a stage.
-template <class Copy>
-__device__ __forceinline__ void stream(Shared& shared, u32 token_tiles, int rows, Copy copy) {
+// By one thread, for one of the operands. `copy` starts a line of so many rows into a stage of so many BLOCKS.
+template <int BLOCKS, class Copy>
+__device__ __forceinline__ void stream(Shared& shared, int tokens, int rows, Copy copy) {
     Slot slot;
 #pragma unroll 1
-    for (u32 number = blockIdx.x; number < token_tiles * FEATURE_TILES * SPLITS; number += gridDim.x) {
-        const Tile tile(number, token_tiles);
+    for (u32 number = Grid::own(); number < Tile::count(tokens); number += Grid::count()) {
+        const Tile tile(number, tokens);
 #pragma unroll 1
         for (int stage = 0; stage < TILE_STAGES; ++stage, slot.advance()) {
             shared.used[slot.index].wait(slot.round - 1);
             shared.landed[slot.index].arrive_expecting(rows * 128);
-            copy(shared.stages[slot.index], shared.landed[slot.index], tile, tile.split * SHARE + stage * LINE);
+            if (stage % BLOCKS == blockIdx.x % BLOCKS)
+                copy(shared.stages[slot.index], shared.landed[slot.index], tile, tile.split * SHARE + stage * LINE);
         }
     }
+    // The block stays for its cluster's last arrivals.
+#pragma unroll 1
+    for (int i = 0; BLOCKS > 1 && i < STAGES; ++i, slot.advance()) shared.used[slot.index].wait(slot.round - 1);
 }
 
-__device__ __forceinline__ void stream_weights(Shared& shared, const TensorMap& map, u32 token_tiles) {
-    stream(shared, token_tiles, COLUMNS, [&](Stage& stage, Phases& landed, Tile tile, int depth) {
+__device__ __forceinline__ void stream_weights(Shared& shared, const TensorMap& map, int tokens) {
+    stream<1>(shared, tokens, COLUMNS, [&](Stage& stage, Phases& landed, Tile tile, int depth) {
         EACH(part, PARTS) {
             const u32 first = part * FEATURES + tile.feature;
             if constexpr (RUN == 2) copy_box(stage.w[part * TILE_FEATURES], landed, map, first, depth);
@@ -78,11 +92,12 @@ __device__ __forceinline__ void stream_weights(Shared& shared, const TensorMap& 
     });
 }
 
-__device__ __forceinline__ void stream_tokens(Shared& shared, const TensorMap& map, u32 token_tiles) {
+// With fewer tokens than a tile has, its further rows hold anything, and reach only sums that are dropped.
+__device__ __forceinline__ void stream_tokens(Shared& shared, const TensorMap& map, int tokens) {
     prefetch_map(map);
     wait_for_inputs();
-    stream(shared, token_tiles, TILE_TOKENS, [&](Stage& stage, Phases& landed, Tile tile, int depth) {
-        copy_box(stage.x, landed, map, tile.token, depth);
+    stream<TOGETHER>(shared, tokens, min(tokens, TILE_TOKENS), [&](Stage& stage, Phases& landed, Tile tile, int depth) {
+        copy_box<TOGETHER>(stage.x, landed, map, tile.token, depth);
     });
 }
 
@@ -90,7 +105,7 @@ __device__ __forceinline__ void split_weights(Shared& shared, u32 thread, u32 ti
     constexpr int CHUNKS = COLUMNS * 8 / SPLITTERS, BATCH = CHUNKS % 6 == 0 ? 6 : CHUNKS % 4 == 0 ? 4 : 2;
     Slot slot;
 #pragma unroll 1
-    for (u32 left = (tiles - blockIdx.x + gridDim.x - 1) / gridDim.x * TILE_STAGES; left; --left, slot.advance()) {
+    for (u32 left = (tiles - Grid::own() + Grid::count() - 1) / Grid::count() * TILE_STAGES; left; --left, slot.advance()) {
         shared.landed[slot.index].wait(slot.round);
         u32* const words = (u32*)shared.stages[slot.index].w + 4 * thread;
 #pragma unroll
@@ -123,11 +138,11 @@ __device__ __forceinline__ void multiply(Sums& sums, Shared& shared, Slot slot, 
         }
         commit_products();
         wait_for_earlier_products();
-        if (stage) arrive_as_warp(shared.used[before]);
+        if (stage) arrive_as_warp<TOGETHER>(shared.used[before]);
     }
     if (TEAMS > 1) arrive_as_warp(next_turn);
     EACH(m, ROW_TILES) wait_for_products(sums[m]);
-    arrive_as_warp(shared.used[before]);
+    arrive_as_warp<TOGETHER>(shared.used[before]);
 }
 
 // Tensor cores truncate as they add, which would bias a long sum. So they add only a stage, the small products first.
@@ -158,7 +173,7 @@ __device__ __forceinline__ void multiply_split(Sums& sums, Shared& shared, Slot 
         slot.advance();
         if (stage + 1 < TILE_STAGES) read_tokens(slot);
         wait_for_products(part);
-        arrive_as_warp(shared.used[index]);
+        arrive_as_warp<TOGETHER>(shared.used[index]);
         EACH(i, 4 * COLUMN_TILES) sums[0][i / 4][i % 4] += part[i / 4][i % 4];
     }
 }
@@ -168,7 +183,7 @@ __device__ __forceinline__ void mend(f32 (&sums)[COLUMN_TILES][4], const f32* x,
                                      int token, int feature, int depth) {
     f32 zeros[4] = {};
     EACH(i, 4 * COLUMN_TILES) zeros[i % 4] += 0 * sums[i / 4][i % 4];
-    if (zeros[0] + zeros[1] + zeros[2] + zeros[3] == 0) return;
+    if ((token >= tokens || zeros[0] + zeros[1] == 0) && (token + 8 >= tokens || zeros[2] + zeros[3] == 0)) return;
 #pragma unroll 1
     for (int i = 0; i < 4 * COLUMN_TILES; ++i) {  // registers have no index, so the sums go round
         const int column = i / 4 % (COLUMN_TILES / PARTS) * 2 + i % 2, own_token = token + i / 2 % 2 * 8;
@@ -211,7 +226,7 @@ struct Finisher {
     }
 
     __device__ int token_of(int run) const { return token + run % LANE_ROWS / 2 * 64 + run % 2 * 8; }
-    __device__ bool has(int later) const { return FEATURES % TILE_FEATURES == 0 || feature + later < FEATURES; }
+    __device__ bool has(int later) const { return FEATURES >= TILE_FEATURES || feature + later < FEATURES; }
 
     // What lies outside the result reads the operands of something inside.
     template <int FROM, int UNTIL> __device__ __forceinline__ void fetch() {
@@ -245,17 +260,16 @@ dense_tiles(MAP_PARAMETER x_map, MAP_PARAMETER w_map, i64 tokens, const T* x, i6
     Shared& shared = *(Shared*)swizzled_shared();
     if (threadIdx.x == 0) {
         prefetch_map(w_map);
-        EACH(i, STAGES) shared.landed[i].begin(2), shared.split[i].begin(SPLITTERS / 32), shared.used[i].begin(4 * TEAM_GROUPS);
+        EACH(i, STAGES) shared.landed[i].begin(2), shared.split[i].begin(SPLITTERS / 32), shared.used[i].begin(4 * TEAM_GROUPS * TOGETHER);
         EACH(i, TEAMS) shared.turns[i].begin(4 * TEAM_GROUPS);
     }
-    publish_phases();
-    const u32 token_tiles = u32(tokens + TILE_TOKENS - 1) / TILE_TOKENS, tiles = token_tiles * FEATURE_TILES * SPLITS;
-    const u32 group = uniform(threadIdx.x / 128);
+    publish_phases<TOGETHER>();
+    const u32 tiles = Tile::count(tokens), group = uniform(threadIdx.x / 128);
     if (group == GROUPS) {
         Registers::begin_copying();
         const u32 thread = threadIdx.x % 128;
-        if (thread == SPLITTERS) stream_weights(shared, w_map, token_tiles);
-        else if (thread == SPLITTERS + 32) stream_tokens(shared, x_map, token_tiles);
+        if (thread == SPLITTERS) stream_weights(shared, w_map, tokens);
+        else if (thread == SPLITTERS + 32) stream_tokens(shared, x_map, tokens);
         else if (SPLIT && thread < SPLITTERS) split_weights(shared, thread, tiles);
     } else {
         Registers::begin_computing();
@@ -263,8 +277,8 @@ dense_tiles(MAP_PARAMETER x_map, MAP_PARAMETER w_map, i64 tokens, const T* x, i6
         const u32 team = group / TEAM_GROUPS, row = group % TEAM_GROUPS * 64 * ROW_TILES;
         wait_for_inputs();
 #pragma unroll 1
-        for (u32 turn = team; blockIdx.x + turn * gridDim.x < tiles; turn += TEAMS) {
-            const Tile tile(blockIdx.x + turn * gridDim.x, token_tiles);
+        for (u32 turn = team; Grid::own() + turn * Grid::count() < tiles; turn += TEAMS) {
+            const Tile tile(Grid::own() + turn * Grid::count(), tokens);
             const int token = tile.token + row + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
             const int shift = tile.split * tokens;
             Finisher finisher(epilogue, shift + tokens, shift + token, tile.feature + threadIdx.x % 4 * RUN);

@@ -7,7 +7,7 @@ from typing import ClassVar
 from cudaep.dtypes import FLOAT32
 from cudaep.kernels.product_kernel import Inputs, ProductKernel, Reading, tile_count
 from cudaep.kernels.weight_form import Form
-from cudaep.plan.sizes import Dim, minimum
+from cudaep.plan.sizes import Dim, minimum, round_up
 from cudaep.plan.steps import TensorMap
 from cudaep.plan.traits import Traits
 
@@ -15,6 +15,7 @@ LEAST_WEIGHT = 1 << 14  # elements
 LONG_DEPTH = 2048  # beyond it a large product has little to gain from its epilogue, and cuBLASLt has more tiles
 LINE = 128  # bytes of a row in a stage
 BARRIER_BYTES = 512
+WIDEST = 192  # the columns of any tile
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class DenseTiles(ProductKernel):
     splits: int = 1  # with more, a second kernel adds the sums
     alone: bool = False  # it takes just too much shared memory for a second block, and leaves the rest to others
     run: int = 0
+    cluster: int = 1
     parts: int = 1
     stages: int = 0
     stage_bytes: int = 0
@@ -52,19 +54,21 @@ class DenseTiles(ProductKernel):
         return self.stages * self.stage_bytes + BARRIER_BYTES
 
     def fitted(self, w: Form, traits: Traits, tf32: bool) -> "DenseTiles":
-        """With the longest runs, and all the stages that there is room for."""
+        """With the longest runs, all the stages that there is room for, and in pairs unless that leaves much over."""
+        three_products, across = w.dtype == FLOAT32 and not tf32, -(-w.features // self.columns)
+        cluster = 2 if not three_products and (across % 2 == 0 or across > 8) else 1
         longest = 16 // (w.dtype if self.splits == 1 else FLOAT32).itemsize
         widths = self.columns // w.parts, w.features // w.parts
         runs = (run for run in (longest, 4) if all(width % (4 * run) == 0 for width in widths))
-        stage_bytes = LINE * (self.tokens + self.columns * (1 + (w.dtype == FLOAT32 and not tf32)))
+        stage_bytes = LINE * (self.tokens + self.columns * (1 + three_products))
         room = traits.share_of_shared(self.resident_blocks) - BARRIER_BYTES
         stages = min(room // stage_bytes + self.alone, 16)
-        return replace(self, run=next(runs, 2), parts=w.parts, stages=stages, stage_bytes=stage_bytes)
+        return replace(self, run=next(runs, 2), cluster=cluster, parts=w.parts, stages=stages, stage_bytes=stage_bytes)
 
     def blocks(self, w: Form, tokens: Dim, traits: Traits) -> Dim:
-        return minimum(
-            self.splits * tile_count(w, tokens, self.features, self.tokens),
-            self.resident_blocks * traits.multiprocessors,
+        return self.cluster * minimum(
+            self.splits * tile_count(w, tokens, self.features * self.cluster, self.tokens),
+            self.resident_blocks * traits.multiprocessors // self.cluster,
         )
 
     def inputs(self, of: Reading, traits: Traits) -> Inputs:
@@ -77,7 +81,9 @@ class DenseTiles(ProductKernel):
             strides = stretch * row, 2 * row, run * row, row
             shape = w.features // stretch, run // 2, 4, 2, w.depth
             weights = TensorMap(codes, size, shape, strides, (self.features // stretch, *shape[1:4], line), tf32)
-        tokens = TensorMap(of.x, size, (of.tokens, w.depth), (of.x_stride * size,), (self.tokens, line), tf32)
+        tokens = TensorMap(
+            of.x, size, (of.tokens, w.depth), (of.x_stride * size,), (minimum(of.tokens, self.tokens), line), tf32
+        )
         return (tokens, weights), super().inputs(of, traits)[1]
 
 
@@ -87,18 +93,22 @@ def _shapes(w: Form, tf32: bool) -> list[tuple[DenseTiles, float]]:
     deep = w.parts == 1 and w.depth >= 2 * w.features and w.depth * w.dtype.itemsize >= 16 * LINE
     if w.dtype == FLOAT32 and not tf32:
         least = DenseTiles(0, 1, 1, 1, 16 * w.parts, resident_blocks=2)
-        middle = DenseTiles(0, 1, 2, 1, 48 if w.parts == 1 else 64)
-        first = [(replace(least, splits=4), 2), (replace(middle, splits=4), 2)] if deep else [(least, 2)]
-        return [*first, (middle, 1), (DenseTiles(0, 1, 2, 1, _columns(w, 96, 128, 64)), 0)]
-    short = DenseTiles(0, 1, 1, 1, _columns(w, 96, 128, 64), resident_blocks=2, alone=True)
-    tall = DenseTiles(0, 2, 2, 1, short.columns)
-    least = DenseTiles(0, 1, 1, 1, 32 * w.parts, resident_blocks=2)
-    shapes: list[tuple[DenseTiles, float]] = [(least, 1.5), (short, 1), (tall, 4)]
+        short = DenseTiles(0, 1, 1, 1, 48 if w.parts == 1 else 64)
+        first = (least, 0.5), (short, 1), (replace(short, team_groups=2), 1)
+        shared = [(replace(shape, splits=4), load * shape.team_groups) for shape, load in first] if deep else []
+        return [*shared, *first[2 * deep :], (DenseTiles(0, 1, 2, 1, _columns(w, 96, 128, 64)), 0)]
+    columns = _columns(w, 96, 128) if w.features % 192 == 0 else _columns(w, 128, 96, 64)
+    short, tall = DenseTiles(0, 1, 1, 1, columns, resident_blocks=2, alone=True), DenseTiles(0, 2, 2, 1, columns)
+    shapes = [(DenseTiles(0, 1, 1, 1, 32 * w.parts, resident_blocks=2), 0.75), (short, 1)]
     if deep:
-        shapes = [(replace(short, splits=4), 1), (replace(short, team_groups=2, splits=2), 1), (tall, 1)]
-    if _columns(w, 192, tall.columns) == 192:
-        return [*shapes, (DenseTiles(0, 2, 1, 2, 192), 0)]
-    return [*shapes[:-1], (tall, 0)]
+        shapes = [(replace(short, splits=4), 1), (replace(short, team_groups=2, splits=2), 1)]
+    # The largest tiles read least for each product, but their longer epilogue shows unless the depth is long.
+    if w.depth * w.dtype.itemsize >= 12 * LINE:
+        if columns == 96 and w.features % 384 == 0:
+            return [*shapes, (tall, 5), (DenseTiles(0, 2, 1, 2, 192), 0)]
+        if columns == 128:
+            return [*shapes, (tall, 12), (DenseTiles(0, 2, 1, 3, 128), 0)]
+    return [*shapes, (tall, 0)]
 
 
 def _columns(w: Form, *widths: int) -> int:
@@ -110,13 +120,17 @@ def _columns(w: Form, *widths: int) -> int:
 @functools.lru_cache(256)
 def dense_tiles(w: Form, traits: Traits, tf32: bool, fused: bool) -> tuple[DenseTiles, ...]:
     """A `fused` product takes in a kernel that would follow cuBLASLt."""
-    if traits.arch != 90 or w.features // w.parts % 2 or w.features * w.depth < LEAST_WEIGHT:
+    features = w.features // w.parts
+    if traits.arch != 90 or (features % 2 and features < WIDEST) or w.features * w.depth < LEAST_WEIGHT:
         return ()
-    if not w.small and w.dtype != FLOAT32 and (w.depth > LONG_DEPTH or not fused):
+    # Where the result's rows are not aligned to 16 bytes, cuBLASLt takes twice as long.
+    if not w.small and w.dtype != FLOAT32 and w.features % 8 == 0 and (w.depth > LONG_DEPTH or not fused):
         return ()
     tiles: list[DenseTiles] = []
     for shape, load in _shapes(w, tf32):
-        most = int(load * traits.multiprocessors) // (shape.splits * -(-w.features // shape.columns)) * shape.tokens
+        tile = shape.fitted(w, traits, tf32)
+        across = round_up(-(-w.features // tile.columns), tile.cluster)
+        most = int(load * traits.multiprocessors) // (tile.splits * across) * tile.tokens
         if not load or most > (tiles[-1].most_tokens if tiles else 0):
-            tiles.append(replace(shape, most_tokens=most).fitted(w, traits, tf32))
+            tiles.append(replace(tile, most_tokens=most))
     return tuple(tiles)

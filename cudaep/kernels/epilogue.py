@@ -42,11 +42,11 @@ def statements(
     return lines, names[root]
 
 
-def epilogue(root: Expression, out: Load, parameters: Parameters) -> str:
+def epilogue(root: Expression, out: Load, parameters: Parameters, features: int) -> str:
     """A struct of the parameters. Its `fetch` reads operands, so that they can be on their way before `finish`.
 
-    Both take N neighbouring features, from a multiple of N: `feature` + LATER, of which the second needs no register.
-    The sums of each matrix follow those of the one before.
+    Both take N neighbouring features, a multiple of N from either end: `feature` + LATER, of which the second needs
+    no register. The sums of each matrix follow those of the one before.
     Given the operands of `another` token, `fetch` keeps those that all tokens share: COMMON_BYTES for each feature.
     """
 
@@ -54,7 +54,7 @@ def epilogue(root: Expression, out: Load, parameters: Parameters) -> str:
         """Its type, and the arguments that say where it is."""
         pointer = parameters.name(load, f"{qualifier}{c_name(load.dtype)}*", load.address)
         down, along = (parameters.size(stride, "i64") for stride in load.at.strides)
-        starts = load.at.offset, load.at.strides[0]
+        starts = load.at.offset, load.at.strides[0], features
         whole = max(n for n in (1, 2, 4, 8) if all(multiple_of(start, n) for start in starts))
         kind = f"Spaced<{c_name(load.dtype)}, N, {whole if same(load.at.strides[1], 1) else 1}>"
         return kind, f"as_base<N>({pointer} + token * {down} + feature * {along}) + LATER * {along}, {along}"

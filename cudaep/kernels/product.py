@@ -110,7 +110,7 @@ class OwnProduct:
     @functools.cached_property
     def _ending(self) -> tuple[str, Parameters]:
         parameters = Parameters("e")
-        return epilogue(self.result, self.out, parameters), parameters
+        return epilogue(self.result, self.out, parameters, self.w.features // self.parts), parameters
 
     def launch(self, tile: Tile, traits: Traits, chosen: Dim, label: str, prologue: Generated | None = None) -> Launch:
         """It has no blocks where `chosen` is 0. A prologue computes the one token, in place of reading `x`."""

@@ -25,6 +25,7 @@ struct Shared {
     u32 is_last, unread[FINISHERS];
 };
 constexpr u32 ROOM = SHARED_BYTES - sizeof(Shared);
+using Grid = Clusters<TOGETHER>;
 using Sums = f32[TOKENS / 8][4];
 using Lefts = u32[4][4];
 using Staged = T[ROWS];  // a token's sums
@@ -42,13 +43,10 @@ constexpr int narrower(int width) { return width == 32 ? 0 : is_width(width - 32
 struct Division {
     u32 tokens, width, token_tiles, rounds, left_over, splits;
 
-    __device__ static u32 clusters() { return gridDim.x / TOGETHER; }
-    __device__ static u32 cluster() { return blockIdx.x / TOGETHER; }
-
     __device__ Division(u32 all, u32 choice) : tokens(all), width(choice % 8 * 32 + 32), token_tiles((tokens + width - 1) / width) {
-        rounds = token_tiles * FEATURE_TILES / clusters(), left_over = token_tiles * FEATURE_TILES % clusters();
+        rounds = token_tiles * FEATURE_TILES / Grid::count(), left_over = token_tiles * FEATURE_TILES % Grid::count();
         const u32 most = min(1u << choice / 8, u32(STEPS / LEAST_STEPS));
-        splits = max(min(clusters() / max(left_over, 1u), most), 1u);
+        splits = max(min(Grid::count() / max(left_over, 1u), most), 1u);
     }
 
     // In nanoseconds, as measured. What the weights take to arrive is the same for every choice.
@@ -67,11 +65,11 @@ struct Division {
         return Division(tokens, uniform(best % 32));
     }
 
-    __device__ u32 count() const { return rounds + (cluster() < left_over * splits); }
+    __device__ u32 count() const { return rounds + (Grid::own() < left_over * splits); }
 
     // Tiles that run together share both weights and tokens in the L2 cache: a band has 8 tiles of tokens.
     __device__ Tile operator[](u32 round) const {
-        const u32 parts = round < rounds ? 1 : splits, split = cluster() % parts, number = round * clusters() + cluster() / parts;
+        const u32 parts = round < rounds ? 1 : splits, split = Grid::own() % parts, number = round * Grid::count() + Grid::own() / parts;
         const u32 band = number / (8 * FEATURE_TILES), in_band = number % (8 * FEATURE_TILES), across = min(token_tiles - 8 * band, 8u);
         const int first = STEPS * split / parts, end = STEPS * (split + 1) / parts;
         const u32 token = (8 * band + in_band % across) * width;
@@ -101,7 +99,7 @@ struct Ring {
         if (++slot == slots) slot = 0, ++lap;
     }
 
-    // For the warps that fill it.
+    // For the warps that fill it. They keep the block alive for its cluster's last arrivals.
     template <class Fill> __device__ __forceinline__ void fill(const Division& tiles, Fill step) {
         for (u32 round = 0; round < tiles.count(); ++round) {
             const Tile tile = tiles[round];
@@ -111,6 +109,7 @@ struct Ring {
                 step(tile, tile.first_step + i);
             }
         }
+        for (u32 i = 0; TOGETHER > 1 && i < slots; ++i, advance()) emptied().wait(lap + 1);
     }
 };
 
@@ -201,7 +200,7 @@ template <int WIDTH>
 __device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, const Tile& tile) {
     if constexpr (narrower(WIDTH) > 0)
         if (ring.width < WIDTH) return multiply<narrower(WIDTH)>(all_sums, ring, w, tile);
-    constexpr int SETS = TOKENS > 128 || (TOKENS > 64 && WIDTH < 128) ? 2 : 1;
+    constexpr int SETS = TOKENS > 128 || WIDTH < 128 ? 2 : 1;
     auto& sums = prefix<WIDTH / 8>(all_sums);
     Lefts lefts[SETS];
     const auto take = [&](int turn, int step) { ring.filled().wait(ring.lap), expand(lefts[turn], ring, w, tile.first_step + step); };
@@ -221,9 +220,7 @@ __device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, c
             // The last step takes itself again. Under a condition, the assembler would serialize the products.
             if (SETS > 1) take((turn + 1) % SETS, step + 1);
             wait_for_products(sums);
-            __syncwarp();
-            if (TOGETHER == 1 && threadIdx.x % 32 == 0) emptied.arrive();
-            if (TOGETHER > 1 && threadIdx.x % 32 < TOGETHER) emptied.arrive_in(threadIdx.x % 32);
+            arrive_as_warp<TOGETHER>(emptied);
         }
     }
     ring.advance();
@@ -376,5 +373,4 @@ warpgroup_product(MAP_PARAMETER x, MAP_PARAMETER last_x, MAP_PARAMETER codes, i6
             });
         }
     }
-    if (TOGETHER > 1) sync_cluster();
 }

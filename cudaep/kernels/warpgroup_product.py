@@ -60,7 +60,4 @@ def warpgroups(w: Form, traits: Traits) -> list[Warpgroups]:
     if traits.arch != 90 or w.dtype == FLOAT32 or w.depth % TILE_COLUMNS or not decodable or w.whole_sums:
         return []
     tiles = [Warpgroups(tokens, tokens, SPARE_BYTES) for tokens in (64, 128)]
-    if not (w.quantized or w.often_packed):
-        return tiles[:1]
-    # With more tokens, cuBLASLt gains on a smaller raw weight what expanding a packed one costs.
-    return [*tiles, Warpgroups(0, 256, 0, cluster=2)] if w.large or w.quantized else tiles
+    return [*tiles, Warpgroups(0, 256, 0, cluster=2)] if w.quantized or w.often_packed else tiles[:1]

@@ -67,7 +67,7 @@ def distance(y, wanted):
     [
         *((FLOAT16, False, shape) for shape in shapes(FLOAT16)),
         *((FLOAT32, False, shape) for shape in shapes(FLOAT32)),
-        (BFLOAT16, False, shapes(BFLOAT16)[1]),
+        (BFLOAT16, False, dense_tiles._shapes(form(BFLOAT16, 1024, 1024), False)[-1][0]),
         (FLOAT32, True, shapes(FLOAT32, tf32=True)[2]),
     ],
 )
@@ -79,7 +79,9 @@ def test_every_tile_with_bias_residual_and_activation(only, dtype, tf32, shape):
     assert distance(y, np.maximum(x @ w + b + x, 0)) < (3e-4 if tf32 else TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize(("dtype", "features"), [(FLOAT16, 48), (FLOAT16, 70), (FLOAT32, 38)])
+@pytest.mark.parametrize(
+    ("dtype", "features"), [(FLOAT16, 48), (FLOAT16, 70), (FLOAT16, 73), (FLOAT32, 38), (FLOAT32, 39)]
+)
 def test_features_that_allow_only_short_runs(only, dtype, features):
     only(shapes(dtype)[0])
     x, w, b = draw(70, 72, dtype=dtype), weight(72, features, dtype), draw(features, dtype=dtype)
@@ -138,6 +140,14 @@ def test_float32_gives_infinities_and_nan_where_plain_products_do(only, splits):
     with np.errstate(invalid="ignore"):
         wanted = (x.astype(np.float64)[:, :, None] * w).sum(1)
     np.testing.assert_allclose(run("y = MatMul(x, w)", x, w=w)[0], wanted, rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize(("tokens", "features"), [(40, 131), (70, 193), (129, 300)])
+def test_sizes_that_no_tile_divides(dtype, tokens, features):
+    x, w, b = draw(tokens, 128, dtype=dtype), weight(128, features, dtype), draw(features, dtype=dtype)
+    y, _ = run("p = MatMul(x, w) y = Add(p, b)", x, w=w, b=b)
+    assert distance(y, x.astype(np.float64) @ w + b) < TOLERANCE[dtype]
 
 
 def test_one_plan_goes_through_its_tiles_as_the_tokens_grow():
