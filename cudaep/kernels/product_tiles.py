@@ -24,10 +24,10 @@ def variants(w: Form, traits: Traits, tf32: bool, fused: bool = False) -> tuple[
         return ()
     few = FewTokens.tokens
     tiles: list[Tile] = []
-    if w.quantized and (not w.large or w.depth <= SHORT_DEPTH):
+    if w.small or (w.quantized and (not w.large or w.depth <= SHORT_DEPTH)):
         few *= 4  # too few tiles, or too short ones, to fill a ring
-        tiles += warpgroups(w, traits)
-    elif w.quantized or (not w.small and w.depth % TILE_COLUMNS == 0):
+        tiles += warpgroups(w, traits) if w.quantized else []
+    elif w.quantized or w.depth % TILE_COLUMNS == 0:
         tiles += warpgroups(w, traits) or [many_tokens(w, traits)]
     if not w.quantized and all(tile.most_tokens for tile in tiles):
         served = max((tile.most_tokens for tile in tiles), default=few)
