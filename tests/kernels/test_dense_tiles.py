@@ -168,3 +168,19 @@ def test_the_tiles_compile_and_leave_nothing_to_the_library(dtype):
     tiles = [step for step in steps if isinstance(step, Launch) and step.kernel.name == DenseTiles.source]
     assert len(tiles) >= 3 and max(tile.shared_bytes for tile in tiles) <= H100.shared_bytes
     assert all(compile_kernels([tile.kernel for tile in tiles], 90)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32], ids=str)
+def test_a_chain_of_short_launches_gives_the_same_bits_on_every_replay(dtype):
+    """Each cluster's blocks end while the next launch's begin."""
+    weights = {"up": weight(768, 2304, dtype), "down": weight(2304, 768, dtype)}
+    layers = " ".join(f"h{i} = MatMul(x{i}, up) x{i + 1} = MatMul(h{i}, down)" for i in range(6))
+    x = draw(4100, 768, dtype=dtype)
+    both = weights["up"].astype(np.float64) @ weights["down"]
+    wanted = x @ np.linalg.matrix_power(both, 6)
+    with cudaep.Session(proto(f"x0 = Identity(x) {layers} y = Identity(x6)", x, **weights)) as session:
+        for tokens in (33, 77, 197, 600, 1025, 4100):
+            first = session.run({"x": x[:tokens]})["y"]
+            assert distance(first, wanted[:tokens]) < 4 * TOLERANCE[dtype]
+            assert all(np.array_equal(session.run({"x": x[:tokens]})["y"], first) for _ in range(40))
