@@ -145,6 +145,7 @@ CASES = {
     ),
     "deep convolution": convolution("float16", "512, 7, 7", "512, 512, 3, 3", _PADDED, sizes=(3, 130)),
     "float32 convolution": convolution("float", "256, 7, 5", "40, 256, 3, 3", _PADDED),
+    "convolution in patches": convolution("float", "32, 61, 63", "24, 32, 3, 3", _PADDED, sizes=(8,)),
     "convolution of one axis": convolution("float16", "24, 301", "40, 24, 5", "<dilations=[3], pads=[6, 6]>"),
     "first convolution": convolution("float16", "3, 45, 45", "64, 3, 7, 7", "<strides=[2, 2], pads=[3, 3, 3, 3]>"),
     "depthwise convolution": convolution("float16", "24, 19, 23", "24, 1, 3, 3", "<group=24, strides=[2, 2]>"),
@@ -165,6 +166,7 @@ CASES = {
         "float[7, N, 24] x",
         'y = LSTM<hidden_size=72, direction="bidirectional">(x, w, r)',
         "float[2, 288, 24] w; float[2, 288, 72] r",
+        (3, 37),
     ),
     "packed table": session(
         "int64[N] i<300",
