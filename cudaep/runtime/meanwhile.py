@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 from cudaep.cancellation import POLL_SECONDS, checkpoint
 from cudaep.device import load_libraries, start_driver
-from cudaep.plan.collector import rarely_collecting
 
 
 @contextmanager
@@ -23,6 +22,6 @@ def meanwhile(prepare: Callable[..., object], *arguments: object) -> Iterator[No
 @contextmanager
 def starting(device: str) -> Iterator[None]:
     """Around importing and parsing, which take about as long as creating a context."""
-    with rarely_collecting(), meanwhile(start_driver, device):
+    with meanwhile(start_driver, device):
         yield
         load_libraries(device)
