@@ -5,6 +5,7 @@ from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.compute import reduce
 from cudaep.ir.fold import known
+from cudaep.ir.layouts import follows_convolution
 from cudaep.ir.values import Reduce, Value
 from cudaep.plan.sizes import Dim, ceil_div, divides, product, same
 
@@ -15,7 +16,15 @@ LONG_KEY_ROW, KEY_ROWS, KEY_PIECE = 1 << 14, 256, 2048
 FEW_ROWS = 256  # rows are few where their length is this many times their number
 PIECE = 8192  # about this many elements make one partial result
 # A block takes dozens of neighbouring columns, so it takes thousands of them to fill the device.
-MANY_POINTS, LONG_COLUMN, FEW_COLUMNS, COLUMN_PIECE = 1 << 21, 2048, 1 << 13, 512
+LONG_COLUMN, FEW_COLUMNS, COLUMN_PIECE = 1024, 1 << 13, 512
+
+
+def _runs_down_columns(value: Reduce) -> bool:
+    """Whether neighbours in memory belong to different results."""
+    x = value.inputs[0]
+    if x.rank > 2 and not same(x.shape[1], 1) and 1 not in value.axes and follows_convolution(x):
+        return True
+    return not same(product(x.shape[value.axes[-1] + 1 :]), 1)
 
 
 def _split(value: Value, _: object = None) -> Value | None:
@@ -24,7 +33,7 @@ def _split(value: Value, _: object = None) -> Value | None:
     x, function = value.inputs[0], value.function
     length = product(x.shape[axis] for axis in value.axes)
     piece = PIECE
-    if not same(product(x.shape[value.axes[-1] + 1 :]), 1) and length >= LONG_COLUMN and x.size >= MANY_POINTS:
+    if _runs_down_columns(value) and length >= LONG_COLUMN:
         if value.size > FEW_COLUMNS:
             return None
         piece = COLUMN_PIECE

@@ -8,10 +8,11 @@ import math
 
 from cudaep import dtypes
 from cudaep.ir.calls import Site, call
+from cudaep.ir.layouts import follows_convolution
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import float_bits
-from cudaep.ops.channels import follows_convolution, to_channels_last
+from cudaep.ops.channels import to_channels_last
 from cudaep.plan.sizes import at_least, ceil_div, hints, maximum, minimum, product, same
 from cudaep.plan.steps import Address, Kernel, Launch, Scratch
 

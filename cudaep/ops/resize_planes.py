@@ -3,9 +3,9 @@
 from cudaep import dtypes
 from cudaep.ir import views
 from cudaep.ir.calls import Site, call
+from cudaep.ir.layouts import follows_convolution
 from cudaep.ir.values import Value, View
 from cudaep.kernels import sources
-from cudaep.ops.channels import follows_convolution
 from cudaep.plan.sizes import Dim, ceil_div, concrete, product
 from cudaep.plan.steps import Kernel, Launch
 
