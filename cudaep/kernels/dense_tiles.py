@@ -101,7 +101,9 @@ def _shapes(w: Form, tf32: bool) -> list[tuple[DenseTiles, float]]:
     short, tall = DenseTiles(0, 1, 1, 1, columns, resident_blocks=2, alone=True), DenseTiles(0, 2, 2, 1, columns)
     shapes = [(DenseTiles(0, 1, 1, 1, 32 * w.parts, resident_blocks=2), 0.75), (short, 1)]
     if deep:
-        shapes = [(replace(short, splits=4), 1), (replace(short, team_groups=2, splits=2), 1)]
+        # With half of the registers, two warpgroups have too few for 128 columns.
+        double = replace(short, team_groups=2) if columns < 128 else replace(tall, teams=1)
+        shapes = [(replace(short, splits=4), 1), (replace(double, splits=2), 1)]
     # The largest tiles read least for each product, but their longer epilogue shows unless the depth is long.
     if w.depth * w.dtype.itemsize >= 12 * LINE:
         if columns == 96 and w.features % 384 == 0:

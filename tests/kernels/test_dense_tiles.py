@@ -1,6 +1,8 @@
 """Hopper's product for plain weights, in each of its tiles, against float64."""
 
 import dataclasses
+import itertools
+import re
 
 import numpy as np
 import pytest
@@ -168,6 +170,22 @@ def test_the_tiles_compile_and_leave_nothing_to_the_library(dtype):
     tiles = [step for step in steps if isinstance(step, Launch) and step.kernel.name == DenseTiles.source]
     assert len(tiles) >= 3 and max(tile.shared_bytes for tile in tiles) <= H100.shared_bytes
     assert all(compile_kernels([tile.kernel for tile in tiles], 90)[0])
+
+
+@pytest.mark.parametrize(("dtype", "tf32"), [(FLOAT16, False), (FLOAT32, True), (FLOAT32, False)], ids=str)
+def test_the_tiles_compile_for_each_width(dtype, tf32):
+    """The emulator has no limit on registers."""
+    kernels = {}
+    for depth, features in itertools.product((768, 2048), (320, 384, 512)):
+        source = proto("y = MatMul(x, w)", draw(1, depth, dtype=dtype), w=weight(depth, features, dtype))
+        planner = Planner(open_model(source).model, H100, tf32)
+        for step in planner.plan(planner.nominal()).steps:
+            if isinstance(step, Launch) and step.kernel.name == DenseTiles.source:
+                shape = re.findall(
+                    r"int (?:TEAMS|TEAM_GROUPS|ROW_TILES|COLUMNS|RESIDENT_BLOCKS) = (\d+)", step.kernel.source
+                )
+                kernels[tuple(shape)] = step.kernel
+    assert len(kernels) >= 6 and all(compile_kernels(list(kernels.values()), 90)[0])
 
 
 @pytest.mark.gpu
