@@ -31,8 +31,7 @@ _PLAINER = (
     {"cp.async.mbarrier.arrive.noinc.shared::cta.b64 [": "cp.async.wait_all; mbarrier.arrive.shared::cta.b64 _, ["},
     {
         "begin(TOGETHER * MULTIPLIERS / 32)": "begin(TOGETHER * MULTIPLIERS)",
-        "TOGETHER == 1 && threadIdx.x % 32 == 0) emptied": "TOGETHER == 1) emptied",
-        "threadIdx.x % 32 < TOGETHER) emptied.arrive_in(threadIdx.x % 32)": "1) EACH(i, TOGETHER) emptied.arrive_in(i)",
+        "arrive_as_warp<TOGETHER>(emptied)": "EACH(i, TOGETHER) TOGETHER > 1 ? emptied.arrive_in(i) : emptied.arrive()",
     },
 )
 
