@@ -29,13 +29,14 @@ ROOT = Path(__file__).parents[2]
 MOST_DISTANCE = 0.2  # of an output from ONNX Runtime's, relative, after up to 32 layers of bfloat16 rounding
 
 
-def call_of(path: Path, feed: Feed) -> Call:
+def call_of(path: Path, feed: Feed, in_place: Mapping[str, str] = {}) -> Call:
     with closing(open_model(path)) as opened:
         output = opened.model.outputs[0].name
-    return output, {
+    inputs = {
         name: (np_dtype_to_tensor_dtype(x.dtype), "u2" if x.dtype == BFLOAT16 else x.dtype.str, x.shape, x.tobytes())
         for name, x in feed.items()
     }
+    return output, inputs, dict(in_place)
 
 
 def prompt_call(path: Path) -> Call:
@@ -44,12 +45,14 @@ def prompt_call(path: Path) -> Call:
         model = opened.model
     feed = {"input_ids": np.array([PROMPT]), "attention_mask": np.ones((1, len(PROMPT)), np.int64)}
     types = {info.name: info.dtype for info in model.inputs}
+    in_place: dict[str, str] = {}
     for node in (node for node in model.nodes if node.op == "GroupQueryAttention"):
         given = node.attributes
         rows = given["local_window_size"] if given.get("sliding_window_cache") else 0
         shape = 1, given["kv_num_heads"], rows, round(given["scale"] ** -2)
         feed |= {past: np.zeros(shape, types[past]) for past in node.inputs[3:5]}
-    return call_of(path, feed)
+        in_place |= zip(node.inputs[3:5], node.outputs[1:3], strict=True) if rows else ()
+    return call_of(path, feed, in_place)
 
 
 @functools.cache

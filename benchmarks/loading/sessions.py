@@ -11,8 +11,9 @@ import sys
 import time
 from typing import Any, TypeAlias
 
-# The name of an output, and each input's ONNX type, NumPy type, shape and bytes. Reading one imports nothing.
-Call: TypeAlias = tuple[str, dict[str, tuple[int, str, tuple[int, ...], bytes]]]
+# The name of an output; each input's ONNX type, NumPy type, shape and bytes; and for each windowed cache, which ONNX
+# Runtime only updates in place, its input and output. Reading one imports nothing.
+Call: TypeAlias = tuple[str, dict[str, tuple[int, str, tuple[int, ...], bytes]], dict[str, str]]
 
 PROMPT = list(range(1000, 1008))
 SAMPLES = 256  # of an output
@@ -71,7 +72,17 @@ def _ort_result(session: Any, call: Call) -> Any:
         name: OrtValue.ortvalue_from_numpy_with_onnx_type(array, call[1][name][0])
         for name, array in _arrays(call).items()
     }
-    return session.run_with_ort_values([call[0]], values)[0].numpy()
+    if not call[2]:
+        return session.run_with_ort_values([call[0]], values)[0].numpy()
+    binding = session.io_binding()
+    binding.bind_output(call[0])
+    for past, present in call[2].items():
+        values[past] = OrtValue.ortvalue_from_shape_and_type(call[1][past][2], call[1][past][0], "cuda")
+        binding.bind_ortvalue_output(present, values[past])
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    session.run_with_iobinding(binding)
+    return binding.get_outputs()[0].numpy()
 
 
 ENGINES = {

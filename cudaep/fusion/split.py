@@ -6,7 +6,7 @@ from cudaep.ir import views
 from cudaep.ir.compute import reduce
 from cudaep.ir.fold import known
 from cudaep.ir.layouts import follows_convolution
-from cudaep.ir.values import Reduce, Value
+from cudaep.ir.values import Concat, Map, Reduce, Value
 from cudaep.plan.sizes import Dim, ceil_div, divides, product, same
 
 LONG_ROW = 1 << 16  # one block gets through a shorter row in the time that more kernels would take to start
@@ -22,7 +22,7 @@ LONG_COLUMN, FEW_COLUMNS, COLUMN_PIECE = 1024, 1 << 13, 512
 def _runs_down_columns(value: Reduce) -> bool:
     """Whether neighbours in memory belong to different results."""
     x = value.inputs[0]
-    if x.rank > 2 and not same(x.shape[1], 1) and 1 not in value.axes and follows_convolution(x):
+    if x.rank > 2 and not same(x.shape[1], 1) and 1 not in value.axes and follows_convolution(x, (Map, Concat)):
         return True
     return not same(product(x.shape[value.axes[-1] + 1 :]), 1)
 

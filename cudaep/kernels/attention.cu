@@ -3,73 +3,8 @@
 // A block takes a tile of one head's queries, and streams that head's keys and values through shared
 // memory. Its warps form a grid of QUERY_WARPS by KEY_WARPS: each has ROW_TILES times 16 queries, and
 // KEY_GROUPS times 16 keys of every tile. attention.py defines the tile's constants.
-//
-// With WARPGROUPS, four warps multiply together, straight from swizzled tiles. Other warpgroups on the
-// multiprocessor keep the tensor cores busy while one weighs its scores.
 
-#include "attention_softmax.cuh"
-
-constexpr int THREADS = 32 * QUERY_WARPS * KEY_WARPS;
-constexpr int WARP_QUERIES = 16 * ROW_TILES, TILE_QUERIES = WARP_QUERIES * QUERY_WARPS;
-constexpr int WARP_KEYS = 16 * KEY_GROUPS, TILE_KEYS = WARP_KEYS * KEY_WARPS;
-constexpr int TEAM_QUERIES = WARPGROUPS ? 64 : WARP_QUERIES;  // of the warps that multiply together
-template <int CHUNKS> constexpr int PITCH_OF = WARPGROUPS ? (CHUNKS + 7) / 8 * 8 * CHUNK : ODD_PITCH<CHUNKS>;
-constexpr int K_PITCH = PITCH_OF<HEAD_CHUNKS>, V_PITCH = PITCH_OF<VALUE_CHUNKS>;
-constexpr int Q_PITCH = K_PITCH > V_PITCH ? K_PITCH : V_PITCH;
-constexpr int MASK_CHUNK = 16 / sizeof(Bias), MASK_PITCH = TILE_KEYS + (TILE_KEYS * sizeof(Bias) % 128 ? 8 : 0);
-
-// With MASK_BYTES, the queries' masks travel with the keys, since a load in the layout of the scores touches eight lines.
-template <int BYTES> struct MaskTile { Bias mask[TILE_QUERIES][MASK_PITCH]; };
-template <> struct MaskTile<0> {};
-
-struct Stage : MaskTile<MASK_BYTES> {
-    T k[TILE_KEYS][K_PITCH];
-    T v[TILE_KEYS][V_PITCH];
-};
-
-struct Shared {
-    T q[TILE_QUERIES][Q_PITCH];  // and in the end the output
-    union {
-        Stage stages[STAGES];
-        Partial partials[KEY_WARPS > 1 ? THREADS - 32 * QUERY_WARPS : 1];
-    };
-    f32 key_mask[2][TILE_KEYS];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES, "attention.py counts shared memory differently");
-
-// What one warp reads, apart from the stages.
-struct Inputs {
-    const T (*q)[Q_PITCH];
-    const Bias* mask_rows[ROW_TILES][2];
-    i64 mask_key_stride;
-    Sequence sequence;
-    Choices choices;
-    int first_query, queries;  // the first is this lane's
-};
-
-// Starts copying the biases of `count` queries and `keys` keys. The last chunk of a row may reach into its padding.
-template <int BYTES>
-__device__ __forceinline__ void fetch_biases(MaskTile<BYTES>& tile, const Bias* first, i64 stride, int count, int keys) {
-    if constexpr (BYTES != 0) {
-        constexpr int WIDTH = TILE_KEYS / MASK_CHUNK, AT_ONCE = THREADS / WIDTH;
-        const int row = threadIdx.x / WIDTH, column = threadIdx.x % WIDTH * MASK_CHUNK, wanted = column < keys ? count - row : 0;
-        const Bias* source = first + row * stride + column;
-#pragma unroll
-        for (int base = 0; base < TILE_QUERIES; base += AT_ONCE, source += AT_ONCE * stride)
-            copy_async(place_in(tile.mask, base + row, column), source, base < wanted);
-    }
-}
-
-// Those of two neighbouring keys, for the query that is `down` rows below this lane's first.
-template <int BYTES>
-__device__ __forceinline__ Pack<f32, 2> staged_biases(const MaskTile<BYTES>& tile, int down, int column) {
-    if constexpr (BYTES != 0) {
-        const auto pair = load<2>(place_in(tile.mask + threadIdx.x / 32 % QUERY_WARPS * WARP_QUERIES + down, threadIdx.x % 32 / 4, column));
-        return {convert<f32>(pair.v[0]), convert<f32>(pair.v[1])};
-    } else {
-        return {};
-    }
-}
+#include "attention_warpgroups.cuh"
 
 // q k^T for the keys from `at` in the stage.
 template <int GROUPS>
@@ -146,30 +81,6 @@ __device__ __forceinline__ void gather(const f32 (&weights)[ROW_TILES][2 * GROUP
     }
 }
 
-// Turns products into scores, for the keys from `at` in the tile that begins with key `first`. Only at an EDGE
-// may there be keys that some of the warp's queries do not see.
-template <bool EDGE, int TILES>
-__device__ __forceinline__ void apply_rules(f32 (&scores)[ROW_TILES][TILES][4], const Inputs& in, const Stage& stage,
-                                            const f32* key_mask, int first, int at) {
-#pragma unroll
-    for (int n = 0; n < TILES; ++n) {
-        const int column = at + 8 * n + threadIdx.x % 4 * 2;
-        Pack<f32, 2> biases = {};
-        if (KEY_MASK) biases = load<2>(key_mask + column);
-#pragma unroll
-        for (int i = 0; i < 4 * ROW_TILES; ++i) {
-            if (MASK_BYTES && i % 2 == 0) biases = staged_biases(stage, i / 2 * 8, column);
-            const int key = first + column + i % 2;
-            const int query = in.first_query + i / 2 * 8;
-            const bool live = !EDGE || (key < in.sequence.until(query) && (LEFT < 0 || key >= in.sequence.from(query)));
-            f32 bias = biases.v[i % 2];
-            if (FULL_MASK && !MASK_BYTES && live) bias = convert<f32>(in.mask_rows[i / 4][i / 2 % 2][key * in.mask_key_stride]);
-            const bool filled = live && query < in.queries && in.choices.fills(query, key);
-            scores[i / 4][n][i % 4] = score_of(scores[i / 4][n][i % 4], bias, live, filled);
-        }
-    }
-}
-
 // Takes in GROUPS times 16 keys. Only a single group may be at an edge.
 template <int GROUPS>
 __device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const Stage& stage, const f32* key_mask,
@@ -179,32 +90,6 @@ __device__ __forceinline__ void attend(Partial& partial, const Inputs& in, const
     apply_rules<GROUPS == 1>(scores, in, stage, key_mask, first, at);
     weigh(scores, partial);
     gather<GROUPS>(scores, partial, stage, at);
-}
-
-// The same for a warpgroup and a stage's first GROUPS times 16 keys. It calls `meanwhile` while the first product runs.
-template <int GROUPS, class Work>
-__device__ __forceinline__ void attend_together(Partial& partial, const Inputs& in, Descriptor<T, Q_PITCH> q,
-                                                const Stage& stage, const f32* key_mask, int first, bool edge,
-                                                Work meanwhile) {
-    const Descriptor k(stage.k);
-    f32 scores[ROW_TILES][2 * GROUPS][4] = {};
-    open_products();
-    EACH(step, DEPTH_STEPS) start_product<T>(scores[0], q.at(0, 16 * step), k.at(0, 16 * step), step > 0);
-    commit_products();
-    meanwhile();
-    wait_for_products(scores[0]);
-
-    if (edge) apply_rules<true>(scores, in, stage, key_mask, first, 0);
-    else apply_rules<false>(scores, in, stage, key_mask, first, 0);
-    weigh(scores, partial);
-
-    const Descriptor v(stage.v);
-    u32 weights[GROUPS][4];
-    EACH(step, GROUPS) pack(weights[step], scores[0], step);
-    open_products(partial.values[0], weights);
-    EACH(step, GROUPS) start_product<T>(partial.values[0], weights[step], v.at(16 * step, 0));
-    commit_products();
-    wait_for_products(partial.values[0]);
 }
 
 // Divides by the totals, and writes `count` rows by way of the warp's `tile`, 16 bytes a lane.
@@ -266,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     const u32 batch = pair / heads, head = pair % heads;
     const Rows q = p.q.rows(batch, head), k = p.k.rows(batch, head / GROUP), v = p.v.rows(batch, head / GROUP);
     const Rows out = p.out.rows(batch, head);
-    const Bias* const mask = (const Bias*)p.mask.base + batch * p.mask.batch_stride + head * p.mask.head_stride;
+    const RowsOf<Bias> mask = p.mask.rows(batch, head);
 
     const int query_warp = threadIdx.x / 32 % QUERY_WARPS;
     const int key_warp = KEY_WARPS > 1 ? threadIdx.x / 32 / QUERY_WARPS : 0;
@@ -281,7 +166,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
 #pragma unroll
     for (int row = 0; row < 2 * ROW_TILES; ++row) {
         const int query = in.first_query + 8 * row;
-        in.mask_rows[row / 2][row % 2] = mask + (query < queries ? query : 0) * p.mask.row_stride;
+        in.mask_rows[row / 2][row % 2] = mask[query < queries ? query : 0];
         partial.peak[row / 2][row % 2] = LOWEST;
     }
 
@@ -299,7 +184,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     const auto fetch_keys = [&](Stage& stage, int first) {
         if (first < end) {
             k_rows.fetch(stage.k, end - first), v_rows.fetch(stage.v, end - first);
-            fetch_biases(stage, mask + tile_query * p.mask.row_stride + first, p.mask.row_stride, queries - tile_query, end - first);
+            fetch_biases(stage, mask[tile_query] + first, mask.stride, queries - tile_query, end - first);
         }
         commit_copies();
     };
@@ -309,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
     Bias next_mask = {};
     const auto fetch_mask = [&](int first) {
         const int key = first + threadIdx.x;
-        if (holds_mask && key < end) next_mask = mask[key * in.mask_key_stride];
+        if (holds_mask && key < end) next_mask = mask.first[key * in.mask_key_stride];
     };
 
     fetch_mask(begin);
@@ -331,23 +216,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attention
         f32* key_mask = shared.key_mask[tile % 2];
         if (holds_mask) key_mask[threadIdx.x] = convert<f32>(next_mask);
         if (tile) wait_for_copies<STAGES - 2>();
-        if constexpr (WARPGROUPS) publish_tiles();
+        if constexpr (WARPGROUPS && NARROW) publish_tiles();
         __syncthreads();  // this tile has arrived, and no warp still reads the one before
         const auto fetch_ahead = [&] {
             fetch_mask(first + TILE_KEYS);
             if (tile) fetch_keys(shared.stages[(tile - 1) % STAGES], first + (STAGES - 1) * TILE_KEYS);
         };
-        const Stage& stage = shared.stages[tile % STAGES];
+        Stage& stage = shared.stages[tile % STAGES];
+        prepare(shared, stage);
         const int start = key_warp * WARP_KEYS;
         const bool edge = first + start + WARP_KEYS > inner_until || (LEFT >= 0 && first + start < inner_from);
         if constexpr (WARPGROUPS) {
-            const Descriptor q_tile(shared.q + team_row);
             // Lengths are often a little over a round number, so the last stage has narrower products.
-            constexpr int FEW = KEY_GROUPS / 4, SOME = KEY_GROUPS / 2 + 1;
+            constexpr int FEW = (KEY_GROUPS + 3) / 4, SOME = KEY_GROUPS / 2 + 1;
             const int seen = uniform(LEFT < 0 || first + TILE_KEYS > outer_from ? outer_until - first : 0);
-            if (seen > 16 * SOME) attend_together<KEY_GROUPS>(partial, in, q_tile, stage, key_mask, first, edge, fetch_ahead);
-            else if (seen > 16 * FEW) attend_together<SOME>(partial, in, q_tile, stage, key_mask, first, true, fetch_ahead);
-            else if (seen > 0) attend_together<FEW>(partial, in, q_tile, stage, key_mask, first, true, fetch_ahead);
+            if (seen > 16 * SOME) attend_together<KEY_GROUPS>(partial, in, shared, team_row, stage, key_mask, first, edge, fetch_ahead);
+            else if (seen > 16 * FEW) attend_together<SOME>(partial, in, shared, team_row, stage, key_mask, first, true, fetch_ahead);
+            else if (seen > 0) attend_together<FEW>(partial, in, shared, team_row, stage, key_mask, first, true, fetch_ahead);
             else fetch_ahead();
             continue;
         }

@@ -1,4 +1,4 @@
-// What the attention kernels share. attention_problem.py defines T and the constants not defined here.
+// What the attention kernels share. attention_problem.py defines T, Bias and the constants not defined here.
 #pragma once
 
 #include "rows.cuh"
@@ -27,17 +27,20 @@ using Right = RightOperand<T, SPLIT>;
 using Sum = ProductSum<T, SPLIT>;
 
 // One head's part of a tensor.
-struct Rows {
-    T* first;
+template <class Element>
+struct RowsOf {
+    Element* first;
     i64 stride;
-    __device__ T* operator[](i64 row) const { return first + row * stride; }
+    __device__ Element* operator[](i64 row) const { return first + row * stride; }
 };
+using Rows = RowsOf<T>;
 
 // Strides are in elements.
+template <class Element>
 struct Tensor {
-    T* base;
+    Element* base;
     i64 batch_stride, head_stride, row_stride;
-    __device__ Rows rows(i64 batch, i64 head) const {
+    __device__ RowsOf<Element> rows(i64 batch, i64 head) const {
         return {base + batch * batch_stride + head * head_stride, row_stride};
     }
 };
@@ -45,13 +48,14 @@ struct Tensor {
 // Every kernel's arguments, as attention_problem.py lists and explains them.
 struct Problem {
     i64 batch, key_heads, queries, keys, offset;
-    Tensor q, k, v, out, mask;
+    Tensor<T> q, k, v, out;
+    Tensor<Bias> mask;
     i64 mask_key_stride;
     bool* choices;
     i64 choice_batch_stride, choice_head_stride, choice_row_stride, choice_key_stride;
     i32 *last_keys, *counts;
     T* sinks;
-    Tensor new_k, new_v;
+    Tensor<T> new_k, new_v;
     T *q_gains, *k_gains, *cos, *sin;
     i64* positions;
     i64 table_rows;

@@ -27,6 +27,7 @@ class Tile:
     stages: int = 2
     resident_blocks: int = 1  # registers are capped so that this many blocks fit a multiprocessor
     warpgroups: bool = False  # for Hopper's products. It takes one row tile, one key warp, and 64 or 128 keys
+    prepared: int = 0  # the tiles of the size of k's that float32 warpgroups make of k and v
     mask_bytes: int = 0  # of an element of the queries' masks, if those go through shared memory
 
     @property
@@ -46,9 +47,12 @@ class Tile:
         partials = (self.threads - 32 * self.query_warps) * self.row_tiles * (2 * value_size + 16)
         mask_row = (keys + (8 if keys * self.mask_bytes % 128 else 0)) * self.mask_bytes
         stage = keys * (k_row + v_row) + self.queries * mask_row
-        return self.queries * max(k_row, v_row) + 8 * keys + max(self.stages * stage, partials)
+        return (
+            self.queries * max(k_row, v_row) + (8 + self.prepared * k_row) * keys + max(self.stages * stage, partials)
+        )
 
 
+F32: Tile | None = None
 _LEAST = Tile(query_warps=2, row_tiles=1, key_warps=1, key_groups=1)
 
 # A small problem waits on latency, so it is spread thin. A large one is bound by reading shared
@@ -88,8 +92,12 @@ def _shrunk(tile: Tile, dtype: DType, head_size: int, value_size: int, traits: T
 def _warpgroup_tiles(problem: Problem, mask_bytes: int, traits: Traits) -> list[Tile]:
     """The usual tile, and any for the largest problems. There are none where Hopper's products do not apply."""
     sizes = problem.dtype, problem.head_size, problem.value_size
-    if traits.arch != 90 or problem.dtype == FLOAT32 or problem.head_size != problem.value_size:
+    if traits.arch != 90 or problem.head_size != problem.value_size:
         return []
+    if problem.dtype == FLOAT32:
+        if problem.head_size not in (32, 64) or not F32:
+            return []
+        return [replace(F32, warpgroups=True, prepared=2 if problem.tf32 else 3, mask_bytes=mask_bytes)]
     if problem.head_size not in (64, 80, 96, 128, 160, 192, 256):  # the widths that wgmma.cuh has
         return []
     if problem.head_size == 64:

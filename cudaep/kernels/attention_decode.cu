@@ -230,8 +230,7 @@ attention_decode(PARAMETERS, i64 settled, i64 cluster, i64 most_splits, Part* pa
 
     const int row = lane / 4 < rows ? lane / 4 : 0;
     const int query = token_of(row);
-    const i64 mask_row = batch * p.mask.batch_stride + head_of(row) * p.mask.head_stride + query * p.mask.row_stride;
-    Softmax softmax = {{}, (const Bias*)p.mask.base + mask_row, DENSE_MASK ? 1 : p.mask_key_stride,
+    Softmax softmax = {{}, p.mask.rows(batch, head_of(row))[query], DENSE_MASK ? 1 : p.mask_key_stride,
                        {p, batch, head_of(row)}, query, sequence.from(query), sequence.until(query), LOWEST, 0, {}};
     if (SINKS && index == 0 && warp == 0) start_with_sink(p, head_of(row), softmax.peak, softmax.total);
 

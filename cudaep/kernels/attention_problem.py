@@ -160,7 +160,7 @@ class Problem:
         return [
             *numbers(self.batch, self.key_heads, self.queries, self.keys, self.offset),
             *(part for each in (self.q, self.k, self.v, self.out) for part in tensor(each)),
-            *tensor(self.mask, 4),
+            *tensor(self.mask, 4, "Bias"),
             *tensor(self.choices, 4, "bool"),
             *pointers("i32", self.last_keys, self.counts),
             *pointers("T", self.sinks),

@@ -71,9 +71,9 @@ class OwnConvolution:
         return ceil_div(self.tokens, rows) * (ceil_div(self.filters, columns) * self.groups)
 
     def kernel(
-        self, name: str, constants: Mapping[str, int], ending: Ending, operands: Sequence[Operand], *files: str
+        self, name: str, file: str, constants: Mapping[str, int], ending: Ending, operands: Sequence[Operand]
     ) -> tuple[Kernel, tuple[Operand, ...]]:
-        """With all its arguments. Each of `files` stands for convolution_FILE.cu."""
+        """With all its arguments."""
         parameters, axes = Parameters("e"), self.axes if "SPATIAL" in constants else ()
         epilogue = ending.source(constants["VECTOR"], parameters)
         names = [[f"{field}{index}" for field in vars(axis)] for index, axis in enumerate(axes)]
@@ -90,7 +90,7 @@ class OwnConvolution:
             f"#define AXES {{{listed}}}",
             f"#define PARAMETERS , {', '.join(parameters.declarations)}",
             f"#define EPILOGUE {{{', '.join(parameters.names)}}}",
-            *(sources.read(f"convolution_{file}.cu") for file in files),
+            sources.read(file),
         ])  # fmt: skip
         geometry = (size for axis in axes for size in vars(axis).values())
         return Kernel(name, source), (*operands, *geometry, *parameters.operands)
@@ -107,6 +107,6 @@ class OwnConvolution:
             return operands, []
         vector = math.gcd(self.filters, 4)
         constants, sums = {"THREADS": ADDING_THREADS, "VECTOR": vector}, (partials, splits, self.tokens, self.features)
-        kernel, arguments = self.kernel("add_partials", constants, ending, sums, "partials")
+        kernel, arguments = self.kernel("add_partials", "convolution_partials.cu", constants, ending, sums)
         blocks = shared * ceil_div(self.tokens * (self.features // vector), ADDING_THREADS)
         return operands, [Launch(kernel, blocks, ADDING_THREADS, arguments, label=f"adding partial sums: {label}")]

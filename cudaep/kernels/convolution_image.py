@@ -44,6 +44,6 @@ def image_launch(conv: OwnConvolution, x_strides: Shape, ending: Ending, traits:
         constants |= {f"TAPS_{name}": axis.taps, f"STRIDE_{name}": axis.stride, f"DILATION_{name}": axis.dilation}
     tiles, banks = conv.images * ceil_div(down.count, LINES) * ceil_div(along.count, WIDTH), -(-conv.filters // columns)
     operands = conv.x, conv.w, conv.w_is_resident, tiles, conv.filters, *x_strides
-    kernel, arguments = conv.kernel("convolve_image", constants, ending, operands, "image")
+    kernel, arguments = conv.kernel("convolve_image", "convolution_image.cu", constants, ending, operands)
     blocks = banks * minimum(tiles, maximum(resident * traits.multiprocessors // banks, 1))
     return Launch(kernel, blocks, THREADS, arguments, shared_bytes, label=f"of an image: {label}", flops=conv.flops)

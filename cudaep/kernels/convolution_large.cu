@@ -4,6 +4,8 @@
 // A task is a tile of ROWS tokens by COLUMNS filters, and a block takes every gridDim-th. Its last four warps stream the
 // depth through a ring in shared memory, 128 bytes of each row a stage, with no pause between tasks. Each other warp
 // multiplies 16 rows. All meet at one barrier a stage. Sizes are parameters, so that layers share their kernels.
+#include "convolution_stage.cuh"
+#include "copy_engine.cuh"
 
 constexpr int COPIERS = 128, THREADS = 2 * ROWS + COPIERS, PASS = COPIERS / 8;  // a pass copies that many rows
 constexpr int SLOT = ROWS + COLUMNS, LOWS_AT = STAGES * SLOT, STRIPS_AT = LOWS_AT + 2 * SPLIT * COLUMNS;
@@ -12,11 +14,10 @@ static_assert(STRIPS_AT * 128 + ROWS / 16 * sizeof(Strip) <= SHARED_BYTES, "conv
 
 // Two sets of sums need more than an equal share of the registers, and copiers need less.
 template <bool MULTIPLIES> __device__ __forceinline__ void move_registers() {
-#if __CUDA_ARCH__ == 900 && !defined(CUDAEP_EMULATOR)
-    constexpr int MORE = ROWS == 128 ? 200 : COLUMNS == 128 ? 184 : 160, FEWER = ROWS == 128 ? 104 : 256 - MORE;
+#if __CUDA_ARCH__ == 900
     constexpr bool SHORT = SPLIT && RESIDENT_BLOCKS * ROWS == 128 && COLUMNS >= ROWS;
-    if constexpr (SHORT && MULTIPLIES) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MORE));
-    else if constexpr (SHORT) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEWER));
+    if constexpr (SHORT && MULTIPLIES) take_registers<ROWS == 128 ? 200 : 160>();
+    else if constexpr (SHORT) give_registers<ROWS == 128 ? 104 : 96>();
 #endif
 }
 

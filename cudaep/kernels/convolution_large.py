@@ -86,7 +86,7 @@ def large_launches(conv: OwnConvolution, when: Dim, ending: Ending, traits: Trai
             "RESIDENT_BLOCKS": tile.resident_blocks,
         }  # fmt: skip
         if not same(chosen, 0):
-            kernel, arguments = conv.kernel("convolve", constants, ending, operands, "stage", "large")
+            kernel, arguments = conv.kernel("convolve", "convolution_large.cu", constants, ending, operands)
             tasks = conv.count(tile.rows, tile.columns) * splits
             blocks = when * chosen * minimum(tasks, tile.resident_blocks * traits.multiprocessors)
             launches.append(Launch(kernel, blocks, tile.threads, arguments, shared_bytes, label=text, flops=conv.flops))

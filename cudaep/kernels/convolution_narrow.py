@@ -32,6 +32,6 @@ def narrow_launch(conv: OwnConvolution, ending: Ending, label: str) -> Launch:
     }  # fmt: skip
     all_lines = conv.images * product(axis.count for axis in outer)
     operands = conv.x, conv.w, all_lines
-    kernel, arguments = conv.kernel("convolve_narrow", constants, ending, operands, "narrow")
+    kernel, arguments = conv.kernel("convolve_narrow", "convolution_narrow.cu", constants, ending, operands)
     blocks = ceil_div(all_lines * ceil_div(last.count, strip) * (features // vector), THREADS)
     return Launch(kernel, blocks, THREADS, arguments, label=label, flops=conv.flops)

@@ -3,6 +3,7 @@
 // A task is 16 by 16 positions, a row for each warp, and all filters. A block takes every gridDim-th. One thread streams
 // the patches of pixels under them, a line of their channels at a time, and another the weights of each tap.
 // The copy engine gives the zeros of the padding. With SPLIT, two more warps write the weights' low parts.
+#include "convolution_stage.cuh"
 #include "copy_engine.cuh"
 
 constexpr int LINES = 16, PATCHES = 2;

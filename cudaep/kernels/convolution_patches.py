@@ -69,6 +69,6 @@ def patches_launch(conv: OwnConvolution, when: Dim, ending: Ending, traits: Trai
         "SHARED_BYTES": (shared_bytes := _shared_bytes(conv, stages)),
     }  # fmt: skip
     operands = conv.w_is_resident, _tasks(conv), conv.channels, conv.filters
-    kernel, arguments = conv.kernel("convolve_patches", constants, ending, operands, "stage", "patches")
+    kernel, arguments = conv.kernel("convolve_patches", "convolution_patches.cu", constants, ending, operands)
     blocks, text = when * minimum(_tasks(conv), traits.multiprocessors), f"in patches: {label}"
     return Launch(kernel, blocks, THREADS, arguments, shared_bytes, label=text, flops=conv.flops, maps=(x, w))

@@ -91,7 +91,7 @@ def small_launches(conv: OwnConvolution, ending: Ending, traits: Traits, label: 
             "SPATIAL": len(conv.axes), "SPLIT": conv.split,
             "VECTOR": math.gcd(conv.filters, 16 // itemsize, max(tile.rows * tile.columns // tile.threads, 4)),
         }  # fmt: skip
-        kernel, arguments = conv.kernel("convolve_small", constants, ending, operands, "small")
+        kernel, arguments = conv.kernel("convolve_small", "convolution_small.cu", constants, ending, operands)
         shared_bytes = max(tile.shared_bytes(stages), alone * (traits.shared_bytes // 2 + 1024))
         blocks, text = chosen * count * splits, f"in small tiles of {tile.rows}: {label}"
         launch = Launch(

@@ -141,6 +141,7 @@ def test_any_lengths(run, dtype):
         (FLOAT16, 128, 128),
         (BFLOAT16, 256, 256),
         (BFLOAT16, 128, 80),
+        (FLOAT32, 64, 64),
         (FLOAT32, 256, 40),
     ],
     ids=str,
@@ -223,6 +224,8 @@ def test_split_products_keep_infinities(run):
     k[..., 7, 0] = 1
     v[..., 9, 4] = np.inf
     run.check(q, k, v)
+    k[..., 1], q[..., 2, 1] = -1.2345, np.inf  # all of that row's scores are -inf
+    run.check(q, k, v, zero_nan_rows=True)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -128,3 +128,9 @@ def test_long_channels_after_a_convolution_are_shared_by_blocks(length, kernels)
     y, steps = explained("c = Conv(x, w) y = GlobalAveragePool(c)", {"x": x}, w=w)
     assert sum("GlobalAveragePool" in step for step in steps) == kernels
     np.testing.assert_allclose(y, (w[..., 0] @ x).mean(2, keepdims=True), atol=1e-5)
+
+
+def test_a_norm_of_transposed_channels_stays_one_kernel():
+    body = "c = Conv(x, w) t = Transpose<perm=[0, 2, 1]>(c) r = Relu(t) y = LayerNormalization(r, g)"
+    _, steps = explained(body, {"x": draw(1, 8, 5)}, w=draw(1024, 8, 1), g=draw(1024))
+    assert sum("LayerNormalization" in step for step in steps) == 1

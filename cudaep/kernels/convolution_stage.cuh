@@ -1,5 +1,6 @@
 // What convolution_large.cu and convolution_patches.cu share. A warp has the sums of 16 tokens by COLUMNS filters, and a
 // stage adds a line of the depth to them.
+#pragma once
 #include "wgmma.cuh"
 
 constexpr int TILES = COLUMNS / 8, LINE = 128 / sizeof(T), CHUNK = 16 / sizeof(T);
