@@ -52,7 +52,6 @@ class Tile:
         )
 
 
-F32: Tile | None = None
 _LEAST = Tile(query_warps=2, row_tiles=1, key_warps=1, key_groups=1)
 
 # A small problem waits on latency, so it is spread thin. A large one is bound by reading shared
@@ -95,12 +94,12 @@ def _warpgroup_tiles(problem: Problem, mask_bytes: int, traits: Traits) -> list[
     if traits.arch != 90 or problem.head_size != problem.value_size:
         return []
     if problem.dtype == FLOAT32:
-        if problem.head_size not in (32, 64) or not F32:
-            return []
-        return [replace(F32, warpgroups=True, prepared=2 if problem.tf32 else 3, mask_bytes=mask_bytes)]
-    if problem.head_size not in (64, 80, 96, 128, 160, 192, 256):  # the widths that wgmma.cuh has
+        # Wider heads leave no registers for the low parts.
+        found = {32: Tile(4, 1, 1, 4, resident_blocks=3), 64: Tile(8, 1, 1, 4)}.get(problem.head_size)
+        tiles = [replace(found, warpgroups=True, prepared=2 if problem.tf32 else 3)] if found else []
+    elif problem.head_size not in (64, 80, 96, 128, 160, 192, 256):  # the widths that wgmma.cuh has
         return []
-    if problem.head_size == 64:
+    elif problem.head_size == 64:
         tiles = [Tile(4, 1, 1, 4 if mask_bytes else 8, resident_blocks=3, warpgroups=True)]
     else:
         tiles = [Tile(4, 1, 1, 4, resident_blocks=2 if problem.head_size <= 128 else 1, warpgroups=True)]
@@ -126,7 +125,10 @@ def _variants(problem: Problem, traits: Traits) -> list[tuple[Tile, Dim]]:
         return at_least(problem.heads * ceil_div(problem.queries, 16), share * traits.multiprocessors)
 
     hopper = _warpgroup_tiles(problem, mask_bytes, traits)
-    is_long = at_least(problem.queries, SHORT_QUERIES + 1) if hopper else 0
+    is_long = at_least(problem.queries, SHORT_QUERIES * hopper[0].queries // 64 + 1) if hopper else 0
+    if hopper and problem.dtype == FLOAT32:  # its blocks are slow, so they must be on most multiprocessors
+        blocks = problem.heads * ceil_div(problem.queries, hopper[0].queries)
+        is_long *= at_least(6 * blocks, LARGE_FROM * traits.multiprocessors)
     is_large = (1 - is_long) * loaded(large_from)
     is_largest = is_long * loaded(5 * LARGE_FROM) if len(hopper) > 1 else 0
     choices = 1 - is_long - is_large, is_large, is_long - is_largest, is_largest

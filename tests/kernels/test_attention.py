@@ -141,6 +141,7 @@ def test_any_lengths(run, dtype):
         (FLOAT16, 128, 128),
         (BFLOAT16, 256, 256),
         (BFLOAT16, 128, 80),
+        (FLOAT32, 48, 48),
         (FLOAT32, 64, 64),
         (FLOAT32, 256, 40),
     ],
