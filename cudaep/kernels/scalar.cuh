@@ -48,14 +48,25 @@ template <class T> __device__ __forceinline__ T log_add_exp(T a, T b) {
     return top - top != 0 ? top : top + log1p(exp(-fabs(a - b)));
 }
 
+// The bits of x, with both zeros alike and every NaN the largest. The GPU's float32 sums give that very NaN.
+template <class Key, class T> __device__ __forceinline__ Key canonical_bits(T x) {
+#ifndef CUDAEP_EMULATOR
+    if constexpr (sizeof(T) == 4) {
+        asm("add.f32 %0, %0, 0f00000000;" : "+f"(x));
+        return bit_cast<Key>(x);
+    } else
+#endif
+        return x != x ? ~Key(0) >> 1 : bit_cast<Key>(x + T(0));
+}
+
 // An unsigned key in the elements' order. NaN is the largest, and both zeros are one.
 template <class Key, class T> __device__ __forceinline__ Key order_of(T x) {
     constexpr Key SIGN = Key(1) << (8 * sizeof(Key) - 1);
     if constexpr (detail::is_narrow<T>) return order_of<Key>(convert<f32>(x));
     else if constexpr (!is_real<T>) return is_signed_integer<T> ? Key(x) ^ SIGN : Key(x);
     else {
-        const Key bits = bit_cast<Key>(x + T(0)), key = bits ^ (bits & SIGN ? ~Key(0) : SIGN);
-        return x != x ? ~Key(0) : key;
+        const Key bits = canonical_bits<Key>(x);
+        return bits ^ (Key(0) - bits / SIGN | SIGN);
     }
 }
 

@@ -97,7 +97,10 @@ def _along_rows(length: Dim, vector: int, itemsize: int, worth_keeping: bool) ->
     """Team, unroll and whether that caches, for rows of `length` vectors that are contiguous."""
     if length > 4096:
         if not (worth_keeping and isinstance(length, int) and length * vector <= REGISTER_ROW):
-            return (512, 16, False) if isinstance(length, int) and vector == 1 else _WHOLE_BLOCK
+            if not isinstance(length, int) or vector > 1:
+                return _WHOLE_BLOCK
+            batches = -(-length // (512 * 20))  # of even size, since the last costs as much as a full one
+            return 512, -(-length // (512 * batches)), False
         team = 1024 if length * vector <= 1 << 15 else 512  # half as many threads have twice as many registers each
         return team, -(-length // team), True
     if isinstance(length, int):

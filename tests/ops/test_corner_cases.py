@@ -41,6 +41,8 @@ def equal(got, expected):
         ("y = ReduceLogSumExp(x)", [-inf, -inf], [-inf]),
         ("y = ReduceLogSumExp(x)", [inf, 1], [inf]),
         ("y = ArgMax(x)", [1, nan, inf, nan], [1]),
+        ("y = ArgMax(x)", [inf, -nan, nan], [1]),
+        ("y = ArgMax(x)", [-1, -0.0, 0, -1e-45], [1]),
         ("y = Relu(x)", [nan, -1, 2], [nan, 0, 2]),
         ("n = Neg(x) y = Relu(n)", [nan, 1, -2], [nan, 0, 2]),
         ("r = Relu(x) n = Neg(r) y = Clip(x, n, r)", [nan, -1, 2], [nan, 0, 2]),
