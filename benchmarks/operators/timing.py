@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,24 +15,29 @@ from benchmarks.measure import samples
 from benchmarks.operators.cases import Case, Tensor
 from benchmarks.results import COUNTERS, Record
 
+Run: TypeAlias = Callable[[Any], Any]
+
 SECONDS = 0.006  # of warming up, and again of timing
-FEWEST_CALLS = 3
+TURNS, FEWEST_CALLS = 5, 3
 WARM_UP_CALLS = 60  # cudaep's way of making a repeated call settles after about 40
 COPIED_BYTES = 256 << 20
 LIMITS = {torch.float16: 3e-3, torch.float32: 1e-4}  # of the relative error. Other types must be equal
 ON_THE_GPU = {"session.disable_cpu_ep_fallback": "1"}
 
 
-def _microseconds(run: Callable[[Any], Any]) -> float:
-    samples(run, None, 0, FEWEST_CALLS)  # the first calls compile and capture
-    samples(run, None, SECONDS, WARM_UP_CALLS)
-    return statistics.median(samples(run, None, SECONDS, FEWEST_CALLS)[0]) * 1e6
+def _microseconds(*runs: Run) -> list[float]:
+    """Each one's median. They take turns, so that a drift or a busy moment of the machine favours none."""
+    for run in runs:
+        samples(run, None, 0, FEWEST_CALLS)  # the first calls compile and capture
+        samples(run, None, SECONDS, WARM_UP_CALLS)
+    turns = [[samples(run, None, SECONDS / TURNS, FEWEST_CALLS)[0] for run in runs] for _ in range(TURNS)]
+    return [statistics.median(map(statistics.median, own)) * 1e6 for own in zip(*turns, strict=True)]
 
 
 def copy_rate() -> float:
     """Bytes read and written in a second, timed as the operators are."""
     source, target = (torch.randn(COPIED_BYTES // 4, device="cuda") for _ in range(2))
-    return 2 * COPIED_BYTES / _microseconds(lambda _: (target.copy_(source), torch.cuda.synchronize())) * 1e6
+    return 2 * COPIED_BYTES / _microseconds(lambda _: (target.copy_(source), torch.cuda.synchronize()))[0] * 1e6
 
 
 def _drawn(tensor: Tensor, n: int) -> torch.Tensor:
@@ -53,10 +58,12 @@ def _peer_session(case: Case, graph: bool) -> Any:
     return ort_cuda.open_session(case.model(), {"enable_cuda_graph": int(graph), "use_tf32": 0}, ON_THE_GPU)
 
 
-def _bound(peer: Any, inputs: Tensors, like: torch.Tensor) -> tuple[float, torch.Tensor]:
+def _bound(peer: Any, inputs: Tensors, like: torch.Tensor) -> tuple[Run, torch.Tensor]:
+    """The call, and its output after it has been captured and replayed."""
     output = torch.zeros_like(like)
     torch.cuda.synchronize()
-    return _microseconds(ort_cuda.bind(peer, inputs, {"y": output})), output
+    samples(run := ort_cuda.bind(peer, inputs, {"y": output}), None, 0, 2 * FEWEST_CALLS)
+    return run, output
 
 
 def _judged(record: Record, output: torch.Tensor, expected: torch.Tensor, session: cudaep.Session) -> Record:
@@ -71,19 +78,21 @@ def _on_device(case: Case, inputs: Tensors, session: cudaep.Session, peer: Any) 
     output = torch.from_dlpack(session.run(inputs)["y"]).clone().fill_(7)
     torch.cuda.synchronize()
     out = {"y": output}
-    us = _microseconds(lambda _: session.run(inputs, out=out))
-    ort_us, expected = _bound(peer, inputs, output)
+    plain, expected = _bound(peer, inputs, output)
+    theirs = [plain]
     with contextlib.suppress(Exception):  # some of its kernels cannot be captured, or replay wrongly
-        graph_us, replayed = _bound(_peer_session(case, graph=True), inputs, output)
+        graph, replayed = _bound(_peer_session(case, graph=True), inputs, output)
         if _error(replayed, expected) <= LIMITS.get(output.dtype, 0):
-            ort_us = min(ort_us, graph_us)
-    record = {"us": us, "ort_us": ort_us, "bytes": case.moved_bytes(list(inputs.values()), output)}
+            theirs.append(graph)
+    us, *ort_us = _microseconds(lambda _: session.run(inputs, out=out), *theirs)
+    record = {"us": us, "ort_us": min(ort_us), "bytes": case.moved_bytes(list(inputs.values()), output)}
     return _judged(record, output, expected, session)
 
 
 def _on_host(inputs: Tensors, session: cudaep.Session, peer: Any) -> Record:
     feed = {name: tensor.cpu().numpy() for name, tensor in inputs.items()}
-    record = {"us": _microseconds(lambda _: session.run(feed)), "ort_us": _microseconds(lambda _: peer.run(None, feed))}
+    us, ort_us = _microseconds(lambda _: session.run(feed), lambda _: peer.run(None, feed))
+    record = {"us": us, "ort_us": ort_us}
     return _judged(record, torch.tensor(session.run(feed)["y"]), torch.tensor(peer.run(None, feed)[0]), session)
 
 
