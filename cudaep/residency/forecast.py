@@ -1,4 +1,4 @@
-"""How long a paged run would take, closely enough to compare placements. The figures are an H100's on PCIe 5."""
+"""How long a paged run would take, closely enough to compare placements. The figures are a Hopper card's on PCIe 5."""
 
 import bisect
 import itertools
@@ -9,10 +9,10 @@ from cudaep.residency.uses import Use
 
 # In microseconds, and bytes in one.
 LINK_RATE, MEMORY_RATE = 50e3, 2.5e6
-COPY_GAP = 3.0  # between two copies
+COPY_GAP = 2.0  # between two copies
 FENCE = 5.0  # from one track to the other
-LEAST_STEP = 6.0  # with the steps up to the next that has weights
-STEP_SCRATCH_BYTES = 16 << 20  # of the run's scratch, for each further LEAST_STEP
+LEAST_STEP = 4.0  # with the steps up to the next that has weights
+STEP_SCRATCH_BYTES = 11 << 20  # of the run's scratch, for each further LEAST_STEP
 MOST_STEP = 36.0
 
 
