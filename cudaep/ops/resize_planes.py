@@ -6,7 +6,7 @@ from cudaep.ir.calls import Site, call
 from cudaep.ir.layouts import follows_convolution
 from cudaep.ir.values import Value, View
 from cudaep.kernels import sources
-from cudaep.plan.sizes import Dim, ceil_div, concrete, product
+from cudaep.plan.sizes import Dim, ceil_div, concrete, multiple_of, product
 from cudaep.plan.steps import Kernel, Launch
 
 THREADS = 128
@@ -17,8 +17,13 @@ MOST_THREADS = 1 << 31
 
 
 def suits_planes(x: Value, height: Dim, width: Dim) -> bool:
-    """A view's layout is not known, and a convolution's has channels last: the generator follows either."""
-    if x.dtype not in dtypes.UP_TO_FLOAT32 or follows_convolution(x) or isinstance(x, View):
+    """A view's layout is not known, and a convolution's has channels last: the generator follows either.
+
+    But it has no vectors for odd channels, such as a map of classes, which is better moved before it grows.
+    """
+    if x.dtype not in dtypes.UP_TO_FLOAT32 or isinstance(x, View):
+        return False
+    if follows_convolution(x) and multiple_of(x.shape[1], 4):
         return False
     sides = *x.shape[-2:], height, width
     small = isinstance(width, int) and width < LEAST_WIDTH
