@@ -102,8 +102,8 @@ def _shapes(w: Form, tf32: bool) -> list[tuple[DenseTiles, float]]:
     shapes = [(DenseTiles(0, 1, 1, 1, 32 * w.parts, resident_blocks=2), 0.75), (short, 1)]
     if deep:
         # With half of the registers, two warpgroups have too few for 128 columns.
-        double = replace(short, team_groups=2) if columns < 128 else replace(tall, teams=1)
-        shapes = [(replace(short, splits=4), 1), (replace(double, splits=2), 1)]
+        second = replace(short, team_groups=2, splits=2) if columns < 128 else DenseTiles(0, 1, 2, 1, 64)
+        shapes = [(replace(short, splits=4), 1), (second, 1)]
     # The largest tiles read least for each product, but their longer epilogue shows unless the depth is long.
     if w.depth * w.dtype.itemsize >= 12 * LINE:
         if columns == 96 and w.features % 384 == 0:

@@ -91,7 +91,7 @@ def faults_found(tool, claims, pattern):
 
 def packaged_kernels():
     texts = (path.read_text() for path in Path(sources.__file__).parent.glob("*.cu"))
-    entry = r"__global__ void\s+(?:(?:__launch_bounds__|IN_CLUSTERS_OF)\(.*?\)\s+)*(\w+)\("
+    entry = r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)*(\w+)\("
     return {name for text in texts for name in re.findall(entry, text)}
 
 
