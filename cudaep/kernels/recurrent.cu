@@ -47,7 +47,7 @@ __device__ __forceinline__ int own_depth() { return threadIdx.x % 32; }
 
 #else
 
-// The warps share the depth. On tensor cores, each multiplies 16 sequences at a time by the 8 units of each gate.
+// The warps share the depth. On tensor cores, each multiplies the sequences by the 8 units of each gate.
 static_assert(WARPS == 8 && BATCH == 32, "a thread finishes one unit of one sequence");
 constexpr int RESIDENT = 1, RUN = 4, TURN = 16 * WARPS;
 __device__ __forceinline__ int own_unit() { return threadIdx.x % WARPS; }
@@ -108,7 +108,7 @@ template <int COUNT> __device__ __forceinline__ void add_lanes(Sum (&sums)[BATCH
 }
 
 // Adds what this thread finishes of the weights times `count` vectors. All threads call it.
-__device__ __forceinline__ void add_products(Sum (&totals)[GATES], Weights& weights, const Sum* vectors, int count) {
+__device__ __forceinline__ void add_products(Sum (&totals)[GATES], const Weights& weights, const Sum* vectors, int count) {
     Sum sums[BATCH][GATES] = {};
 #pragma unroll (HELD ? HELD : 4)
     for (int turn = 0; turn < TURNS; ++turn) {
@@ -125,36 +125,46 @@ __device__ __forceinline__ void add_products(Sum (&totals)[GATES], Weights& weig
 
 #else
 
-__device__ __forceinline__ void add_products(Sum (&totals)[GATES], Weights& weights, const Sum* vectors, int count) {
-    __shared__ __align__(8) f32 shares[WARPS][GATES][BATCH * WARPS];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-#pragma unroll 1
-    for (int top = 0; top < min(count, BATCH); top += 16) {
-        ProductSum<f32, true> sums[GATES];
+using Share = f32[GATES][BATCH * WARPS];
+
+// One warp's share of the depth, for TILES times 16 vectors.
+template <int TILES>
+__device__ __forceinline__ void multiply(Share& share, const Weights& weights, const Sum* vectors, int count) {
+    const int lane = threadIdx.x % 32;
+    ProductSum<f32, true> sums[TILES][GATES];
 #pragma unroll (HELD ? HELD : 2)
-        for (int turn = 0; turn < TURNS; ++turn) {
-            Pack<u32, RUN> rows[2];
-            EACH(half, 2) {
-                const int member = top + 8 * half + lane / 4;
-                rows[half] = bit_cast<Pack<u32, RUN>>(run_of(vectors + member * HIDDEN, turn, member < count));
-            }
-            // A run makes two steps. Both operands have their depth permuted alike.
-            LeftOperand<f32, true> left[2];
-            EACH(step, 2) {
-                const u32 words[4] = {rows[0].v[2 * step], rows[1].v[2 * step], rows[0].v[2 * step + 1], rows[1].v[2 * step + 1]};
-                left[step] = LeftOperand<f32, true>(words);
+    for (int turn = 0; turn < TURNS; ++turn) {
+        Pack<u32, RUN> rows[2 * TILES];
+        EACH(i, 2 * TILES) {
+            const int member = 8 * i + lane / 4;
+            rows[i] = bit_cast<Pack<u32, RUN>>(run_of(vectors + member * HIDDEN, turn, member < count));
+        }
+        // A run makes two steps. Both operands have their depth permuted alike.
+        EACH(step, 2) {
+            LeftOperand<f32, true> left[TILES];
+            EACH(m, TILES) {
+                u32 words[4];
+                EACH(i, 4) words[i] = rows[2 * m + i % 2].v[2 * step + i / 2];
+                left[m] = LeftOperand<f32, true>(words);
             }
             EACH(gate, GATES) {
                 const auto words = bit_cast<Pack<u32, RUN>>(weights.at(turn, gate));
-                EACH(step, 2) sums[gate].add(left[step], RightOperand<f32, true>(words.v + 2 * step));
+                const RightOperand<f32, true> right(words.v + 2 * step);
+                EACH(m, TILES) sums[m][gate].add(left[m], right);
             }
         }
-        EACH(gate, GATES) {
-            f32 four[4];
-            sums[gate].read(four);
-            EACH(half, 2) store<2>(&shares[warp][gate][(top + 8 * half) * WARPS + 2 * lane], {four[2 * half], four[2 * half + 1]});
-        }
     }
+    EACH(m, TILES) EACH(gate, GATES) {
+        f32 four[4];
+        sums[m][gate].read(four);
+        EACH(half, 2) store<2>(&share[gate][(16 * m + 8 * half) * WARPS + 2 * lane], {four[2 * half], four[2 * half + 1]});
+    }
+}
+
+__device__ __forceinline__ void add_products(Sum (&totals)[GATES], const Weights& weights, const Sum* vectors, int count) {
+    __shared__ __align__(8) Share shares[WARPS];
+    if (count > 16) multiply<2>(shares[threadIdx.x / 32], weights, vectors, count);
+    else multiply<1>(shares[threadIdx.x / 32], weights, vectors, count);
     __syncthreads();
     if (own_member() < count) EACH(each, WARPS) EACH(gate, GATES) totals[gate] += shares[each][gate][threadIdx.x];
 }
@@ -181,7 +191,7 @@ recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* length
         const u32 begin = chain / DIRECTIONS * u32(span), end = min(begin + u32(span), u32(batch));
         const int first_unit = task % SLICES * WARPS, unit = min(first_unit + own_unit(), HIDDEN - 1);
         const bool second = round % PHASES;
-        Weights weights(r + (i64(direction) * GATES * HIDDEN + min(first_unit + weights_unit(), HIDDEN - 1)) * HIDDEN, second);
+        const Weights weights(r + (i64(direction) * GATES * HIDDEN + min(first_unit + weights_unit(), HIDDEN - 1)) * HIDDEN, second);
         u64* const done = counters + 16 * (1 + chain);
 #pragma unroll 1
         for (u32 first = begin; first < end; first += BATCH) {

@@ -269,3 +269,10 @@ def test_a_sound_of_more_than_2_to_the_31_values(group):
         assert_allclose(y[..., -1998:].cpu().numpy(), expected(x[..., -2000:].cpu().numpy(), w, b, group), 4e-3, 4e-3)
     del x, y
     torch.cuda.empty_cache()
+
+
+def test_a_map_of_classes_grows_in_planes():
+    x, w, b = operands((2, 8, 5, 6), (3, 8, 1, 1), np.float32)
+    y, steps = explained("c = Conv(x, w, b) y = Resize(c, , s)", {"x": x}, w=w, b=b, s=np.float32([1, 1, 4, 4]))
+    assert any("resize planes" in step for step in steps)
+    assert_allclose(y, expected(x, w, b).repeat(4, 2).repeat(4, 3), 3e-6, 3e-6)
