@@ -115,9 +115,9 @@ def test_a_shape_giving_array_that_is_changed_in_place(session):
 
 def test_new_shapes_need_no_new_plan_or_kernel(emulator, session):
     s = session(LAYER, {"w": draw(16, 16)})
-    s.run({"x": draw(20, 16)})
+    s.run({"x": draw(40, 16)})
     plans, loads = s.metrics().plans, emulator.calls["load"]
-    for rows in range(21, 40):
+    for rows in range(41, 60):
         s.run({"x": draw(rows, 16)})
     assert (s.metrics().plans, emulator.calls["load"]) == (plans, loads)
 
