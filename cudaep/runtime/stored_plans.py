@@ -31,7 +31,7 @@ from cudaep.runtime.planner import Example, Planner
 
 T = TypeVar("T")
 
-LEAST_NODES = 100  # fewer are planned in a few milliseconds
+LEAST_NODES = 20  # fewer are planned in a few milliseconds
 MOST_PLANS = 4  # of a session. Later ones seldom come in the same order twice
 RIVALS = 4  # entries for one request, whose guards differ
 MOST_AWAITED_BYTES = 4 << 20  # a larger entry, which holds computed weights, is written behind the session
