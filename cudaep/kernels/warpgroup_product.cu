@@ -200,7 +200,7 @@ template <int WIDTH>
 __device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, const Tile& tile) {
     if constexpr (narrower(WIDTH) > 0)
         if (ring.width < WIDTH) return multiply<narrower(WIDTH)>(all_sums, ring, w, tile);
-    constexpr int SETS = TOKENS > 128 || WIDTH < 128 ? 2 : 1;
+    constexpr int SETS = TOKENS > 128 || (WIDTH < 128 && (QUANTIZED || TOKENS > 64)) ? 2 : 1;
     auto& sums = prefix<WIDTH / 8>(all_sums);
     Lefts lefts[SETS];
     const auto take = [&](int turn, int step) { ring.filled().wait(ring.lap), expand(lefts[turn], ring, w, tile.first_step + step); };
