@@ -74,10 +74,7 @@ def _wanted_order(consumer: Value, operand: Value) -> Order | None:
 def find_groups(values: list[Value], outputs: list[Value], joins: Joins) -> dict[Value, Group]:
     """The groups, by their root. `values` has each value after its inputs. `joins` gains what needs no group."""
     follows_reduction: set[Value] = set()
-    follows_convolution: set[Value] = set()
     for value in values:
-        if isinstance(value, Conv) or (isinstance(value, Map) and not follows_convolution.isdisjoint(value.inputs)):
-            follows_convolution.add(value)
         if isinstance(value, Reduce) or (_keeps_points(value) and not follows_reduction.isdisjoint(value.inputs)):
             follows_reduction.add(value)
 
@@ -102,7 +99,7 @@ def find_groups(values: list[Value], outputs: list[Value], joins: Joins) -> dict
             for operand in value.inputs:
                 want(operand, _wanted_order(value, operand))
             continue
-        if joins.admit(value, wanted.get(value), follows_convolution):
+        if joins.admit(value, wanted.get(value)):
             for piece in joins.pieces[value]:
                 want(piece, wanted[value])
             continue

@@ -1,7 +1,6 @@
 """Concatenations of channels that take no kernel: what follows each convolution is written straight into its slice."""
 
-from collections.abc import Container
-
+from cudaep.ir.layouts import follows_convolution
 from cudaep.ir.values import Concat, Map, Value, View
 from cudaep.kernels.expression import Affine, Load
 from cudaep.plan.layout import Order, channels_last, dense_strides
@@ -42,13 +41,13 @@ class Joins:
         self._buffers: dict[Value, Scratch] = {}
         self._written: set[tuple[Value, int]] = set()
 
-    def admit(self, value: Value, order: Order | None, follows_convolution: Container[Value]) -> bool:
+    def admit(self, value: Value, order: Order | None) -> bool:
         """Unless more than one piece would need a kernel of its own. `order` is the layout that is wanted."""
         if not isinstance(value, Concat) or value.axis != 1 or value.rank < 3 or order != channels_last(value.rank):
             return False
         pieces = _pieces(value)
         placed = {piece: (value, index) for index, piece in enumerate(pieces) if piece not in self.places}
-        free = sum(isinstance(piece, Map) and piece in follows_convolution for piece in placed)
+        free = sum(isinstance(piece, Map) and follows_convolution(piece, (Map,)) for piece in placed)
         aligned = all(multiple_of(piece.shape[1] * value.dtype.itemsize, 16) for piece in pieces)
         if not aligned or free < max(len(pieces) - 1, 1):
             return False
