@@ -79,9 +79,8 @@ class Stepper:
         self._plans = PlanCache()
         self._replays: dict[_Key, _Bound] = {}
         self._met: Counter[_Key] = Counter()
-        self._encoded: dict[
-            int, tuple[int, list[int]]
-        ] = {}  # by slot: the source's tokens, and the memories' addresses
+        # By slot: the source's tokens, and the memories' addresses.
+        self._encoded: dict[int, tuple[int, list[int]]] = {}
         self._logits = 0  # where the latest step leaves them
         self._forget = functools.partial(_forget, self._replays, metrics)
         self.capturer = Capturer(options, metrics)
@@ -174,11 +173,13 @@ class Stepper:
         if len(self._met) == MOST_COUNTED:
             self._met.clear()
         self._met[key] += 1
-        held = next((len(self._replays) * len(bound.linked.plan.steps) for bound in self._replays.values()), 0)
-        if key in self._replays or (self._met[key] >= CAPTURED_AT and held < MOST_CAPTURED):
+        if key in self._replays or (self._met[key] >= CAPTURED_AT and self._captured_steps() < MOST_CAPTURED):
             self._replay(key)
         else:
             self.launch(*key)
+
+    def _captured_steps(self) -> int:
+        return sum(len(bound.linked.plan.steps) for bound in self._replays.values())
 
     def replay(self, batch: int) -> None:
         """One more token for each of the first slots. Nothing about it changes with their lengths."""
