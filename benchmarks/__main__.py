@@ -19,11 +19,8 @@ from benchmarks.workers import Job, run_jobs
 
 HERE = Path(__file__).parent
 PEERS = ("ort", "torch")
-MOST_PROCESSES = {
-    "ort_cuda": 11,
-    "cudaep_gpu": 7,
-    "reference": 4,
-}  # in a wave, since each context costs time and memory
+# In a wave, since each context costs time and memory.
+MOST_PROCESSES = {"ort_cuda": 11, "cudaep_gpu": 7, "reference": 4}
 # 80 GB hold none of these beside other models.
 DECODER_WAVES = (DECODERS[1:3], DECODERS[3:], WIDE_DECODERS[:1], WIDE_DECODERS[1:])
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks.feeds import Array
-from benchmarks.measure import COUNTERS as COUNTERS
 from benchmarks.measure import Measurement
 from benchmarks.models import MODELS
 from benchmarks.rows import DECODER_KINDS, Row

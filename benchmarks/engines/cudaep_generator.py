@@ -17,7 +17,7 @@ import cudaep
 from benchmarks.decoding import DEVICE, Case, Step, Tensors, bound, graph_of
 from benchmarks.engines import gpu
 from benchmarks.engines.cudaep_gpu import command
-from benchmarks.measure import Measure, Measurement, Prepare
+from benchmarks.measure import Measure, Measurement, Prepare, counted
 from benchmarks.rows import Row
 
 TIMED_TOKENS = 128
@@ -150,7 +150,13 @@ def _prepare(row: Row, path: Path) -> Measure:
     measure = {"growth": _growth, "prefix": _prefix, "decode": plain}.get(row.kind, _beside_bare_step)
     measure(replace(row, shape=(row.shape[0], min(row.shape[1], REHEARSED_TOKENS))), path, _generator(path))
     # The cache is followed in a new generator, whose memory and counters start from nothing.
-    return partial(measure, row, path, cudaep.Generator(path) if measure in (_growth, _prefix) else _generator(path))
+    generator = cudaep.Generator(path) if measure in (_growth, _prefix) else _generator(path)
+
+    def with_counters() -> Measurement:
+        before = generator.metrics().as_dict()
+        return measure(row, path, generator).noting(metrics=counted(before, generator.metrics().as_dict()))
+
+    return with_counters
 
 
 def ways(row: Row, path: Path) -> dict[str, Prepare]:

@@ -175,7 +175,9 @@ def ways(row: Row, path: Path) -> dict[str, Prepare]:
     if row.kind == "requests":
         return {"cudaep-numpy": partial(_requests, row, path)}
 
-    repeated = partial(partial, measure.repeated, row, path)
+    def repeated(open_runner: Callable[[], Runner]) -> Prepare:
+        return partial(measure.repeated, row, path, open_runner)
+
     found = {"cudaep": partial(_on_device, row, path)} if row.kind == "forward" else {}
     found["cudaep-numpy"] = repeated(partial(_on_host, row, path))
     if row.group in ("main", "wide"):

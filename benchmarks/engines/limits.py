@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.engines import gpu
-from benchmarks.measure import Measurement, Prepare, samples
+from benchmarks.measure import Measure, Measurement, Prepare, samples
 from benchmarks.rows import Row
 
 SIDE = 8192
@@ -30,24 +30,29 @@ def link_rate() -> float:
     return _rate(LINK_BYTES, lambda: target.copy_(source))
 
 
-def _measure() -> Measurement:
+def _rates() -> dict[str, float]:
     torch.backends.cuda.matmul.allow_tf32 = True
     data, wide = torch.ones(2, COPIED_BYTES // 4, device="cuda"), torch.randn(SIDE, SIDE, device="cuda")
     narrow, codes, flops = wide.bfloat16(), (wide * 30).to(torch.int8), 2 * SIDE**3
-    rates = {
+    return {
         "bandwidth": max(_rate(data.nbytes, lambda: data[0].copy_(data[1])), _rate(data.nbytes, data.sum)),
         "half": _rate(flops, lambda: narrow @ narrow.T),
         "tf32": _rate(flops, lambda: wide @ wide.T),
         "int8": _rate(flops, lambda: torch._int_mm(codes, codes.T)),
         "link": link_rate(),
     }
+
+
+def _measure() -> Measurement:
+    rates = _rates()
+    torch.cuda.empty_cache()
     return Measurement(rates, [])
 
 
-def ways(row: Row, path: Path) -> dict[str, Prepare]:
-    def measure() -> Measurement:
-        found = _measure()
-        torch.cuda.empty_cache()
-        return found
+def _prepare() -> Measure:
+    _measure()  # loads the libraries
+    return _measure
 
-    return {"limits": lambda: measure() and measure}  # the first loads the libraries
+
+def ways(row: Row, path: Path) -> dict[str, Prepare]:
+    return {"limits": _prepare}

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import models
 from benchmarks.loading import disk, processes
-from benchmarks.loading.processes import child
+from benchmarks.loading.processes import opened
 from benchmarks.progress import save, today
 from benchmarks.results import Record
 from cudaep.kernels import cache
@@ -49,13 +50,11 @@ def warm(path: Path, call: str, peers: list[str], repeats: int) -> Iterator[Reco
     disk.read_ms(f"{path}.data", direct=False)
     engines = [*OURS, *{"ort"}.intersection(peers)]
     with ThreadPoolExecutor(2) as threads:  # fills our cache, and the page cache with the libraries
-        list(threads.map(lambda engine: child("sessions", engine, str(path), call, 0, False, True), engines))
-    found = {engine: child("sessions", engine, str(path), call, repeats) for engine in engines}
+        list(threads.map(lambda engine: opened(engine, path, call, fill_cache=True), engines))
+    found = {engine: opened(engine, path, call, reopenings=repeats) for engine in engines}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels").symlink_to(cache.folder())
-        found[UNPLANNED] = child(
-            "sessions", UNPLANNED, str(path), call, repeats, variables={"CUDAEP_CACHE_DIR": folder}
-        )
+        found[UNPLANNED] = opened(UNPLANNED, path, call, {"CUDAEP_CACHE_DIR": folder}, reopenings=repeats)
     _check(found)
     ready = {engine: _median(own, "ready_ms") for engine, own in found.items()}
     token = {engine: processes.first_result_ms(own) for engine, own in found.items()}
@@ -74,15 +73,16 @@ def warm(path: Path, call: str, peers: list[str], repeats: int) -> Iterator[Reco
 
 
 def cold(path: Path, call: str, repeats: int) -> Iterator[Record]:
-    ours = _median(child("sessions", "cudaep-packed", str(path), call, repeats, True), "ready_ms")
+    found = opened("cudaep-packed", path, call, reopenings=repeats, cold=True)
     raw = statistics.median(disk.read_ms(f"{path}.data", direct=True) for _ in range(repeats))
-    times = {"cudaep-packed": ours, "raw direct read": raw}
-    yield _row("session ready, packed, from a cold disk", times, *times, DISK_TARGET)
+    times = {"cudaep-packed": _median(found, "ready_ms"), "raw direct read": raw}
+    row = _row("session ready, packed, from a cold disk", times, "cudaep-packed", "raw direct read", DISK_TARGET)
+    yield row | {"metrics": found.get("metrics", {})}
 
 
 def copied(path: Path, peers: list[str], repeats: int, scratch: str | None) -> Iterator[Record]:
     ways = [way for way in COPIERS if way.partition("-")[0] in ("cudaep", *peers)]
-    found = child("copiers", f"{path}.data", ways, repeats, scratch)
+    found = processes.child("copiers", os.environ, data=f"{path}.data", ways=ways, repeats=repeats, scratch=scratch)
     times = {way: _median(found.get(way, found), "times_ms") for way in ways}
     best = min((way for way in ways[1:] if isinstance(times[way], float)), key=times.__getitem__, default="")
     yield _row("bytes only, by `load_ranges`", times, "cudaep", best, None)

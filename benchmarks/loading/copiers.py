@@ -27,7 +27,7 @@ class Range(NamedTuple):
     place: int  # in the original file, and on the device
 
 
-def write_shards(data: Path, folder: Path, expected: torch.Tensor) -> list[Range]:
+def write_shards(data: str, folder: Path, expected: torch.Tensor) -> list[Range]:
     """Also fills `expected`, by a way that shares nothing with those that are timed."""
     places = range(0, len(expected), TENSOR_BYTES)
 
@@ -111,9 +111,9 @@ def _timed(way: str, ranges: list[Range], expected: torch.Tensor, repeats: int) 
     return {"times_ms": times}
 
 
-def measure(data: Path, ways: list[str], repeats: int, scratch: str | None) -> None:
+def measure(data: str, ways: list[str], repeats: int, scratch: str | None) -> None:
     """A line after each way, so that one which ends the process loses only itself."""
-    expected, found = torch.empty(data.stat().st_size, dtype=torch.uint8, device="cuda"), {}
+    expected, found = torch.empty(os.path.getsize(data), dtype=torch.uint8, device="cuda"), {}
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         ranges = write_shards(data, Path(folder), expected)
         for way in ways:
@@ -125,5 +125,4 @@ def measure(data: Path, ways: list[str], repeats: int, scratch: str | None) -> N
 
 
 if __name__ == "__main__":
-    path, *rest = json.loads(sys.argv[1])
-    measure(Path(path), *rest)
+    measure(**json.loads(sys.argv[1]))

@@ -30,8 +30,8 @@ MOST_DISTANCE = 0.2  # of an output from ONNX Runtime's, relative, after up to 3
 
 
 def call_of(path: Path, feed: Feed, in_place: Mapping[str, str] = {}) -> Call:
-    with closing(open_model(path)) as opened:
-        output = opened.model.outputs[0].name
+    with closing(open_model(path)) as file:
+        output = file.model.outputs[0].name
     inputs = {
         name: (np_dtype_to_tensor_dtype(x.dtype), "u2" if x.dtype == BFLOAT16 else x.dtype.str, x.shape, x.tobytes())
         for name, x in feed.items()
@@ -41,8 +41,8 @@ def call_of(path: Path, feed: Feed, in_place: Mapping[str, str] = {}) -> Call:
 
 def prompt_call(path: Path) -> Call:
     """A decoder's first call, with an empty cache."""
-    with closing(open_model(path)) as opened:
-        model = opened.model
+    with closing(open_model(path)) as file:
+        model = file.model
     feed = {"input_ids": np.array([PROMPT]), "attention_mask": np.ones((1, len(PROMPT)), np.int64)}
     types = {info.name: info.dtype for info in model.inputs}
     in_place: dict[str, str] = {}
@@ -80,19 +80,23 @@ def _library_path() -> str:
     return os.pathsep.join(filter(None, (*folders, os.environ.get("LD_LIBRARY_PATH"))))
 
 
-def child(module: str, *arguments: object, variables: Mapping[str, str] = {}) -> Record:
-    """The last line that it printed, with its `failure` if it had one."""
+def child(module: str, variables: Mapping[str, str], **arguments: object) -> Record:
+    """Runs the module's `measure`. Gives the last line that it printed, with its `failure` if it had one."""
     command = [sys.executable, "-m", f"benchmarks.loading.{module}", json.dumps(arguments)]
-    own = {**(environment() if module == "sessions" else os.environ), **variables}
-    if arguments[0] == "ort":
-        own["LD_LIBRARY_PATH"] = _library_path()
     started = time.time()
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=own)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=variables)
     lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
     found: Record = json.loads(lines[-1]) if lines else {}
     if done.returncode:
         found["failure"] = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
     return found | {"started_at": started}
+
+
+def opened(engine: str, path: Path, call_file: str, variables: Mapping[str, str] = {}, **settings: object) -> Record:
+    """What `sessions.measure` finds in a new process."""
+    libraries = {"LD_LIBRARY_PATH": _library_path()} if engine == "ort" else {}
+    own = {**environment(), **libraries, **variables}
+    return child("sessions", own, engine=engine, path=str(path), call_file=call_file, **settings)
 
 
 def first_result_ms(found: Record) -> float | str:

@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from onnx import helper
 
 import cudaep
+from benchmarks.progress import save
 from benchmarks.results import Record
 
 REPOSITORIES = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -64,7 +65,7 @@ def main() -> int:
     parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
     args = parser.parse_args()
     records = [measure(repository) for repository in args.repositories]
-    args.output.write_text(json.dumps({"ratios": records}, indent=1) + "\n")
+    save({"ratios": records}, args.output)
     print(*records, sep="\n")
     return not all(record["same_bits"] for record in records)
 

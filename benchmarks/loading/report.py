@@ -3,8 +3,13 @@
 from benchmarks.results import Record
 from benchmarks.tables import table
 
-NAMES = {"ort": "ONNX Runtime", "cudaep": "raw", "instanttensor": "InstantTensor", "cufile": "cuFile"}
-NAMES["instanttensor-mmap"] = "InstantTensor, by mmap"
+NAMES = {
+    "ort": "ONNX Runtime",
+    "cudaep": "raw",
+    "instanttensor": "InstantTensor",
+    "instanttensor-mmap": "InstantTensor, by mmap",
+    "cufile": "cuFile",
+}
 
 
 def tables(results: Record) -> dict[str, str]:

@@ -137,6 +137,6 @@ def measure(
 
 
 if __name__ == "__main__":
-    print(json.dumps(results := measure(*json.loads(sys.argv[1]))), flush=True)
+    print(json.dumps(results := measure(**json.loads(sys.argv[1]))), flush=True)
     if not results.get("metrics", {}).get("kernels_compiled"):  # or its compilers would outlive it
         os._exit(0)  # unloading takes a tenth of a second, which adds up over the models

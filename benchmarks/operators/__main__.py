@@ -1,8 +1,6 @@
 """Time single operators beside ONNX Runtime's CUDA provider, check the outputs, and write the results as JSON."""
 
 import argparse
-import datetime
-import json
 import re
 import sys
 from pathlib import Path
@@ -11,6 +9,7 @@ from benchmarks.engines import gpu, ort_cuda
 from benchmarks.operators import timing
 from benchmarks.operators.cases import CASES
 from benchmarks.operators.report import CALLS, line, tables
+from benchmarks.progress import save, today
 from benchmarks.results import Record
 
 
@@ -20,13 +19,12 @@ def main() -> int:
     parser.add_argument("--output", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
     args = parser.parse_args()
 
-    rate, today = timing.copy_rate(), datetime.datetime.now(datetime.UTC).date().isoformat()
-    machine = gpu.facts() | ort_cuda.facts()
-    results: Record = {"date": today, "machine": machine, "copy_bytes_per_second": rate, "operators": []}
+    rate, machine = timing.copy_rate(), gpu.facts() | ort_cuda.facts()
+    results: Record = {"date": today(), "machine": machine, "copy_bytes_per_second": rate, "operators": []}
     failed = False
     for case in (case for case in CASES if re.search(args.rows, case.name)):
         results["operators"].append(row := timing.measure(case))
-        args.output.write_text(json.dumps(results, indent=1) + "\n")
+        save(results, args.output)
         failures = [row[call]["failure"] for call in CALLS if "failure" in row[call]]
         print(*line(row, rate).values(), *failures, sep=" | ", flush=True)
         failed |= bool(failures)

@@ -10,10 +10,10 @@ import torch
 
 import cudaep
 from benchmarks.decoding import Tensors
-from benchmarks.engines import ort_cuda
-from benchmarks.measure import samples
+from benchmarks.engines import gpu, ort_cuda
+from benchmarks.measure import COUNTERS, samples
 from benchmarks.operators.cases import Case, Tensor
-from benchmarks.results import COUNTERS, Record
+from benchmarks.results import Record
 
 Run: TypeAlias = Callable[[Any], Any]
 
@@ -62,7 +62,7 @@ def _bound(peer: Any, inputs: Tensors, like: torch.Tensor) -> tuple[Run, torch.T
     """The call, and its output after it has been captured and replayed."""
     output = torch.zeros_like(like)
     torch.cuda.synchronize()
-    samples(run := ort_cuda.bind(peer, inputs, {"y": output}), None, 0, 2 * FEWEST_CALLS)
+    samples(run := gpu.bind(peer, inputs, {"y": output}), None, 0, 2 * FEWEST_CALLS)
     return run, output
 
 

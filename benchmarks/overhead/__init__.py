@@ -1,0 +1,1 @@
+"""What the compatibility layer and the exchange of arrays add to a call."""

@@ -1,4 +1,4 @@
-"""What `cudaep.onnxruntime` and DLPack each add to a call: `python -m benchmarks.overhead`.
+"""What `cudaep.onnxruntime` and DLPack each add to a call.
 
 Each row times two ways to make the same call of one tiny model, in alternating rounds, and gives the difference of
 the medians of all their calls. It exits with 1 if a row misses the target.
@@ -7,12 +7,11 @@ the medians of all their calls. It exits with 1 if a row misses the target.
 import argparse
 import importlib
 import importlib.util
-import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,11 @@ import onnx.parser
 
 import cudaep
 import cudaep.onnxruntime as ort
+from benchmarks.overhead.report import line, misses
+from benchmarks.progress import save, today
+from benchmarks.results import Record
 from cudaep.device.dlpack import view
 
-TARGET_MICROSECONDS = 10
 MODEL = '<ir_version: 10, opset_import: ["" : 21]> double (float[N] x) => (float[N] y) { y = Add(x, x) }'
 X = np.arange(1024, dtype=np.float32)
 
@@ -39,15 +40,6 @@ class Pair:
     call: Call
     read: Callable[[Any], np.ndarray]
     judged: bool = True  # False for what only shows a part of another row
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    plain_microseconds: float
-    added_microseconds: float
-    captures: int
-    fallbacks: int
 
 
 def prepared(array: cudaep.DeviceArray) -> Any:
@@ -122,38 +114,40 @@ def microseconds(call: Call, calls: int) -> list[float]:
     return (np.diff(moments) / 1000).tolist()
 
 
-def measure(pair: Pair, session: cudaep.Session, rounds: int, calls: int) -> Row:
+def measure(pair: Pair, session: cudaep.Session, rounds: int, calls: int) -> Record:
     before = session.metrics()
     times = [[microseconds(call, calls) for call in (pair.plain, pair.call)] for _ in range(1 + rounds)]
     np.testing.assert_array_equal(pair.read(pair.call()), 2 * X, pair.name)
     plain, other = np.median(times[1:], axis=(0, 2)).tolist()
     after = session.metrics()
-    return Row(pair.name, plain, other - plain, after.captures - before.captures, after.fallbacks - before.fallbacks)
+    return {
+        "name": pair.name,
+        "judged": pair.judged,
+        "plain_microseconds": plain,
+        "added_microseconds": other - plain,
+        "captures": after.captures - before.captures,
+        "fallbacks": after.fallbacks - before.fallbacks,
+    }
 
 
 def main() -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.overhead", description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--calls", type=int, default=50, help="in a round")
-    parser.add_argument("--json", type=Path, help="a file for the rows")
+    parser.add_argument("--json", type=Path, metavar="FILE", default=Path(__file__).with_name("results.json"))
     packages = ["torch", "cupy", "jax"]
     parser.add_argument("--libraries", nargs="*", choices=packages, default=packages, help="their imports take longest")
     arguments = parser.parse_args()
     layer = ort.InferenceSession(onnx.parser.parse_model(MODEL).SerializeToString())
     assert layer.cudaep_session is not None
-    print(layer.cudaep_session.explain().splitlines()[0])
-    print(f"{'':40}{'plain, µs':>10}{'added, µs':>11}{'captures':>10}{'fallbacks':>11}")
-    rows, missed = [], False
-    for pair in pairs(layer, layer.cudaep_session, arguments.libraries):
-        rows.append(row := measure(pair, layer.cudaep_session, arguments.rounds, arguments.calls))
-        misses = pair.judged and row.added_microseconds >= TARGET_MICROSECONDS
-        missed, verdict = missed or misses, f"  misses {TARGET_MICROSECONDS} µs" * misses
-        figures = f"{row.plain_microseconds:10.1f}{row.added_microseconds:11.1f}{row.captures:10}{row.fallbacks:11}"
-        print(f"{row.name:40}{figures}{verdict}", flush=True)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(list(map(asdict, rows)), indent=1))
-    return missed
+    session = layer.cudaep_session
+    results: Record = {"date": today(), "card": session._holder.device.description, "overhead": []}
+    for pair in pairs(layer, session, arguments.libraries):
+        results["overhead"].append(row := measure(pair, session, arguments.rounds, arguments.calls))
+        save(results, arguments.json)
+        print(*line(row).values(), sep=" | ", flush=True)
+    return any(map(misses, results["overhead"]))
 
 
 if __name__ == "__main__":

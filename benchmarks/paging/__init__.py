@@ -1,0 +1,1 @@
+"""Models under memory limits, beside the floor that the link sets."""

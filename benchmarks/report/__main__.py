@@ -11,6 +11,7 @@ from pathlib import Path
 
 from benchmarks.loading import report as loading
 from benchmarks.operators import report as operators
+from benchmarks.overhead import report as overhead
 from benchmarks.paging import report as paging
 from benchmarks.report import chart, lines, speed
 from benchmarks.results import Record
@@ -18,12 +19,13 @@ from benchmarks.sharing import report as sharing
 from benchmarks.starting import report as starting
 
 ROOT = Path(__file__).parents[2]
-PAGES = ("performance*.md", "loading.md", "memory.md", "packing.md", "sharing.md")
+PAGES = ("performance*.md", "loading.md", "memory.md", "onnxruntime.md", "packing.md", "sharing.md")
 TABLES = {  # by the name of their results file
     "rows": speed.tables,
     "loading": loading.tables,
     "paging": paging.tables,
     "operators": operators.tables,
+    "overhead": overhead.tables,
     "ratios": loading.ratio_tables,
     "sharing": sharing.tables,
     "starting": starting.tables,
@@ -74,4 +76,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
     names = ", ".join(f"{name}.json" for name in TABLES)
     parser.add_argument("folder", nargs="?", type=Path, default=ROOT / "benchmarks" / "measured", help=f"with {names}")
-    write(parser.parse_args().folder, ROOT / "docs")
+    folder = parser.parse_args().folder
+    if not any((folder / f"{name}.json").exists() for name in TABLES):  # every table would be emptied
+        parser.error(f"{folder} is not a folder with any of {names}")
+    write(folder, ROOT / "docs")

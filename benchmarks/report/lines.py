@@ -49,9 +49,14 @@ class Line:
             return self.ms > self.target_ms
         return bool(self.ratio and self.target and self.ratio < self.target)
 
+    @property
+    def share(self) -> str:
+        """Of the limit that allows the least."""
+        limit = max(self.floors, key=self.floors.__getitem__, default=None)
+        return f"{self.floors[limit] / self.ms:.0%} {limit}" if limit and self.ms else "-"
+
     def cells(self) -> dict[str, str]:
         target = f"{self.target_ms:.0f} ms" if self.target_ms else times(self.target)
-        limit = max(self.floors, key=self.floors.__getitem__, default=None)
         errors = {"error, ORT's": ", ".join(number(each, ".1e") for each in self.errors)} if self.errors else {}
         return {
             "row": self.name + " **FAILED**" * self.failed,
@@ -60,10 +65,18 @@ class Line:
             "its ms": milliseconds(self.peer_ms),
             "speed-up": times(self.ratio),
             "target": target + " **missed**" * self.missed,
-            "share of limit": f"{self.floors[limit] / self.ms:.0%} {limit}" if limit and self.ms else "-",
+            "share of limit": self.share,
             **errors,
-            **{counter: number(self.metrics.get(counter)) for counter in ("captures", "fallbacks")},
+            **counters(self),
         }
+
+
+def counters(*lines: Line) -> dict[str, str]:
+    """Their sums, over the lines that have them."""
+    counts = {
+        name: [line.metrics[name] for line in lines if name in line.metrics] for name in ("captures", "fallbacks")
+    }
+    return {name: number(sum(own) if own else None) for name, own in counts.items()}
 
 
 def tabulated(lines: Iterable[Line]) -> str:
@@ -104,7 +117,7 @@ def of_way(row: Row, engines: Record, limits: Record, way: str, peers: Sequence[
         _peer_name(best, engines[best]) if best else "-",
         engines[best]["ms"] if best else None,
         row.packed_target if packed else row.target,
-        floors=_floors(row, ours.get("work"), limits),
+        floors=_floors(row, ours.get("work") or engines.get("cudaep", {}).get("work"), limits),
         metrics=ours.get("metrics", {}),
         errors=(ours.get("error"), plain.get("error")),
         failed=not ours or any("failure" in engine for engine in engines.values()),

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from benchmarks.report import lines
@@ -11,8 +12,7 @@ from benchmarks.rows import DECODER_KINDS, KV_SLACK, KV_SLACK_BYTES, NUMPY_TARGE
 from benchmarks.tables import table
 
 MIB = 1 << 20
-WAYS = {
-    "cudaep": "device arrays",
+OTHER_WAYS = {  # than `Session.run` with device arrays
     "cudaep-numpy": "`Session.run`, NumPy",
     "cudaep.run": "`cudaep.run`",
     "cudaep-layer": "compatibility layer",
@@ -49,49 +49,59 @@ def _mean(ratios: Sequence[float | None], target: float | None) -> str:
 
 
 def _wide_ways(results: Record) -> str:
-    measured = _measured(results, *COMPARED["wide"])
     found = {
-        label(row): {way: lines.of_way(row, engines, {}, way) for way in WAYS if way in engines}
-        for row, engines in measured
+        label(row): {way: lines.of_way(row, engines, {}, way) for way in ("cudaep", *OTHER_WAYS) if way in engines}
+        for row, engines in _measured(results, *COMPARED["wide"])
     }
-    ratios = {way: [own[way].ratio for own in found.values() if way in own] for way in WAYS}
-    cells = {
-        name: {way: times(line.ratio) + " **missed**" * line.missed for way, line in own.items()}
-        for name, own in found.items()
-    }
-    cells["geometric mean"] = {way: _mean(own, None) for way, own in ratios.items()}
-    others = {way: title for way, title in WAYS.items() if way != "cudaep"}
-    made = table(
-        {"speed-up": name, **{title: own.get(way, "") for way, title in others.items()}} for name, own in cells.items()
+    if not found:
+        return ""
+
+    def mean(*ways: str, target: float | None = None) -> str:
+        return _mean([own[way].ratio for own in found.values() for way in ways if way in own], target)
+
+    def cells(name: str, own: dict[str, Line]) -> dict[str, str]:
+        ratios = {way: times(line.ratio) + " **missed**" * line.missed for way, line in own.items()}
+        return {
+            "speed-up": name,
+            **{title: ratios.get(way, "") for way, title in OTHER_WAYS.items()},
+            **lines.counters(*(own[way] for way in OTHER_WAYS if way in own)),
+        }
+
+    means = {"speed-up": "geometric mean", **{title: mean(way) for way, title in OTHER_WAYS.items()}}
+    device, overall = mean("cudaep", target=WIDE_TARGET), mean("cudaep", *OTHER_WAYS, target=WIDE_TARGET)
+    return (
+        f"{table([*itertools.starmap(cells, found.items()), means])}\n"
+        f"The target for the geometric mean is {times(WIDE_TARGET)}. "
+        f"It is {device} with device arrays, and {overall} over both tables.\n"
     )
-    device, overall = (_mean(own, WIDE_TARGET) for own in (ratios["cudaep"], list(itertools.chain(*ratios.values()))))
-    means = f"It is {device} with device arrays, and {overall} over both tables."
-    return f"{made}\nThe target for the geometric mean is {times(WIDE_TARGET)}. {means}\n" if found else ""
 
 
 def _numpy(results: Record) -> Iterator[dict[str, str]]:
     """By default TF32 is off in cudaep and on in ONNX Runtime, so a float32 row meets the peer's row with TF32."""
-    measured, ways = _measured(results, "main", ["forward"]), ("cudaep-numpy", "cudaep.run")
+    measured = _measured(results, "main", ["forward"])
     peers = {
         (row.model, row.shape): engines.get("ort-numpy", {}) for row, engines in measured if row.precision != "fp32"
     }
-    found = []
-    for row, engines in measured:
-        if not row.tf32:
-            defaults = engines | {"ort-numpy": peers.get((row.model, row.shape), {})}
-            found.append([lines.of_way(row, defaults, {}, way, ["ort-numpy"]) for way in ways])
-            best = lines.of_way(row, engines, {}, ways[0])
-            yield {
-                "row": label(row),
-                "`Session.run`, ms": milliseconds(best.ms),
-                "ORT's `run`, ms": milliseconds(found[-1][0].peer_ms),
-                "speed-up": times(found[-1][0].ratio),
-                "of `cudaep.run`": times(found[-1][1].ratio),
-                "over ORT's best set-up": times(best.ratio),
-            }
-    if found:
-        session, one_shot = (_mean([line.ratio for line in own], NUMPY_TARGET) for own in zip(*found, strict=True))
-        yield dict(enumerate((f"geometric mean (target {times(NUMPY_TARGET)})", "", "", session, one_shot, "")))
+    ways = {"speed-up": "cudaep-numpy", "of `cudaep.run`": "cudaep.run"}
+    ratios: dict[str, list[float | None]] = defaultdict(list)
+    for row, engines in ((row, engines) for row, engines in measured if not row.tf32):
+        defaults = engines | {"ort-numpy": peers.get((row.model, row.shape), {})}
+        plain = {title: lines.of_way(row, defaults, {}, way, ["ort-numpy"]) for title, way in ways.items()}
+        best = lines.of_way(row, engines, results.get("limits", {}), "cudaep-numpy")
+        for title, line in plain.items():
+            ratios[title].append(line.ratio)
+        yield {
+            "row": label(row),
+            "`Session.run`, ms": milliseconds(best.ms),
+            "ORT's `run`, ms": milliseconds(plain["speed-up"].peer_ms),
+            **{title: times(line.ratio) for title, line in plain.items()},
+            "over ORT's best set-up": times(best.ratio),
+            "share of limit": best.share,
+            **lines.counters(best),
+        }
+    if ratios:
+        means = {title: _mean(own, NUMPY_TARGET) for title, own in ratios.items()}
+        yield {"row": f"geometric mean (target {times(NUMPY_TARGET)})", **means}
 
 
 def _call(row: Row, engines: Record) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""Several models under one limit, which evict each other."""

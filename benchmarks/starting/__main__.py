@@ -13,14 +13,13 @@ from pathlib import Path
 
 from benchmarks import feeds, models, rows
 from benchmarks.loading import disk, processes
-from benchmarks.loading.processes import child
+from benchmarks.loading.processes import opened
 from benchmarks.progress import save, say, today
 from benchmarks.results import Record
 from benchmarks.starting.report import misses
 from cudaep.kernels import cache
 
 IMPORTS, PREPARED_AT_ONCE = 5, 8
-DECODERS = (*models.DECODERS, *models.WIDE_DECODERS)
 FIRST_ROWS = {row.model: row for row in reversed(rows.ROWS) if row.kind in ("forward", "decode")}
 _IMPORT = "import time; start = time.perf_counter(); import cudaep; print(time.perf_counter() - start)"
 
@@ -32,7 +31,7 @@ def import_ms() -> float:
 
 
 def _call(model: str, path: Path) -> str:
-    if model in DECODERS:
+    if model in models.DECODERS + models.WIDE_DECODERS:
         return processes.saved(processes.prompt_call(path))
     return processes.saved(processes.call_of(path, feeds.random_feed(FIRST_ROWS[model], path)))
 
@@ -42,19 +41,19 @@ def prepare(paths: dict[str, Path]) -> None:
     jobs = [("cudaep-packed", next(iter(paths))), *(("ort", model) for model in paths)]
     with ThreadPoolExecutor(PREPARED_AT_ONCE) as threads:
         for engine, model in jobs:
-            threads.submit(child, "sessions", engine, str(paths[model]), _call(model, paths[model]))
+            threads.submit(opened, engine, paths[model], _call(model, paths[model]))
 
 
 def measure(model: str, path: Path) -> Record:
     """Warm kernels are those of the user's own cache. NVRTC keeps what it compiles in the driver's cache too."""
     for file in path.parent.glob(f"{path.name}*"):
         disk.read_ms(str(file), direct=False)
-    arguments = str(path), _call(model, path)
+    call = _call(model, path)
     with tempfile.TemporaryDirectory() as scratch:
 
         def ours(folder: str, fill_cache: bool = False) -> Record:
             caches = {"CUDAEP_CACHE_DIR": os.path.join(scratch, folder), "CUDA_CACHE_PATH": scratch}
-            return child("sessions", "cudaep-packed", *arguments, 0, False, fill_cache, variables=caches)
+            return opened("cudaep-packed", path, call, caches, fill_cache=fill_cache)
 
         empty = ours("empty")
         for folder in Path(scratch, "warm"), cache.folder():
@@ -65,7 +64,7 @@ def measure(model: str, path: Path) -> Record:
             shutil.rmtree(Path(scratch, "warm", "plans"), ignore_errors=True)
             unplanned = ours("warm")
         warm = ours("warm")
-    found = {"empty": empty, "unplanned": unplanned, "warm": warm, "ort": child("sessions", "ort", *arguments)}
+    found = {"empty": empty, "unplanned": unplanned, "warm": warm, "ort": opened("ort", path, call)}
     processes.check_against(empty, found["ort"])
     for later in (own for own in (unplanned, warm) if own.get("values") != empty.get("values")):
         later.setdefault("failure", "it gave other bits than with an empty cache")

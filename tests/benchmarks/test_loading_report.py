@@ -6,7 +6,7 @@ def test_loading_results_become_a_table_that_shows_misses_and_failures(tmp_path,
     ready = {"cudaep": 100.0, "cudaep-packed": 125.0, "cudaep-generator": 130.0, "ort": 200.0}
     ready[loading.UNPLANNED] = 160.0
 
-    def child(_, engine, *rest, **named):
+    def opened(engine, *rest, **named):
         peak = 2 * 10**9 if engine == "cudaep-generator" else 10**8
         return {
             "ready_ms": [ready[engine]],
@@ -16,7 +16,7 @@ def test_loading_results_become_a_table_that_shows_misses_and_failures(tmp_path,
             "peak_host_bytes": peak,
         }
 
-    monkeypatch.setattr(loading, "child", child)
+    monkeypatch.setattr(loading, "opened", opened)
     (tmp_path / "model.data").write_bytes(b"weights")
     rows = list(loading.warm(tmp_path / "model", "call", ["ort"], 1))
     results = {"date": "today", "card": "H100", "cores": 16, "model": "m", "bytes": 7, "loading": rows}

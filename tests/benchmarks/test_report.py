@@ -45,6 +45,7 @@ def test_a_run_replaces_every_table_of_the_page_and_the_chart(tmp_path):
         "| 1.000 | torch.compile | 1.550 | 1.55x | 1.60x **missed** | 50% arithmetic | 1.0e-03, 2.0e-03 | 1 | 0 |"
         in text
     )
+    assert "| 2.000 | 6.000 | 3.00x | - | 3.00x | 25% arithmetic |" in text
     assert "| geometric mean (target 2.50x) |  |  | **3.00x** |" in text
     assert "Not measured.\n<!-- end decoders -->" in text and "| resnet50" not in text
     assert "1.55x" in [each.text for each in ElementTree.parse(tmp_path / "speed.svg").findall(".//{*}text")]
@@ -65,11 +66,11 @@ def test_a_decoders_logits_and_cache_are_each_held_to_onnx_runtimes_error(errors
 def test_each_way_in_meets_its_own_peer_and_has_its_own_mean():
     def outcomes(layer_ms):
         peers = {"ort-best": timed(2), "ort-numpy": timed(9), "ort-numpy-tuned": timed(4), "reference": timed(0)}
-        return {"cudaep": timed(1), "cudaep-layer": timed(layer_ms), **peers}
+        return {"cudaep": timed(1), "cudaep-layer": timed(layer_ms, metrics={"captures": 2, "fallbacks": 1}), **peers}
 
     made = speed.tables(results(deberta=outcomes(8), convnext=outcomes(1)))["wide-ways"]
 
-    assert "| 0.50x **missed** |" in made and "| 4.00x |" in made
+    assert "| 0.50x **missed** |" in made and "| 4.00x |  |  | 2 | 1 |" in made
     assert "| **1.41x** |" in made and "**2.00x** with device arrays, and **1.68x** over both" in made
 
 

@@ -5,8 +5,8 @@ from benchmarks.starting import report
 
 
 def test_a_later_process_compiles_nothing_and_another_answer_than_the_peers_is_a_failure(tmp_path, monkeypatch):
-    child, peer = starting.child, {"values": [1.0], "started_at": 0.0, "result_at": 1.0}
-    monkeypatch.setattr(starting, "child", lambda *given, **named: peer if "ort" in given else child(*given, **named))
+    opened, peer = starting.opened, {"values": [1.0], "started_at": 0.0, "result_at": 1.0}
+    monkeypatch.setattr(starting, "opened", lambda *given, **named: peer if "ort" in given else opened(*given, **named))
     monkeypatch.setitem(starting.FIRST_ROWS, "relu-fp32", Row("forward", "relu-fp32", (1,)))
     row = starting.measure("relu-fp32", models.provide("relu-fp32", tmp_path))
     assert row["metrics"]["empty"]["kernels_compiled"] > row["metrics"]["warm"]["kernels_compiled"] == 0
