@@ -4,16 +4,15 @@ import functools
 from dataclasses import dataclass, replace
 
 from cudaep.dtypes import FLOAT32, DType, c_name
-from cudaep.kernels import sources
+from cudaep.kernels import product_tiles, sources
 from cudaep.kernels.epilogue import epilogue
-from cudaep.kernels.expression import Expression, Load
+from cudaep.kernels.expression import Affine, Expression, Load, moved
 from cudaep.kernels.few_tokens import FewTokens
 from cudaep.kernels.generator import Generated, row_function
 from cudaep.kernels.packing import TILE_COLUMNS, TILE_ROWS
 from cudaep.kernels.product_kernel import Reading
-from cudaep.kernels.product_tiles import Tile, variants
+from cudaep.kernels.product_tiles import Tile
 from cudaep.kernels.spelling import Parameters
-from cudaep.kernels.warpgroup_product import Warpgroups
 from cudaep.kernels.weight_form import Form
 from cudaep.plan.sizes import Dim, ceil_div, round_up
 from cudaep.plan.steps import Address, Kernel, Launch, Operand, PackedTwin, Scratch
@@ -83,13 +82,22 @@ class OwnProduct:
     tf32: bool
     arrivals: Address | None = None  # for warpgroup_product.cu
 
-    def needs_arrivals(self, traits: Traits) -> bool:
-        return any(isinstance(tile, Warpgroups) for tile in variants(self.w.form(1), traits, self.tf32))
+    def variants(self, traits: Traits, fused: bool = False) -> tuple[Tile, ...]:
+        return product_tiles.variants(self.w.form(self.parts), traits, self.tf32, fused)
 
-    def surely_served(self, traits: Traits) -> int:
-        """The most tokens that a variant takes of a quantized weight, whatever is fused into it."""
-        forms = (variants(self.w.form(parts), traits, self.tf32) for parts in (1, 2))
-        return min(max((tile.most_tokens or ALL_TOKENS for tile in tiles), default=0) for tiles in forms)
+    def most_tokens(self, traits: Traits, fused: bool = False) -> int:
+        """Beyond these, no variant serves."""
+        return max((tile.most_tokens or ALL_TOKENS for tile in self.variants(traits, fused)), default=0)
+
+    def narrowed(self, first: int, w: Weights) -> "OwnProduct":
+        """For the features from `first` on, which `w` has."""
+        if w is self.w:
+            return self
+
+        def later(at: Affine) -> Affine:
+            return Affine(at.offset + first * at.strides[1], at.strides)
+
+        return replace(self, w=w, result=moved(self.result, later), out=replace(self.out, at=later(self.out.at)))
 
     def takes_prologue(self, traits: Traits) -> bool:
         blocks = self.w.features // self.parts // FewTokens.features

@@ -18,8 +18,8 @@ from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Total, parts, reshaped, substituted
 from cudaep.kernels.generator import Generated, generate
 from cudaep.kernels.many_tokens import ManyTokens
-from cudaep.kernels.product import OwnProduct
-from cudaep.kernels.product_tiles import Tile, variants
+from cudaep.kernels.product import ALL_TOKENS, OwnProduct, Weights
+from cudaep.kernels.product_tiles import Tile
 from cudaep.kernels.tiling import tile
 from cudaep.plan.sizes import Dim, at_least, product, same, same_shape
 from cudaep.plan.steps import Buffer, Gemm, Launch, Scratch, Step
@@ -28,9 +28,18 @@ from cudaep.schedule.readers import Users, as_epilogue
 
 
 @dataclass(frozen=True, eq=False)
+class Cut:
+    """The features of a weight that one launch reads. Only a very large weight has several."""
+
+    first: int
+    w: Weights
+    library: Sequence[Step]  # their product through cuBLASLt
+
+
+@dataclass(frozen=True, eq=False)
 class Linear:
     product: OwnProduct  # on its own, with nothing fused
-    library: Sequence[Step]  # the same through cuBLASLt
+    cuts: Sequence[Cut]
     label: str
 
 
@@ -64,6 +73,12 @@ def _with_epilogue(own: OwnProduct, reader: Generated) -> OwnProduct | None:
     results = (_of_part(own, part, features) for part in range(halves[0]))
     found = as_epilogue(reader, own.out, (own.tokens, features), *results)
     return found and dataclasses.replace(own, parts=halves[0], result=found[0], out=found[1])
+
+
+def _needs_no_library(fused: OwnProduct, cuts: Sequence[Cut], traits: Traits) -> bool:
+    """After the library's product for one cut, the reader would overwrite what the other cuts have finished."""
+    narrowed = (fused.narrowed(cut.first, cut.w) for cut in cuts)
+    return fused.parts == 1 and all(each.most_tokens(traits, fused=True) == ALL_TOKENS for each in narrowed)
 
 
 def _is_prologue(own: OwnProduct, writer: Generated) -> bool:
@@ -137,7 +152,8 @@ class _Variants:
 
     def neighbour(self, buffer: Buffer, linear: Linear) -> Step | None:
         """The generated kernel that alone shares the buffer with the product."""
-        other = self._users.only_other(buffer, linear.product.w.dtype, linear.library)
+        library = [step for cut in linear.cuts for step in cut.library]
+        other = self._users.only_other(buffer, linear.product.w.dtype, library)
         return other if other in self.generated else None
 
     def steps(
@@ -169,33 +185,44 @@ class _Variants:
         return steps
 
     def add(self, linear: Linear, traits: Traits) -> None:
-        own, label = linear.product, linear.label
-        library = list(linear.library)
+        own, label, whole = linear.product, linear.label, len(linear.cuts) == 1
         after = self.neighbour(own.out.buffer, linear)
         if after in self._absent:
             after = None  # another form of it would miss the result that is absent
-        if after is not None and (fused := _with_epilogue(own, self.generated[after])):
-            own, label = fused, f"{label}; then {after.label}"
-            library.append(after)
-        choices = variants(own.w.form(own.parts), traits, own.tf32, after in library)
-        if not choices:
-            return
-        if after is not None and after in library:
-            del self.generated[after]
+        taken: list[Step] = []
+        fused = after and _with_epilogue(own, self.generated[after])
+        if after and fused and (whole or _needs_no_library(fused, linear.cuts, traits)):
+            own, label, taken = fused, f"{label}; then {after.label}", [after]
+        for cut in linear.cuts:
+            part = own.narrowed(cut.first, cut.w)
+            if choices := part.variants(traits, bool(taken)):
+                for step in taken:
+                    self.generated.pop(step, None)
+                neighbours = (self.neighbour(own.x.buffer, linear), after) if whole else (None, None)
+                self.replace([*cut.library, *taken], part, choices, *neighbours, traits, label)
+
+    def prologue(self, own: OwnProduct, before: Step | None, traits: Traits) -> Generated | None:
+        """The kernel `before` the product, if the variant for one token can take it in."""
+        if before is None or not same(self._absent.get(before, own.tokens), own.tokens):
+            return None
+        writer = self.generated[before]
+        alone = all(load.buffer is not own.x.buffer for load in parts(own.result) if isinstance(load, Load))
+        if not alone or writer.out.buffer is not own.x.buffer or same(at_least(own.tokens, 2), 1):
+            return None
+        return writer if own.takes_prologue(traits) and _is_prologue(own, writer) else None
+
+    def replace(
+        self, library: Sequence[Step], own: OwnProduct, choices: Sequence[Tile], before: Step | None,
+        after: Step | None, traits: Traits, label: str,
+    ) -> None:  # fmt: skip
+        """Leaves to the library only the sizes that none of the choices serves."""
         launches: list[Step] = []
         beyond: Dim = 1  # 1 where no variant so far serves the tokens
-        before = self.neighbour(own.x.buffer, linear)
-        alone = all(load.buffer is not own.x.buffer for load in parts(own.result) if isinstance(load, Load))
-        if before is not None and not same(self._absent.get(before, own.tokens), own.tokens):
-            before = None
-        if before is not None and alone and self.generated[before].out.buffer is own.x.buffer:
-            beyond = at_least(own.tokens, 2)
-            if not same(beyond, 1) and own.takes_prologue(traits) and _is_prologue(own, self.generated[before]):
-                first = f"for 1 token: {before.label}; then {label}"
-                launches.append(own.launch(choices[0], traits, 1 - beyond, first, self.generated.pop(before)))
-                self.replaced[before] = _only_if(before, beyond)
-            else:
-                beyond = 1
+        if before and (prologue := self.prologue(own, before, traits)):
+            beyond, first = at_least(own.tokens, 2), f"for 1 token: {before.label}; then {label}"
+            launches.append(own.launch(choices[0], traits, 1 - beyond, first, prologue))
+            self.replaced[before] = _only_if(before, beyond)
+            del self.generated[before]
         served: list[tuple[Tile, Dim]] = []
         for choice in choices:
             rest = at_least(own.tokens, choice.most_tokens + 1) if choice.most_tokens else 0
@@ -211,7 +238,7 @@ class _Variants:
             launches += self.steps(dataclasses.replace(own, x=x), many, after, traits, label)
         # They go where the last of the steps that they stand for was, since only there are all operands ready.
         for step in library:
-            self.replaced[step] = _only_if(step, beyond)
+            self.replaced.setdefault(step, _only_if(step, beyond))
         self.replaced[library[-1]] += launches
 
 

@@ -14,12 +14,13 @@ from cudaep.kernels.epilogue import Accumulator
 from cudaep.kernels.expression import Affine, Apply, Expression, Load, Number, reshaped
 from cudaep.kernels.generator import Generated
 from cudaep.kernels.product import ALL_TOKENS, OwnProduct, Weights
+from cudaep.kernels.warpgroup_product import Warpgroups
 from cudaep.plan.layout import dense_strides, row_major
 from cudaep.plan.sizes import Dim, Shape, at_least, hint, hints, multiple_of, product, same
 from cudaep.plan.steps import Address, Gemm, Launch, Matrix, Scratch, Step
 from cudaep.plan.traits import Traits
 from cudaep.plan.weights import Weight
-from cudaep.schedule.linear import Linear
+from cudaep.schedule.linear import Cut, Linear
 from cudaep.schedule.tensors import Tensors, dense_load, describe
 from cudaep.schedule.weights import is_weight
 
@@ -144,7 +145,12 @@ def _columns(step: Gemm, first: int, count: int, b: Matrix) -> Gemm:
     return dataclasses.replace(step, n=count, b=b, out=out, residual=residual, bias=bias, workspace=workspace)
 
 
-def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool, decoder: bool) -> list[Linear]:
+def _surely_served(own: OwnProduct | None, traits: Traits) -> int:
+    """The most tokens that our own kernels take of a quantized weight, whatever is fused into them."""
+    return min(dataclasses.replace(own, parts=parts).most_tokens(traits) for parts in (1, 2)) if own else 0
+
+
+def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool, decoder: bool) -> Linear | None:
     """For a product with a weight, also says what our own kernel could do in place of these steps."""
     a, b = value.inputs[:2]
     k, n = b.shape[-2:]
@@ -163,24 +169,23 @@ def emit_matmul(tensors: Tensors, value: MatMul, traits: Traits, tf32: bool, dec
     )  # fmt: skip
     if w is None:
         tensors.steps.append(step)
-        return []
+        return None
     if value.alpha != 1 or any("Gemm" in node.op for node in value.origins):
         w = dataclasses.replace(w, whole_sums=True)
-    linears = []
     stored = all(isinstance(plane.buffer, Weight) for plane in (w.codes, w.scales, w.zeros) if plane)
     nbytes = -(-w.features * w.depth * w.bits // 8)
+    own, cuts = _own_product(value, w, step), []
     for first, count in _cut(w.features, nbytes, PART_BYTES if stored else nbytes):
-        part, start = _rows(w, first, count), len(tensors.steps)
-        product_of_part = _columns(step, first, count, Matrix(part.codes, k, transposed=True))
-        own = _own_product(value, part, product_of_part)
-        if own and own.needs_arrivals(traits):
-            own, start = dataclasses.replace(own, arrivals=tensors.arrivals(traits)), len(tensors.steps)
+        rows = _rows(w, first, count)
+        own_rows = own and own.narrowed(first, rows)
+        if own and own_rows and any(isinstance(tile, Warpgroups) for tile in own_rows.variants(traits)):
+            own = dataclasses.replace(own, arrivals=tensors.arrivals(traits))
+        start, library = len(tensors.steps), _columns(step, first, count, Matrix(rows.codes, k, transposed=True))
         # Where our own kernels serve any number of tokens, the library's step only keeps their place.
-        if isinstance(b, Quantized) and (most := own.surely_served(traits) if own else 0) < ALL_TOKENS:
-            for expansion in _expansions(tensors, b, first, part, at_least(m, most + 1)):
-                tensors.steps.append(_columns(product_of_part, *expansion))
+        if isinstance(b, Quantized) and (most := _surely_served(own_rows, traits)) < ALL_TOKENS:
+            for expansion in _expansions(tensors, b, first, rows, at_least(m, most + 1)):
+                tensors.steps.append(_columns(library, *expansion))
         else:
-            tensors.steps.append(product_of_part)
-        if own:
-            linears.append(Linear(own, tensors.steps[start:], describe("own product", value.origins)))
-    return linears
+            tensors.steps.append(library)
+        cuts.append(Cut(first, rows, tensors.steps[start:]))
+    return Linear(own, cuts, describe("own product", value.origins)) if own else None

@@ -56,7 +56,8 @@ def schedule(
                 tensors.copy(piece, place, "it is part of a concatenation")
             tensors.bind(value, joined)
         elif isinstance(value, MatMul):
-            linears += emit_matmul(tensors, value, traits, tf32, decoder)
+            if linear := emit_matmul(tensors, value, traits, tf32, decoder):
+                linears.append(linear)
         elif isinstance(value, IntegerProduct):
             integers.emit(value)
         elif isinstance(value, Conv):

@@ -40,7 +40,7 @@ def only(device, monkeypatch):
 
     def choose(shape):
         monkeypatch.setattr(
-            "cudaep.schedule.linear.variants", lambda w, traits, tf32, _: (shape.fitted(w, traits, tf32),)
+            "cudaep.kernels.product_tiles.variants", lambda w, traits, tf32, _: (shape.fitted(w, traits, tf32),)
         )
         monkeypatch.setattr(DenseTiles, "blocks", lambda *_: 2)
 

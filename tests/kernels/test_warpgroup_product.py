@@ -61,6 +61,22 @@ def test_a_split_last_round_with_a_bias(features):
 
 
 @pytest.mark.usefixtures("few_blocks")
+@pytest.mark.parametrize("decoder", [True, False])
+def test_a_weight_in_parts_takes_in_its_reader_unless_a_part_needs_the_library(decoder, monkeypatch):
+    monkeypatch.setattr("cudaep.schedule.products.PART_BYTES", 128 * 256 * 2)
+    monkeypatch.setattr("cudaep.kernels.dense_tiles.LEAST_WEIGHT", 1 << 30)
+    monkeypatch.setattr(Model, "is_decoder", decoder)
+    w, scale = matrix(128, 600, np.dtype("f2")), draw(600, dtype=np.float16)
+    body = "p = MatMul(x, w) q = Mul(p, scale) y = Cast<to=1>(q)"
+    with cudaep.Session(model(f"({declare('x', w, ['N', 128])}) => (y) {{ {body} }}", w=w, scale=scale)) as session:
+        for tokens in (1, 70):
+            x = draw(tokens, 128, dtype=np.float16)
+            expected = x.astype(np.float32) @ w.astype(np.float32) * scale
+            np.testing.assert_allclose(session.run({"x": x})["y"], expected, rtol=3e-3, atol=1e-3)
+        assert ("; then" in session.explain()) == decoder
+
+
+@pytest.mark.usefixtures("few_blocks")
 @pytest.mark.parametrize("kind", ["heavy tails", "infinities"])
 def test_packed_weights_give_the_same_bits(kind, monkeypatch):
     monkeypatch.setattr("cudaep.residency.packer.escapes_per_tile", lambda *_: 0.0)
