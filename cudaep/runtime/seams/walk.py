@@ -1,4 +1,4 @@
-"""One call's way through the segments, and the nodes that the host runs between them."""
+"""One call's way through the segments, and through the trips of its loops."""
 
 import math
 from collections.abc import Container, Sequence
@@ -8,12 +8,9 @@ import numpy as np
 
 from cudaep import dtypes
 from cudaep.errors import InputError, ModelError
-from cudaep.graph.model import TensorInfo
-from cudaep.ir.views import normalize_axis
 from cudaep.observe.metrics import Metrics
-from cudaep.ops.sequences import position_in
 from cudaep.runtime.linked import Shaped
-from cudaep.runtime.seams.backend import Backend, CannotRehearse
+from cudaep.runtime.seams.backend import Backend
 from cudaep.runtime.seams.entries import (
     Cells,
     Entry,
@@ -26,7 +23,8 @@ from cudaep.runtime.seams.entries import (
     evaluate,
     read_entry,
     slots_of,
-)  # fmt: skip
+)
+from cudaep.runtime.seams.host_nodes import fall_back, join, no_rows, number_of, on_sequence
 from cudaep.runtime.seams.segments import Arrivals, Cutter, Loop, Piece, Segment, Sequel, Work
 from cudaep.runtime.seams.store import Tensor
 from cudaep.runtime.seams.trips import alike, computes_all_results, steady_trips
@@ -114,26 +112,21 @@ class Walk:
         if work.loop:
             outputs = self._loop(work, work.loop, inputs, state)
         elif work.falls_back:
-            outputs = self._fall_back(work, inputs)
+            outputs = fall_back(self._backend, work, inputs, self._metrics)
         else:
             try:
-                outputs = [self._on_sequence(work, *inputs)]
+                outputs = [on_sequence(self._backend, work, *inputs)]
             except InputError as error:
                 raise InputError(f"{work.node}: {error}.") from None
         named = {name: held for name, held in zip(work.node.outputs, outputs, strict=True) if name in wanted}
         state.update(named)
         return [self.arrival(name, held) for name, held in named.items()]
 
-    def _number(self, tensor: Tensor, role: str) -> Any:
-        if not isinstance(tensor, Tensor) or tensor.nbytes != tensor.dtype.itemsize:
-            raise InputError(f"{role} must be one number")
-        return self._backend.array(tensor).item()
-
     def _loop(self, work: Work, loop: Loop, inputs: list[Any], outer: State) -> list[Any]:
         node, count, backend = work.node, len(loop.carried), self._backend
         (most, going), carried = [*inputs, None, None][:2], inputs[2 : 2 + count]
-        most = math.inf if most is None else self._number(most, f"{node}: its trip count")
-        going = going is None or self._number(going, f"{node}: its condition")
+        most = math.inf if most is None else number_of(backend, most, f"{node}: its trip count")
+        going = going is None or number_of(backend, going, f"{node}: its condition")
         if backend.rehearses:
             most, going = 1, True
         constant = {slot: outer[slot] for slot in loop.body.slots if slot in outer}
@@ -168,7 +161,7 @@ class Walk:
                 raise ModelError(f"{node}: only tensors can be gathered from its trips.")
             rows.append([held.as_row() for held in row] if body is loop.body else row)
             trip += 1 if body is loop.body else loop.stride
-            going = loop.stride or self._number(condition, f"{node}: the condition that its body gives")
+            going = loop.stride or number_of(backend, condition, f"{node}: the condition that its body gives")
             if going and steady and trip < most and computes_all_results(self._latest[0]):
                 state.clear()
                 results.clear()
@@ -178,71 +171,8 @@ class Walk:
             if isinstance(held, Tensor):
                 carried[index] = held.viewed(held.shape, fixed)
         if not rows:
-            return [*carried, *(self._no_rows(work, info) for info in node.attributes["body"].outputs[1 + count :])]
+            return [*carried, *(no_rows(work, info) for info in node.attributes["body"].outputs[1 + count :])]
         try:
-            return [*carried, *(self._join(column, 0, stacks=False) for column in zip(*rows, strict=True))]
+            return [*carried, *(join(backend, column, 0, stacks=False) for column in zip(*rows, strict=True))]
         except InputError as error:
             raise InputError(f"{node}: {error}.") from None
-
-    @staticmethod
-    def _no_rows(work: Work, info: TensorInfo) -> Tensor:
-        if info.dtype is None:
-            raise ModelError(f"{work.node} made no trip, and its body does not declare the type of {info.name!r}.")
-        return Tensor.of(np.empty((0, *(n if isinstance(n, int) else 0 for n in info.shape or ())), info.dtype))
-
-    def _join(self, parts: Sequence[Tensor], axis: int, stacks: bool) -> Tensor:
-        if not parts or not all(isinstance(part, Tensor) for part in parts):
-            raise InputError("it has no tensors to join")
-        first = parts[0]
-        axis = normalize_axis(axis, len(first.shape) + stacks)
-        after = axis + (not stacks)
-        for part in parts:
-            alike = (part.dtype, len(part.shape)) == (first.dtype, len(first.shape))
-            if not alike or (part.shape[:axis], part.shape[after:]) != (first.shape[:axis], first.shape[after:]):
-                raise InputError(f"cannot join {first.dtype} {list(first.shape)} and {part.dtype} {list(part.shape)}")
-        length = len(parts) if stacks else sum(part.shape[axis] for part in parts)
-        shape = (*first.shape[:axis], length, *first.shape[after:])
-        whole = Tensor(shape, first.dtype, (*first.fixed[:axis], None, *first.fixed[after:]))
-        self._backend.join(whole, parts, axis)
-        return whole
-
-    def _on_sequence(self, work: Work, sequence: list[Tensor], *rest: Tensor | None) -> Any:
-        op, attributes = work.node.op, work.node.attributes
-        if not isinstance(sequence, list):
-            raise InputError("its first input must be a sequence")
-        if op == "SequenceLength":
-            return Tensor.of(np.array(len(sequence), np.int64))
-        if op == "ConcatFromSequence":
-            return self._join(sequence, attributes["axis"], bool(attributes.get("new_axis")))
-        inserting = op == "SequenceInsert"
-        if inserting and sequence and rest[0] and rest[0].dtype != sequence[0].dtype:
-            raise InputError(f"it cannot insert {rest[0].dtype} into a sequence of {sequence[0].dtype}")
-        position = (*rest, None)[inserting]
-        at = len(sequence) - (not inserting) if position is None else self._number(position, "its position")
-        at = position_in(len(sequence), at, inserting)
-        if op == "SequenceAt":
-            return sequence[at]
-        return [*sequence[:at], rest[0], *sequence[at:]] if inserting else [*sequence[:at], *sequence[at + 1 :]]
-
-    def _fall_back(self, work: Work, inputs: list[Any]) -> list[Any]:
-        if self._backend.rehearses:
-            raise CannotRehearse
-        if "runner" not in work.cache:
-            from cudaep.graph.reference import runner
-
-            work.cache["runner"] = runner(work.node)
-        self._metrics.host_nodes += 1
-        return list(map(held_of, work.cache["runner"](list(map(self._for_reference, inputs)))))
-
-    def _for_reference(self, held: object) -> object:
-        if isinstance(held, list):
-            return list(map(self._for_reference, held))
-        return self._backend.array(held).copy() if isinstance(held, Tensor) else held  # it may write to its inputs
-
-
-def held_of(given: object) -> object:
-    if isinstance(given, list):
-        return list(map(held_of, given))
-    if isinstance(given, np.ndarray | np.generic) and given.dtype in dtypes.STORED:
-        return Tensor.of(np.asarray(given))
-    return given
