@@ -9,7 +9,7 @@ import onnx
 from onnx.backend import base
 
 from cudaep.device import open_device
-from cudaep.errors import DeviceError, InputError, ModelError, OptionError, UnsupportedError
+from cudaep.errors import DeviceError, InputError, ModelError, OptionError, UnsupportedError, not_accepted
 from cudaep.options import default_device
 from cudaep.session import Session
 
@@ -17,7 +17,7 @@ from cudaep.session import Session
 def _device_named(name: str) -> str:
     """Plain "CUDA" is the default device, so that $CUDAEP_DEVICE steers ONNX's tools too."""
     if not re.fullmatch(r"cuda(:[0-9]+)?|emulator", name.lower()):
-        raise OptionError(f"device={name!r} is not accepted: use 'CUDA', 'CUDA:N' or 'emulator'.")
+        raise not_accepted("device", name, "'CUDA', 'CUDA:N' or 'emulator'")
     return default_device() if name.lower() == "cuda" else name.lower()
 
 

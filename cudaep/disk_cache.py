@@ -47,8 +47,8 @@ def write(path: Path, data: bytes, folder_bytes: int) -> None:
         _evict(path.parent, folder_bytes)
 
 
-def _evict(shard: Path, folder_bytes: int) -> None:
-    entries = {path: path.stat() for path in shard.iterdir()}
+def _evict(parent: Path, folder_bytes: int) -> None:
+    entries = {path: path.stat() for path in parent.iterdir()}
     excess = sum(status.st_size for status in entries.values()) - folder_bytes
     for path in sorted(entries, key=lambda path: entries[path].st_mtime_ns):
         if excess <= 0:

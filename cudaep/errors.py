@@ -51,3 +51,7 @@ def did_you_mean(name: object, names: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     return "".join(f" Did you mean {close!r}?" for close in get_close_matches(str(name), names, 1))
+
+
+def not_accepted(name: str, value: object, wanted: str) -> OptionError:
+    return OptionError(f"{name}={value!r} is not accepted: use {wanted}.")

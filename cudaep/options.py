@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Literal, TypeAlias
 
-from cudaep.errors import OptionError, did_you_mean
+from cudaep.errors import OptionError, did_you_mean, not_accepted
 
 Progress: TypeAlias = Callable[[int, int], object] | bool
 
@@ -62,7 +62,7 @@ class Options:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
-                raise OptionError(f"{name}={getattr(self, name)!r} is not accepted: use one of {choices}.")
+                raise not_accepted(name, getattr(self, name), f"one of {choices}")
         for name, kind, wanted in (
             ("device", str, "'cuda:0', another 'cuda:N', or 'emulator'"),
             ("allow_tf32", bool, "True or False"),
@@ -73,12 +73,12 @@ class Options:
             ("cancel", threading.Event | None, "a threading.Event"),
         ):
             if not isinstance(getattr(self, name), kind):
-                raise OptionError(f"{name}={getattr(self, name)!r} is not accepted: use {wanted}.")
+                raise not_accepted(name, getattr(self, name), wanted)
         if not callable(self.progress) and not isinstance(self.progress, bool):
-            raise OptionError(f"progress={self.progress!r} is not accepted: use True, False, or a function.")
+            raise not_accepted("progress", self.progress, "True, False, or a function")
         if not (self.placement is None or callable(self.placement)):
-            raise OptionError(f"placement={self.placement!r} is not accepted: use a function of a Demand.")
-        self.limit_bytes(1 << 40)
+            raise not_accepted("placement", self.placement, "a function of a Demand")
+        self.limit_bytes(1 << 40)  # refuses a bad size now, before any device is open
         self.host_limit_bytes(1 << 40)
         if self.placement is not None and not self.paging:
             raise OptionError("a placement policy has nothing to choose with paging=False. Leave one of them out.")

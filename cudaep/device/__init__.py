@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from cudaep.errors import DeviceError, OptionError
+from cudaep.errors import DeviceError, not_accepted
 
 if TYPE_CHECKING:
     from cudaep.device.cuda.context import Context
@@ -20,7 +20,7 @@ def _ordinal(name: str) -> int | None:
     """None is the emulator."""
     found = re.fullmatch(r"emulator|cuda(?::([0-9]{1,4}))?", name.strip().lower())
     if found is None:
-        raise OptionError(f"device={name!r} is not accepted: use 'cuda:0', another 'cuda:N', or 'emulator'.")
+        raise not_accepted("device", name, "'cuda:0', another 'cuda:N', or 'emulator'")
     return None if found[0] == "emulator" else int(found[1] or 0)
 
 

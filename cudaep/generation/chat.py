@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from cudaep.errors import InputError, ModelError
 from cudaep.generation.folder import Folder
-from cudaep.generation.text import Tokenizer, text_library
+from cudaep.generation.text import Tokenizer
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -25,6 +25,8 @@ class ChatTemplate:
     """The template comes with the model, so it runs in Jinja's sandbox, with what `transformers` gives it."""
 
     def __init__(self, folder: Folder, tokenizer: Tokenizer) -> None:
+        import jinja2.sandbox  # every generator imports this module, and few chat
+
         self._tokenizer = tokenizer
         config = folder.config("tokenizer_config.json")
         source = folder.text("chat_template.jinja") or config.get("chat_template")
@@ -36,8 +38,8 @@ class ChatTemplate:
                 "chat needs a chat_template.jinja in the model's folder, or a chat_template in its "
                 "tokenizer_config.json. Spell the prompt out, and pass it to generate."
             )
-        self._failure = text_library("jinja2").TemplateError
-        environment = text_library("jinja2.sandbox").ImmutableSandboxedEnvironment(
+        self._failure = jinja2.TemplateError
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _as_json

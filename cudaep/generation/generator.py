@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from cudaep.cancellation import cancellable
-from cudaep.errors import Error, InputError, OptionError
+from cudaep.errors import Error, InputError, OptionError, not_accepted
 from cudaep.generation.completion import Completion
 from cudaep.graph.paths import absolute
 from cudaep.options import Options
@@ -24,14 +24,15 @@ if TYPE_CHECKING:
     from cudaep.graph.read import GraphLike
 
 _UNSTATED_CONTEXT = 32768
+_LONGEST_CONTEXT = 1 << 24
 
 
 def _context_length(asked: object, *limits: int | None) -> int:
     most = min(filter(None, limits), default=None)
     if asked is None:
         return most or _UNSTATED_CONTEXT
-    if not isinstance(asked, numbers.Integral) or not 1 < int(asked) <= (most or 2**24):
-        raise OptionError(f"context_length={asked!r} is not accepted: use a whole number from 2 to {most or 2**24:,}.")
+    if not isinstance(asked, numbers.Integral) or not 1 < int(asked) <= (most or _LONGEST_CONTEXT):
+        raise not_accepted("context_length", asked, f"a whole number from 2 to {most or _LONGEST_CONTEXT:,}")
     return int(asked)
 
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from cudaep.errors import InputError, OptionError
+from cudaep.errors import InputError, not_accepted
 from cudaep.options import refuse_unknown
 
 
@@ -49,10 +49,6 @@ _NUMBERS = {
 }
 
 
-def _refusal(name: str, value: object, wanted: str) -> OptionError:
-    return OptionError(f"{name}={value!r} is not accepted: use {wanted}.")
-
-
 def _several(value: Any) -> list[Any]:
     value = value.tolist() if hasattr(value, "tolist") else value
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
@@ -70,18 +66,18 @@ def check_settings(
         if name == "stop":
             checked[name] = tuple(_several(value))
             if not all(isinstance(text, str) and text for text in checked[name]):
-                raise _refusal(name, value, "a string or a list of strings, none of them empty")
+                raise not_accepted(name, value, "a string or a list of strings, none of them empty")
         elif name == "decoder_prompt":
             checked[name] = list(value) if isinstance(value, Iterator) else value  # a batch reads it several times
         elif name == "stop_tokens":
             tokens = _several(value)
             if value is not stop_tokens and not all(_is_whole(token) and 0 <= token < vocabulary for token in tokens):
-                raise _refusal(name, value, f"a list of token ids, from 0 to {vocabulary - 1}")
+                raise not_accepted(name, value, f"a list of token ids, from 0 to {vocabulary - 1}")
             checked[name] = frozenset(map(int, tokens))
         else:
             kind, wanted, accepts = _NUMBERS[name]
             if not accepts(value):  # type: ignore[no-untyped-call]
-                raise _refusal(name, value, wanted)
+                raise not_accepted(name, value, wanted)
             checked[name] = kind(value)
     return Settings(**checked)
 

@@ -1,7 +1,6 @@
 """Between text and tokens, by the tokenizer in a model's folder."""
 
 import functools
-import importlib
 import re
 from collections.abc import Iterable
 from types import SimpleNamespace
@@ -13,11 +12,12 @@ from cudaep.generation.folder import Folder
 _CONTEXT_TOKENS = 8  # of the prompt, which decide how the first new token is spaced
 
 
-def text_library(name: str) -> Any:
+def _library() -> Any:
     try:
-        return importlib.import_module(name)
+        import tokenizers
     except ImportError as error:
-        raise UnsupportedError(f"text needs the {error.name} package. Run: pip install tokenizers jinja2") from error
+        raise UnsupportedError("text needs the tokenizers package. Run: pip install tokenizers") from error
+    return tokenizers
 
 
 class _BeforeVersion1:
@@ -54,7 +54,7 @@ class Tokenizer:
         if source is None:
             where = f"{folder.places[0]} has none" if folder.places else "this model was not opened from one"
             raise InputError(f"text needs a tokenizer.json in the model's folder, and {where}. Pass token ids.")
-        library = text_library("tokenizers")
+        library = _library()
         older = library.__version__.startswith("0.")
         try:
             self._compiled = _BeforeVersion1(library, source) if older else library.Tokenizer.from_str(source).compile()

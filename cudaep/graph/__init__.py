@@ -1,0 +1,1 @@
+"""Reading a model. Its weights stay ranges of its files."""

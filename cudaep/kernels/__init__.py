@@ -1,0 +1,1 @@
+"""CUDA sources, the launches that use them, the kernel generator, and compiling."""

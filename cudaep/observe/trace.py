@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from cudaep import watch
 from cudaep.device.interface import Device, Program, Stream
-from cudaep.errors import OptionError
+from cudaep.errors import not_accepted
 from cudaep.observe.opened import Observed, opened
 from cudaep.observe.profile import Profile
 from cudaep.observe.timed import Run, TimedProgram, clock_offset
@@ -180,7 +180,7 @@ class Runnable(Observed, Protocol):
 def traced(session: Runnable, inputs: Mapping[str, Any], runs: int) -> Trace:
     """Of so many replays."""
     if not isinstance(runs, Integral) or runs < 1:
-        raise OptionError(f"runs={runs!r} is not accepted: use a whole number from 1 on.")
+        raise not_accepted("runs", runs, "a whole number from 1 on")
     with Trace() as trace:
         session.warm_up(inputs)
         session.run(inputs)  # a graph's first launch uploads it

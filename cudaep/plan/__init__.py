@@ -1,0 +1,1 @@
+"""What planning makes: symbolic sizes, steps, weights and scratch. It is plain data."""

@@ -82,6 +82,11 @@ class Weight:
         """Planning and placing look a weight up hundreds of times."""
         return hash((self.nbytes, self.pieces))
 
+    @property
+    def name(self) -> str:
+        names = dict.fromkeys(piece.stored.name for piece in self.pieces if piece.stored.name)
+        return " + ".join(map(repr, names)) or "a constant"
+
     def part(self, start: int, stop: int) -> "Weight":
         """The weight made of bytes [start, stop) of this one. Both are multiples of its element's size."""
         if (start, stop) == (0, self.nbytes):

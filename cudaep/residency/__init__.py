@@ -1,0 +1,1 @@
+"""Weights: loading and packing them, where each lives, and moving them."""

@@ -95,9 +95,10 @@ class Binding:
         visits = visits_of(uses, holder.placement, holder.clock + clock.RUN_BYTES)
         in_ring = {use: address - use.span.start for use, address, _ in visits}
         self._follow = Follow(holder.store, () if visits else steps, uses, register, self._build)
+        # Of each weight's first byte.
         self.addresses: dict[Reading, int] = {
             use.reading: in_ring[use] if use in in_ring else holder.address(use) for use in uses
-        }  # of each weight's first byte
+        }
         self.givens: dict[Given, int] = {
             clock.RUN: holder.clock,
             clock.TOTALS: holder.stopwatch.address,

@@ -12,7 +12,7 @@ from cudaep.plan.weights import Weight
 from cudaep.residency.forecast import LINK_RATE, Forecast
 from cudaep.residency.pacing import paced
 from cudaep.residency.placement import Demand, Place, Placement, through_ring
-from cudaep.residency.uses import aligned
+from cudaep.residency.uses import aligned, usable
 
 SMALL_BYTES = 256 << 10  # starting a smaller copy takes about as long as the copy
 BRIEF_STEPS = 16  # a product's variants lie closer together than this
@@ -85,7 +85,7 @@ def by_bytes(demand: Demand) -> Placement:
         return placement
     forecast = Forecast(run, demand.scratch_bytes)
     places = {**placement.places, **dict.fromkeys(placement.weights(Place.STREAM), Place.KEEP)}
-    lacking = Placement(places).device_bytes + RUN_BYTES - demand.device_bytes // aligned(1) * aligned(1)
+    lacking = Placement(places).device_bytes + RUN_BYTES - usable(demand.device_bytes)
     time = forecast.paged(through_ring(run, placement.places), placement.ring_bytes)
     if time <= GOOD_ENOUGH * max(forecast.resident, lacking / LINK_RATE):
         return placement
@@ -96,9 +96,8 @@ def by_bytes(demand: Demand) -> Placement:
         return placement
     places |= {use.weight: Place.STREAM for use in best.streamed}
     other = _placement(places, best.ring_bytes)
-    return (
-        other if other.host_bytes <= demand.host_bytes and demand.least_ring(places) <= best.ring_bytes else placement
-    )
+    fits = other.host_bytes <= demand.host_bytes and demand.least_ring(places) <= best.ring_bytes
+    return other if fits else placement
 
 
 def _in_order(demand: Demand) -> Placement:
@@ -120,7 +119,7 @@ def _in_order(demand: Demand) -> Placement:
             host -= size
         if places[weight] is not Place.MAP:
             widest = max(widest, *(use.nbytes for use in demand.uses[weight]))
-        room = (demand.device_bytes - kept - RUN_BYTES * bool(widest)) // aligned(1) * aligned(1)
+        room = usable(demand.device_bytes - kept - RUN_BYTES * bool(widest))
         if room < widest or room < (least := demand.least_ring(places)):
             continue
         # A ring too small to overlap the copies with the steps is still better than giving up the costly weights.

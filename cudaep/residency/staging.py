@@ -18,18 +18,22 @@ from cudaep.memory.pinned import pinned_pool
 from cudaep.plan.weights import Weight, clip, reach
 from cudaep.residency.boxes import Box, boxes_of
 from cudaep.residency.transfer import Call
-from cudaep.residency.uses import Use, aligned
+from cudaep.residency.uses import aligned, usable
 
 MOST_BYTES = 256 << 20  # holds any one weight
 _COUNTER = np.dtype(np.uint32)
+
+
+def _overflowed(weights: Iterable[Weight]) -> str:
+    names = ", ".join(weight.name for weight in weights)
+    return f"{names} did not fit the room for its packed form. Pass weight_compression='off'."
 
 
 class PoolOverflow(UnsupportedError):
     """Some weights have more escapes than their samples promised. Nothing that was loaded may be used."""
 
     def __init__(self, larger: Mapping[Weight, Weight]) -> None:
-        names = ", ".join(Use(weight, range(0), False, ()).name for weight in larger)
-        super().__init__(f"{names} did not fit the room for its packed form. Pass weight_compression='off'.")
+        super().__init__(_overflowed(larger))
         self.larger = larger  # for each, the same with just the room that it needs
 
 
@@ -102,7 +106,7 @@ class Staging:
         band = max(TILE_ROWS * weight.planes.columns * weight.dtype.itemsize for weight in targets)
         wanted = max(min(sum(aligned(weight.dense_bytes) for weight in targets), MOST_BYTES), band)
         least = aligned(max(min(wanted, least_bytes), band))
-        self._area_bytes = min(wanted, (room - counter_bytes) // areas // aligned(1) * aligned(1))
+        self._area_bytes = min(wanted, usable((room - counter_bytes) // areas))
         self._counters = 0
         with ExitStack() as undo:
             self._stream = undo.enter_context(closing(device.stream()))
@@ -149,7 +153,7 @@ class Staging:
         larger: dict[Weight, Weight] = {}
         for weight, count in zip(self.targets, counts.tolist(), strict=True):
             if count > MOST_ESCAPES:
-                raise UnsupportedError(str(PoolOverflow({weight: weight})))
+                raise UnsupportedError(_overflowed([weight]))
             if count > weight.planes.escapes:
                 larger[weight] = Packed.of(weight, weight.dtype, replace(weight.planes, escapes=count))
         if larger:

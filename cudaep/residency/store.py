@@ -122,7 +122,8 @@ class Store:
         if unread or unpinned or (placement.places and not self._has_loaded):  # the first also reports progress
             rooms = [self._room(heap) for heap in self.heaps.heaps if heap.lacking]
             with copies.adding(unpinned) as added:
-                self._loader.load(unread, {weight: copy.device_address for weight, copy in added.items()}, False, rooms)
+                pinned = {weight: copy.device_address for weight, copy in added.items()}
+                self._loader.load(unread, pinned, rooms=rooms)
             self._has_loaded = True
         for weight in unread:
             homes[weight].filled.add(weight)

@@ -104,7 +104,7 @@ class Transfer:
             count = min(end - position, self._slot_bytes - place)
             self._totals.append(self._totals[-1] + count)
             self._pump.submit(
-                slot, [Read(source, position, count, place, 1, 0, True)], (target, slot + place, count), ()
+                slot, [Read(source, position, count, place, paged=True)], (target, slot + place, count), ()
             )
             position, target = position + count, target + count
 

@@ -15,6 +15,11 @@ def aligned(nbytes: int) -> int:
     return -(-max(nbytes, 1) // ALIGNMENT) * ALIGNMENT
 
 
+def usable(room: int) -> int:
+    """The part of so much room that aligned weights can fill."""
+    return room - room % ALIGNMENT
+
+
 class Use(NamedTuple):
     """The bytes in `span` must stay put from the first of `steps` to the last, whichever variants of those run."""
 
@@ -33,8 +38,7 @@ class Use(NamedTuple):
 
     @property
     def name(self) -> str:
-        names = dict.fromkeys(piece.stored.name for piece in self.weight.pieces if piece.stored.name)
-        return " + ".join(map(repr, names)) or "a constant"
+        return self.weight.name
 
 
 def reading_of(address: Address) -> Reading:

@@ -45,10 +45,8 @@ class Engine:
         self._loader = Loader(device, self._account, options)
         with self._loader.opening(model.stored), ExitStack() as undo:
             packer = self._loader.packing(model)
-            planner = Planner(model, device.traits, options.allow_tf32, packer, options.host_fallback)
-            self._planner = planner
-            launcher = Launcher(device, self._account, self._loader, options, self._planner.faults, metrics)
-            self._launcher = launcher
+            self._planner = planner = Planner(model, device.traits, options.allow_tf32, packer, options.host_fallback)
+            self._launcher = launcher = Launcher(device, self._account, self._loader, options, planner.faults, metrics)
             self._holder = launcher.holder
             undo.callback(launcher.close)
             self._reader = reader = FeedReader(model, device)
