@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 
@@ -51,3 +52,11 @@ def pytest_terminal_summary(terminalreporter):
         from tests.conformance.cases import summary
 
         terminalreporter.write_line("\n".join(summary(outcomes)))
+
+
+@pytest.fixture
+def interruptible():
+    """A job that a shell starts in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

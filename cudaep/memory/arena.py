@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from contextlib import ExitStack, suppress
 from typing import Literal, Protocol, TypeAlias
 
+from cudaep.cancellation import uninterrupted
 from cudaep.device.interface import Device
 from cudaep.errors import OptionError, OutOfMemoryError
 from cudaep.memory.governor import Account, Lease, Role, Tier, insisting, spelled
@@ -54,6 +55,7 @@ class Arena(ABC):
             self._resize(needed, stream)
         return self.address != before
 
+    @uninterrupted()
     @insisting
     def close(self, stream: Users) -> None:
         if self.nbytes:
@@ -85,6 +87,7 @@ class _PlainArena(Arena):
     def left_by(self, nbytes: int) -> int:
         return 0
 
+    @uninterrupted()
     def _resize(self, nbytes: int, stream: Users) -> None:
         # A request past the limit is refused here, while the old memory is still in place.
         self._account.require_room(self._role, nbytes - self.nbytes)
@@ -121,6 +124,7 @@ class _MappedArena(Arena):
         ends = itertools.accumulate((lease.nbytes for lease in self._leases), initial=0)
         return max(end for end in ends if end <= self.rounded(nbytes))
 
+    @uninterrupted()
     def _resize(self, nbytes: int, stream: Users) -> None:
         sizes, whole = self._account.acquire(Tier.DEVICE, self._role, nbytes - self.nbytes, lambda: self._map(nbytes))
         self._leases += whole.split(sizes)
@@ -138,6 +142,7 @@ class _MappedArena(Arena):
             undo.pop_all()
         return sizes
 
+    @uninterrupted()
     def _unmap_past(self, nbytes: int) -> None:
         while self.nbytes > nbytes:
             size = self._leases[-1].nbytes

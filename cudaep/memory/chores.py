@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from cudaep.cancellation import uninterrupted
+
 
 class ChoreLock:
-    """Reentrant. Chores run within it, but only as a thread leaves or waits."""
+    """Reentrant. Chores run within it, but only as a thread leaves or waits. Ctrl-C does not break in."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -24,14 +26,16 @@ class ChoreLock:
         if thread in self._inside:
             yield
             return
-        self._inside.add(thread)
-        try:
-            with self._changed:
-                yield
-        finally:
-            self._inside.discard(thread)
-            self._do_chores_if_free()
+        with uninterrupted():
+            self._inside.add(thread)
+            try:
+                with self._changed:
+                    yield
+            finally:
+                self._inside.discard(thread)
+                self._do_chores_if_free()
 
+    @uninterrupted()
     def soon(self, chore: Callable[[], None]) -> None:
         self._chores.append(chore)
         self._do_chores_if_free()

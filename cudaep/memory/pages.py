@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from cudaep.cancellation import uninterrupted
 from cudaep.device.interface import Device, Stream
 from cudaep.memory.governor import Account, Lease, Role, Tier, insisting
 from cudaep.memory.landlord import landlord_for
@@ -68,6 +69,7 @@ class PagedBuffers:
             page.saved = None
             self.lacking -= self._page_bytes
 
+    @uninterrupted()
     def make_writable(self, buffer: int, start: int, stop: int) -> int:
         """Give the buffer pages of its own for these bytes, keeping those before. Returns where the last page ends."""
         size = self._page_bytes
@@ -79,6 +81,7 @@ class PagedBuffers:
                     self._copy(buffer, min(page.owners), offset, start - offset)
         return round_up(stop, size)
 
+    @uninterrupted()
     def share(self, target: int, source: int, nbytes: int) -> None:
         """Make the first `nbytes` of `target` those of `source`: whole pages by mapping them, the rest by a copy."""
         whole = nbytes - nbytes % self._page_bytes
@@ -96,13 +99,16 @@ class PagedBuffers:
 
     def trim(self, buffer: int, nbytes: int) -> None:
         """Let go of the pages that lie past `nbytes`."""
-        self._drop(buffer, [offset for offset in self._pages[buffer] if offset >= nbytes])
+        if past := [offset for offset in self._pages[buffer] if offset >= nbytes]:
+            with uninterrupted():
+                self._drop(buffer, past)
 
     def shared_bytes(self) -> int:
         """What it would cost more if no page were shared."""
         mapped = [page for pages in self._pages for page in pages.values()]
         return (len(mapped) - len(set(mapped))) * self._page_bytes
 
+    @uninterrupted()
     @insisting
     def close(self) -> None:
         for buffer in range(len(self._pages)):

@@ -14,12 +14,13 @@ import threading
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cudaep.cancellation import uninterrupted
 from cudaep.device.interface import Device, Event
 from cudaep.dtypes import Array, DType
 from cudaep.errors import DeviceError, OutOfMemoryError
@@ -144,8 +145,12 @@ class PinnedPool:
         return self._new(nbytes, size, role)
 
     def _new(self, nbytes: int, size: int, role: Role) -> PinnedBlock:
-        buffer, lease = self.account.acquire(Tier.PINNED, role, size, lambda: self._pin(size))
-        self._leases[buffer] = lease
+        with ExitStack() as undo:
+            with uninterrupted():
+                buffer, lease = self.account.acquire(Tier.PINNED, role, size, lambda: self._pin(size))
+                self._leases[buffer] = lease
+                undo.callback(self._free, [buffer])
+            undo.pop_all()
         return PinnedBlock(self, buffer, nbytes, False)
 
     def _is_free(self, buffer: _Buffer) -> bool:
@@ -175,6 +180,7 @@ class PinnedPool:
         buffer.device_address = self._device.pin(buffer.address, size)
         return buffer
 
+    @uninterrupted()
     def _free(self, buffers: list[_Buffer]) -> None:
         for buffer in [buffer for buffer in buffers if self._is_free(buffer)]:
             self._device.unpin(buffer.address)

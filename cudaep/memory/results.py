@@ -3,6 +3,7 @@
 from collections.abc import Callable, Set
 from dataclasses import dataclass
 
+from cudaep.cancellation import uninterrupted
 from cudaep.device.interface import Device
 from cudaep.memory.governor import Lease, Role, Tier, governor_for, one_per_device
 from cudaep.memory.landlord import landlord_for
@@ -65,11 +66,14 @@ class ResultPool:
             for readers in waiting:
                 readers.clear()  # whoever has used the block since has left another set
             buffer = self._shelf.take(size, usable)
-        if buffer is None:
-            address, lease = self.account.acquire(Tier.DEVICE, Role.RESULTS, size, lambda: self._device.allocate(size))
-            buffer = _Buffer(size, address, lease, set())
-        return ResultBlock(buffer, self._shelf.put)
+        return self._new(size) if buffer is None else ResultBlock(buffer, self._shelf.put)
 
+    @uninterrupted()
+    def _new(self, size: int) -> ResultBlock:
+        address, lease = self.account.acquire(Tier.DEVICE, Role.RESULTS, size, lambda: self._device.allocate(size))
+        return ResultBlock(_Buffer(size, address, lease, set()), self._shelf.put)
+
+    @uninterrupted()
     def _free(self, buffers: list[_Buffer]) -> None:
         self._device.wait()  # the readers' streams may have been destroyed, so they cannot be asked
         while buffers:

@@ -1,13 +1,14 @@
-"""Every n-th call of every kind fails once, in lives that load, run, page, grow, evict and close."""
+"""Every n-th call of every kind fails once, or meets Ctrl-C, in lives that load, run, page, evict and close."""
 
 import errno
 import functools
 import gc
 import os
 import re
+import signal
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import onnx
@@ -32,7 +33,7 @@ PAGE = 16 << 10
 
 
 class Faults:
-    """The emulator's calls, and beside them reads of files, compiles and looks at the `cancel` event."""
+    """The emulator's calls, and beside them reads of files, compiles, looks at the `cancel` event and Ctrl-C."""
 
     def __init__(self, patch):
         self.device = Emulator(capacity=64 << 20)
@@ -43,6 +44,7 @@ class Faults:
         patch.setattr(self.cancel, "is_set", lambda: self._strikes("cancel"))
         self._watch_compiles(patch)
         self._watch_reads(patch)
+        self._watch_memory(patch)
 
     @property
     def counts(self):
@@ -86,6 +88,22 @@ class Faults:
         patch.setattr(File, "descriptor", lambda file: descriptor(file) + beyond)
         patch.setattr(os, "preadv", read)
 
+    def _watch_memory(self, patch):
+        """Python hears of Ctrl-C as the driver call returns that it fell into."""
+        enter = self.device._calls.enter
+
+        @contextmanager
+        def interrupted(name):
+            with enter(name):
+                yield
+            heard = (
+                re.search("map|page|allocate|free|pin", name) and threading.current_thread() is threading.main_thread()
+            )
+            if heard and self._strikes("interrupt"):
+                signal.raise_signal(signal.SIGINT)
+
+        patch.setattr(self.device._calls, "enter", interrupted)
+
     def assert_nothing_is_held(self, *context):
         governor = governor_for(self.device)
         for collect in False, True:  # a traceback can keep a returned array in a cycle
@@ -101,7 +119,7 @@ class Faults:
 
 
 class Life:
-    """What a user does: each action that raises one of our errors is done once more, and must then work."""
+    """What a user does: an action that raises one of our errors or is interrupted is done again, and must then work."""
 
     def __init__(self, faults, folder):
         self._faults, self._folder = faults, folder
@@ -110,7 +128,7 @@ class Life:
     def do(self, action, *arguments, **named):
         try:
             return action(*arguments, **named)
-        except cudaep.Error:
+        except (cudaep.Error, KeyboardInterrupt):
             self.errors += 1
         return action(*arguments, **named)
 
@@ -220,12 +238,14 @@ LIVES = {
 # The long lives leave out the calls whose code the short ones cover.
 CALLS = {
     **dict.fromkeys(("run", "grow", "evict"), "^(?!cancel|event_close)"),
-    "generate": "map|page|load$|copy|launch|capture|pin",
+    "generate": "map|page|load$|copy|launch|capture|pin|interrupt",
 }
 
 
 @pytest.mark.parametrize("name", LIVES)
-def test_after_any_one_failure_the_answers_are_right_and_all_memory_comes_back(name, monkeypatch, tmp_path):
+def test_after_any_one_failure_the_answers_are_right_and_all_memory_comes_back(
+    name, monkeypatch, tmp_path, interruptible
+):
     cudaep.device.open_device("emulator")  # the shared one must not be made with these pages
     for module in "memory", "device":
         monkeypatch.setattr(f"cudaep.device.emulator.{module}.GRANULE", PAGE // 4 if name == "generate" else PAGE)
@@ -258,4 +278,5 @@ def test_after_any_one_failure_the_answers_are_right_and_all_memory_comes_back(n
     for call in filter(re.compile(CALLS.get(name.split()[0], "")).search, counts):
         for nth in range(1, counts[call] + 1):
             life, *_ = live(call, nth)
+            assert call != "interrupt" or life.errors == 1, "Ctrl-C was lost"
             assert life.answers == expected.answers and life.errors <= 1, (call, nth)

@@ -44,14 +44,6 @@ def head_start(monkeypatch):
     monkeypatch.setattr(landing, "LEAST_MODEL_BYTES", 0)
 
 
-@pytest.fixture
-def interruptible():
-    """A job that a shell starts in the background ignores Ctrl-C."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def answer(graph, **options):
     with cudaep.Session(graph, **options) as session:
         return session.run(X)["y"]

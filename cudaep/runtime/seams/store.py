@@ -4,6 +4,7 @@ import bisect
 import math
 from collections import defaultdict
 
+from cudaep.cancellation import uninterrupted
 from cudaep.device.interface import Device, Stream
 from cudaep.dtypes import Array, DType
 from cudaep.memory.belongings import Pool
@@ -83,6 +84,7 @@ class Store(Pool):
         self._used_bytes += size
         tensor.address, tensor.owner = address, Block(self, address, size)
 
+    @uninterrupted()
     def _allocate(self, size: int) -> int:
         account = self._account
         self._most_bytes = max(self._most_bytes, self._used_bytes + size)
@@ -119,6 +121,7 @@ class Store(Pool):
         self._idle.clear()
         self._free(list(self._leases))
 
+    @uninterrupted()
     @insisting
     def _free(self, addresses: list[int]) -> None:
         if addresses:
