@@ -73,4 +73,4 @@ def _merge(family: list[MatMul], x: Value) -> dict[Value, Value]:
     merged = MatMul(x.dtype, (*x.shape[:-1], inputs[1].shape[1]), tuple(inputs), family[0].alpha, biased=biased)
     credit(merged, tuple(node for member in family for node in member.origins))
     widths = [member.shape[-1] for member in family]
-    return {m: views.narrow(merged, x.rank - 1, sum(widths[:i]), widths[i]) for i, m in enumerate(family)}
+    return dict(zip(family, views.split(merged, x.rank - 1, widths), strict=True))

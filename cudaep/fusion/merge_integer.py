@@ -75,7 +75,7 @@ def _merge(family: list[IntegerProduct], reader: dict[Value, Value]) -> dict[Val
             break
         credit(further, tuple(node for each in following for node in each.origins))
         ends, merged = following, further
-    return {end: views.narrow(merged, x.rank - 1, sum(widths[:i]), widths[i]) for i, end in enumerate(ends)}
+    return dict(zip(ends, views.split(merged, x.rank - 1, widths), strict=True))
 
 
 def merge_integer_products(outputs: list[Value]) -> list[Value]:

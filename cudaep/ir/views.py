@@ -1,6 +1,7 @@
 """Making values that rearrange elements, and compute nothing."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from cudaep import dtypes
@@ -138,6 +139,22 @@ def squeeze(x: Value, axes: Sequence[int]) -> Value:
     if any(x.shape[axis] != 1 for axis in axes):
         raise InputError(f"cannot drop axes {list(axes)} of shape {hints(x.shape)}: their size is not 1")
     return permute(x, [axis for axis in range(x.rank) if axis not in axes])
+
+
+def pick(x: Value, axis: int, index: Dim) -> Value:
+    """One slice, without that axis."""
+    return squeeze(narrow(x, axis, index, 1), [axis])
+
+
+def flip(x: Value, axis: int) -> Value:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def split(x: Value, axis: int, lengths: Sequence[Dim]) -> list[Value]:
+    if sum(lengths) != x.shape[axis] or any(length < 0 for length in lengths):
+        raise InputError(f"cannot split axis {axis} of {hints(x.shape)} into parts of {hints(lengths)}")
+    starts = itertools.accumulate(lengths, initial=0)
+    return [narrow(x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:

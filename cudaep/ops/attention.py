@@ -185,9 +185,9 @@ def multi_head_attention(
         new = [split_heads(x, num_heads) for x in (query, key, value)]
     if bias is not None:
         widths = [x.shape[1] * x.shape[3] for x in new]
-        bias = views.reshape(bias, (1, 1, sum(widths)))
+        biases = views.split(views.reshape(bias, (1, 1, sum(widths))), 2, widths)
         for i in range(biased):
-            new[i] = apply(fn.ADD, new[i], split_heads(views.narrow(bias, 2, sum(widths[:i]), widths[i]), num_heads))
+            new[i] = apply(fn.ADD, new[i], split_heads(biases[i], num_heads))
     core, found = _multi_head(
         new, (past_k, past_v), past_length, padding, attention_bias, unidirectional, scale, mask_filter_value
     )
@@ -225,8 +225,8 @@ def projected_attention(
         raise InputError(f"the projection's shape {hints(packed.shape)} does not divide into queries, keys and values")
     if past is not None and (past.rank != 5 or past.shape[0] != 2):
         raise InputError(f"the past's shape {hints(past.shape)} is not [2, batch, heads, positions, features]")
-    new = [split_heads(views.narrow(packed, 2, sum(widths[:i]), widths[i]), num_heads) for i in range(3)]
-    pasts = [past and views.squeeze(views.narrow(past, 0, i, 1), [0]) for i in (0, 1)]
+    new = [split_heads(part, num_heads) for part in views.split(packed, 2, widths)]
+    pasts = [past and views.pick(past, 0, i) for i in (0, 1)]
     past_length = past_length if past_present_share_buffer and past else None
     _, (out, *present) = _multi_head(
         new, pasts, past_length, padding, attention_bias, unidirectional, scale, mask_filter_value

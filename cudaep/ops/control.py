@@ -96,9 +96,8 @@ def unrolled(
 ) -> list[Node]:
     """So many trips of a loop that never breaks. `first` holds the number of the first, unless that is 0."""
     new, body = Writer(node, scope), node.attributes["body"]
-    counts = body.inputs[0].name in {name for inner in body.nodes for name in inner.reads} | {
-        i.name for i in body.outputs
-    }
+    read = {name for inner in body.nodes for name in inner.reads} | {info.name for info in body.outputs}
+    counts = body.inputs[0].name in read
     rows: list[list[str]] = []
     for trip in range(trips):
         own = f"{scope}\0trip {trip}"

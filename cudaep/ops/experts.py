@@ -13,7 +13,7 @@ from cudaep.ir.compute import apply, require, require_alike
 from cudaep.ir.formula import Formula
 from cudaep.ir.values import Softmax, Value
 from cudaep.ops.attributes import Positive, attributes_of, one_of
-from cudaep.ops.elementwise import gelu, quick_gelu
+from cudaep.ops.elementwise import gelu, swish
 from cudaep.ops.expert_products import Matrices, expert_products
 from cudaep.ops.registry import operator
 from cudaep.ops.sorting import sort
@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu2": lambda x: apply(fn.MULTIPLY, apply(fn.RELU, x), apply(fn.RELU, x)),
     "gelu": functools.partial(gelu, approximate="tanh"),
     "geglu": functools.partial(gelu, approximate="tanh"),
-    "silu": functools.partial(quick_gelu, alpha=1.0),
+    "silu": swish,
     "identity": lambda x: x,
 }
 Layer = tuple[Matrices, Value | None]  # with its biases
@@ -117,7 +117,7 @@ def _mixture(
         gate, up = (Formula(views.narrow(gate.value, 2, at, inner, step)) for at in (0, start))
     if activation_type == "swiglu" and up:
         before, after = (math.inf, swiglu_limit) if swiglu_limit_after_activation else (swiglu_limit, math.inf)
-        gate = Formula(quick_gelu(gate.apply(fn.MINIMUM, before).value, alpha=activation_alpha))
+        gate = Formula(swish(gate.apply(fn.MINIMUM, before).value, alpha=activation_alpha))
         gate, up = gate.apply(fn.MINIMUM, after), up.clip(-swiglu_limit, swiglu_limit) + activation_beta
     else:
         gate = Formula(_ACTIVATIONS[activation_type](gate.value))

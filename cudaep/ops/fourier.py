@@ -53,7 +53,7 @@ def _conjugate(x: Value) -> Value:
 
 def _times(x: Value, y: Value) -> Value:
     real, imaginary = (Formula(views.narrow(y, y.rank - 1, part, 1)) for part in range(2))
-    swapped = views.narrow(_complex(x), x.rank - 1, 1, 2, -1)
+    swapped = views.flip(_complex(x), x.rank - 1)
     return (real * _complex(x) + imaginary * known([-1, 1], x.dtype) * swapped).value
 
 

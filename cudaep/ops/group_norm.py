@@ -8,7 +8,7 @@ from cudaep.ir.compute import plus
 from cudaep.ir.values import Value
 from cudaep.ops.attributes import Positive, attributes_of
 from cudaep.ops.channels import from_channels_last, to_channels_last
-from cudaep.ops.elementwise import quick_gelu
+from cudaep.ops.elementwise import swish
 from cudaep.ops.normalization import group_norm
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import hints
@@ -26,7 +26,7 @@ def activated_group_norm(
     epsilon: float = 1e-5,
 ) -> Value:
     result = group_norm(from_channels_last(x, channels_last), scale, shift, num_groups=groups, epsilon=epsilon)
-    return to_channels_last(quick_gelu(result, alpha=1.0) if activation else result, channels_last)
+    return to_channels_last(swish(result) if activation else result, channels_last)
 
 
 @operator("SkipGroupNorm", "com.microsoft")

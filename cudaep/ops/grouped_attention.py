@@ -36,7 +36,7 @@ def _heads(query: Value, key: Value | None, value: Value | None, heads: int, key
     if key is not None or value is not None:
         raise ModelError("it needs both keys and values, or neither if they are packed with the queries")
     packed = split_heads(query, heads + 2 * key_heads)
-    return [views.narrow(packed, 1, *part) for part in ((0, heads), (heads, key_heads), (heads + key_heads, key_heads))]
+    return views.split(packed, 1, (heads, key_heads, key_heads))
 
 
 def _tables(cos: Value | None, sin: Value | None, head_size: Dim) -> dict[str, Value | None]:

@@ -47,7 +47,7 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         raise InputError(f"indices of shape {hints(indices.shape)} do not fit data of shape {hints(x.shape)}")
     shape = (*indices.shape[:last], *x.shape[batch_dims + depth :])
     after = range(last, len(shape))
-    picked = [views.unsqueeze(views.squeeze(views.narrow(indices, last, i, 1), [last]), after) for i in range(depth)]
+    picked = [views.unsqueeze(views.pick(indices, last, i), after) for i in range(depth)]
     before = [views.positions(shape, i) for i in range(batch_dims)]
     return views.take(x, [*before, *picked, *(views.positions(shape, i) for i in after)])
 

@@ -21,6 +21,8 @@ from cudaep.ops.registry import operator
 from cudaep.ops.windows import windows
 from cudaep.plan.sizes import hints
 
+_ONE = known(1, FLOAT32)
+
 
 def _per_line(parameter: Value, matrix: Value, axis: int, role: str) -> Value:
     """One number, or one for each row (axis -2) or column (axis -1), perhaps of each matrix in a batch."""
@@ -37,9 +39,6 @@ def _operand(codes: Value, scale: Value | None, zero: Value | None, axis: int) -
         return Affine(codes, scalar(zero_point(zero, codes.dtype), "zero point"), scalar(scale or _ONE, "scale"))
     zero = _per_line(zero_point(zero, codes.dtype), codes, axis, "zero point")
     return Affine(codes, zero, _per_line(scale or _ONE, codes, axis, "scale"))
-
-
-_ONE = known(1, FLOAT32)
 
 
 def _sums(a: Affine, b: Affine) -> tuple[Value, Value, Value]:

@@ -13,7 +13,7 @@ from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import float_bits
 from cudaep.ops.attributes import Positive, one_of
-from cudaep.ops.elementwise import SIGMOID, UNARY, quick_gelu
+from cudaep.ops.elementwise import SIGMOID, UNARY, swish
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import ceil_div, concrete, hints
 from cudaep.plan.steps import Kernel, Launch
@@ -132,5 +132,5 @@ def causal_convolution(
     sums = (Formula.wide(windows) * Formula.wide(weight)).sum([3])
     if bias:
         sums += Formula.wide(views.unsqueeze(bias, [1, 2]))
-    result = Formula(sums.value if activation == "none" else quick_gelu(sums.value, alpha=1.0)).to(x.dtype)
+    result = Formula(sums.value if activation == "none" else swish(sums.value)).to(x.dtype)
     return [views.squeeze(result.value, [3]), views.narrow(history, 2, length, state[2])]

@@ -89,9 +89,8 @@ def _lp(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
     require(x, dtypes.FLOATS)
     size = abs(Formula.wide(x))
     summed = Formula(total((size if p == 1 else size * size if p == 2 else size.apply(FLOAT_POWER, p)).value))
-    return (
-        (summed if p == 1 else summed.apply(fn.SQRT) if p == 2 else summed.apply(FLOAT_POWER, 1 / p)).to(x.dtype).value
-    )
+    root = summed if p == 1 else summed.apply(fn.SQRT) if p == 2 else summed.apply(FLOAT_POWER, 1 / p)
+    return root.to(x.dtype).value
 
 
 @operator("LpPool")

@@ -40,9 +40,8 @@ def _launch(site: Site, rules: _Rules, scale: float) -> list[Launch]:
     source = sources.configured("regions.cu", **types, **constants, THREADS=THREADS, VECTOR=vector)
     threads, code = product(site.call.results[0][1]) // vector, site.faults.code(site.call.origins, x.shape[0])
     arguments = *site.inputs, *site.results, threads, *x.shape, float_bits(scale), FAULT, code
-    return [
-        Launch(Kernel("pool_regions", source), ceil_div(threads, THREADS), THREADS, arguments, label="pool regions")
-    ]
+    blocks = ceil_div(threads, THREADS)
+    return [Launch(Kernel("pool_regions", source), blocks, THREADS, arguments, label="pool regions")]
 
 
 def _pool(x: Value, boxes: Value, images: Value, rules: _Rules, scale: float) -> Value:
@@ -80,5 +79,5 @@ def roi_align(
 def max_roi_pool(x: Value, regions: Value, *, pooled_shape: Extents, spatial_scale: float = 1.0) -> Value:
     if len(pooled_shape) != 2 or regions.rank != 2 or regions.shape[1] != 5:
         raise InputError(f"regions of shape {hints(regions.shape)} cannot be pooled to {list(pooled_shape)}")
-    images = views.squeeze(views.narrow(regions, 1, 0, 1), [1])
+    images = views.pick(regions, 1, 0)
     return _pool(x, views.narrow(regions, 1, 1, 4), images, _Rules(pooled_shape[0], pooled_shape[1]), spatial_scale)

@@ -108,7 +108,7 @@ def _paired(index: Formula, weight: Formula | float) -> Value:
 
 def _apart(x: Value, count: int) -> list[Formula]:
     """Along the last axis."""
-    return [Formula(views.squeeze(views.narrow(x, x.rank - 1, i, 1), [x.rank - 1])) for i in range(count)]
+    return [Formula(views.pick(x, x.rank - 1, i)) for i in range(count)]
 
 
 @dataclass(frozen=True)

@@ -80,9 +80,7 @@ def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
         raise InputError(f"transforms of shape {hints(theta.shape)} do not fit the size {hints(sizes)}")
 
     def column(index: int) -> Formula:
-        return Formula.wide(
-            views.unsqueeze(views.squeeze(views.narrow(theta, 2, index, 1), [2]), range(1, 1 + spatial))
-        )
+        return Formula.wide(views.unsqueeze(views.pick(theta, 2, index), range(1, 1 + spatial)))
 
     total = column(spatial)
     for axis, length in enumerate(sizes[2:], 1):
@@ -124,7 +122,7 @@ def deform_conv(
         regular = corner + Formula.count(geometry.kernel[i], 1 + i, rank) * geometry.dilations[i]
         grid += regular.where(Formula.count(spatial, rank - 1, rank).equals(i), 0).to(grid.value.dtype)
     planes = views.reshape(x, (images, x.shape[1] // offset_group, *x.shape[2:]))
-    last_first = views.narrow(grid.value, rank - 1, spatial - 1, spatial, -1)
+    last_first = views.flip(grid.value, rank - 1)
     columns = _sample(planes, last_first, mask and views.reshape(mask, (images, *shape)), 1, "zeros", "PIXELS")
     depth = w.shape[1] * points
     filters = views.reshape(w, (group, w.shape[0] // group, depth))

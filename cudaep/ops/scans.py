@@ -83,11 +83,8 @@ def _cumulative(function: Function, x: Value, along: Value, *, exclusive: int = 
     if len(axes) != 1:
         raise InputError(f"it gets {len(axes)} axes, where it takes one")
     axis = views.normalize_axis(axes[0], x.rank)
-
-    def turned(x: Value) -> Value:
-        return views.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1) if reverse else x
-
-    return turned(scan(function, turned(x), axis, bool(exclusive)))
+    totals = scan(function, views.flip(x, axis) if reverse else x, axis, bool(exclusive))
+    return views.flip(totals, axis) if reverse else totals
 
 
 operator("CumSum")(functools.partial(_cumulative, fn.ADD))

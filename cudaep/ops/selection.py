@@ -58,11 +58,8 @@ def ranks_of(x: Value) -> list[Value]:
     require(x, dtypes.SUPPORTED)
     same_for_all = np.array(False) if x.empty else uniform(x)
     if same_for_all is not None:  # old exporters count by the NonZero of ones
-        return (
-            [views.iota(x.size, 1), known(x.size)]
-            if same_for_all
-            else [views.full([x.size], 0, dtypes.INT64), known(0)]
-        )
+        ranks = views.iota(x.size, 1) if same_for_all else views.full([x.size], 0, dtypes.INT64)
+        return [ranks, known(x.size if same_for_all else 0)]
     flags = x if x.dtype == dtypes.BOOL else _not(apply(fn.EQUAL, x, 0))
     ranks = scan(fn.ADD, cast(_flat(flags), dtypes.INT64), 0)
     return [ranks, views.narrow(ranks, 0, x.size - 1, 1)]
@@ -187,12 +184,7 @@ def distinct(x: Value, order: Value, starts: Value, ranks: Value, *, axis: int, 
         firsts, moved = sort(firsts, 0)
         counts, groups = _rows(counts, moved), _rows(_unsorted(views.iota(count), moved), groups)
     slices = _rows(views.move_axis(x, axis, 0), firsts)
-    return [
-        views.move_axis(slices, 0, axis),
-        firsts,
-        _unsorted(groups, order),
-        counts,
-    ]
+    return [views.move_axis(slices, 0, axis), firsts, _unsorted(groups, order), counts]
 
 
 @operator("NonMaxSuppression")

@@ -12,7 +12,7 @@ from cudaep.ir.fold import dims, ints, known
 from cudaep.ir.structures import Absent, Items, Opaque, absent, items
 from cudaep.ir.values import Value
 from cudaep.ops.registry import Handover, operator
-from cudaep.plan.sizes import Dim, ceil_div, concrete, hint, hints
+from cudaep.plan.sizes import Dim, ceil_div, concrete, hint
 
 MOST_PARTS = 4096  # of SplitToSequence: each is a value of the plan
 _HELD = Handover("the host holds the sequence, whose length varies")
@@ -101,13 +101,7 @@ def split_to_sequence(x: Value, split: Value | None = None, *, axis: int = 0, ke
         if (count := concrete(ceil_div(total, each))) > MOST_PARTS:
             raise InputError(f"it would give {count} tensors, where at most {MOST_PARTS} are supported")
         lengths = [*[each] * (count - 1), total - each * (count - 1)][:count]
-    if sum(lengths) != total or any(length < 0 for length in lengths):
-        raise InputError(f"cannot split axis {axis} of {hints(x.shape)} into parts of {hints(lengths)}")
-    parts = []
-    start: Dim = 0
-    for length in lengths:
-        parts.append(views.narrow(x, axis, start, length))
-        start += length
+    parts = views.split(x, axis, lengths)
     return items(part if keepdims or split is not None else views.squeeze(part, [axis]) for part in parts)
 
 

@@ -116,9 +116,9 @@ def split(
     if lengths is None:
         each = ceil_div(total, outputs)
         lengths = [*[each] * (outputs - 1), total - each * (outputs - 1)]
-    if len(lengths) != (num_outputs or outputs) or sum(lengths) != total or any(length < 0 for length in lengths):
+    if len(lengths) != (num_outputs or outputs):
         raise InputError(f"cannot split axis {axis} of {hints(x.shape)} into {outputs} parts of {hints(lengths)}")
-    return [views.narrow(x, axis, sum(lengths[:i]), length) for i, length in enumerate(lengths)]
+    return views.split(x, axis, lengths)
 
 
 def _clamp(position: Dim, size: Dim, low: int, high: Dim) -> Dim:

@@ -10,7 +10,7 @@ from cudaep.ir.fold import dims
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.ops.registry import operator
-from cudaep.plan.sizes import Dim, ceil_div, hint, minimum, product, same
+from cudaep.plan.sizes import Dim, ceil_div, hint, hints, minimum, product, same
 from cudaep.plan.steps import Address, Kernel, Launch, Scratch
 
 THREADS = 256
@@ -92,7 +92,5 @@ def sort(x: Value, axis: int, descending: bool = False, k: Dim | None = None) ->
 def top(x: Value, count: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
     axis, counts = views.normalize_axis(axis, x.rank), dims(count, "count")
     if len(counts) != 1 or not 0 <= counts[0] <= x.shape[axis]:
-        raise InputError(
-            f"k is {list(map(hint, counts))}, where one number from 0 to {hint(x.shape[axis])} is accepted"
-        )
+        raise InputError(f"k is {hints(counts)}, where one number from 0 to {hint(x.shape[axis])} is accepted")
     return sort(x, axis, bool(largest), counts[0] if counts[0] > 0 else 0)

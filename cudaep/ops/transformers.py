@@ -14,7 +14,7 @@ from cudaep.ir.attention import split_heads
 from cudaep.ir.compute import apply, cast, matmul, plus, reduce, require, retype, widen
 from cudaep.ir.fold import dims, known
 from cudaep.ir.values import Value
-from cudaep.ops.elementwise import ABS, SIGMOID, UNARY, gelu, quick_gelu
+from cudaep.ops.elementwise import ABS, SIGMOID, UNARY, gelu, swish
 from cudaep.ops.indexing import gather
 from cudaep.ops.normalization import layer_norm, simplified_layer_norm, softmax
 from cudaep.ops.registry import operator
@@ -106,7 +106,7 @@ def clamped_swiglu(
     gate, up = map(widen, _halves(gate) if up is None else (gate, views.broadcast(up, gate.shape)))
     if limit > 0:
         gate, up = apply(fn.MINIMUM, gate, limit), apply(fn.MAXIMUM, apply(fn.MINIMUM, up, limit), -limit)
-    gate = quick_gelu(gate, alpha=activation_alpha)
+    gate = swish(gate, alpha=activation_alpha)
     gate = widen(cast(gate, dtype)) if round_activation else gate
     return retype(apply(fn.MULTIPLY, gate, apply(fn.ADD, up, activation_beta)), dtype)
 
@@ -125,7 +125,7 @@ def gated_rms_norm(
     rows, gate = (
         widen(views.reshape(each, (*x.shape[:-1], x.shape[-1] // scale.size, scale.size))) for each in (x, gate)
     )
-    factor = apply(SIGMOID, gate) if activation == "sigmoid" else quick_gelu(gate, alpha=1.0)
+    factor = apply(SIGMOID, gate) if activation == "sigmoid" else swish(gate)
     normalized = simplified_layer_norm(rows, widen(scale), epsilon=epsilon)[0]
     return views.reshape(retype(apply(fn.MULTIPLY, normalized, factor), x.dtype), x.shape)
 

@@ -66,8 +66,8 @@ def _by_phases(x: Value, w: Value, bias: Value | None, geometry: Windows, image:
     channels, filters = w.shape[0] // group, w.shape[1]
     window = [concrete(size) // stride for size, stride in zip(geometry.kernel, strides, strict=True)]
     w = views.reshape(w, (group, channels, filters, *(n for pair in zip(window, strides, strict=True) for n in pair)))
-    for i, size in enumerate(window):
-        w = views.narrow(w, 3 + 2 * i, size - 1, size, -1)
+    for axis in range(3, w.rank, 2):
+        w = views.flip(w, axis)
     w = views.permute(w, [0, *range(4, w.rank, 2), 2, *range(3, w.rank, 2), 1])
     w = from_channels_last(views.laid_out(views.reshape(w, (group * product(strides) * filters, *window, channels))))
     if bias is not None:
@@ -103,9 +103,8 @@ def _by_columns(x: Value, w: Value, bias: Value | None, geometry: Windows, image
     w = views.reshape(views.laid_out(w), (group * product(geometry.kernel) * filters, channels, *[1] * spatial))
     split = views.reshape(conv(x, w, group=group), (x.shape[0], group, *geometry.kernel, filters, *x.shape[2:]))
     split = views.permute(split, [0, 1, 2 + spatial, *range(2, 2 + spatial), *range(3 + spatial, split.rank)])
-    return _overlap_add(
-        views.reshape(split, (x.shape[0], group * filters, *split.shape[3:])), geometry, image, bias, True
-    )
+    columns = views.reshape(split, (x.shape[0], group * filters, *split.shape[3:]))
+    return _overlap_add(columns, geometry, image, bias, last=True)
 
 
 @operator("ConvTranspose")

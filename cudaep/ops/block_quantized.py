@@ -67,12 +67,8 @@ def matmul_n_bits(
             require(zeros, _BYTES | {x.dtype})
             planes.append(_rows(zeros, N, blocks if zeros.dtype == x.dtype else -(-blocks * bits // 8), "zero points"))
         rows = x if x.rank > 1 else views.unsqueeze(x, [0])
-        if (
-            groups is None
-            and bits > 2
-            and planes[0].dtype == WORD
-            and all(isinstance(p, Constant | Known) for p in planes)
-        ):
+        constant = all(isinstance(plane, Constant | Known) for plane in planes)
+        if constant and groups is None and bits > 2 and planes[0].dtype == WORD:
             weight = Quantized(x.dtype, (K, N), tuple(map(_aligned, planes)), bits, block_size)
             result = MatMul(x.dtype, (*rows.shape[:-1], N), (rows, weight))
         else:
@@ -130,11 +126,9 @@ def _code(table: Value, at: list[Value], bits: int) -> Value:
     for index, size in zip(at[1:], table.shape[1:], strict=True):
         flat = apply(fn.ADD, apply(fn.MULTIPLY, flat, known(size)), index)
     code = cast(packed_at(lambda byte: views.take(table.inputs[0], [byte]), flat, 4), dtypes.INT32)
-    return (
-        apply(fn.WHERE, apply(fn.LESS, code, 8), code, apply(fn.SUBTRACT, code, 16))
-        if dtypes.decoded(table.dtype) in dtypes.SIGNED
-        else code
-    )
+    if dtypes.decoded(table.dtype) not in dtypes.SIGNED:
+        return code
+    return apply(fn.WHERE, apply(fn.LESS, code, 8), code, apply(fn.SUBTRACT, code, 16))
 
 
 @operator("GatherBlockQuantized", "com.microsoft")
