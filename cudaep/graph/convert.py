@@ -29,7 +29,7 @@ def convert(proto: onnx.ModelProto, tensors: TensorReader, overrides: Mapping[st
         raise ModelError("the model has no outputs, so there is nothing to run.")
     if not proto.opset_import:
         raise ModelError("the model imports no opset. If its file is truncated, download or export it again.")
-    initializers = _initializers(graph)
+    initializers = _initializers(graph, tensors)
     _refuse_repeats((value.name for value in graph.input), "inputs")
     inputs = tuple(_info(value) for value in graph.input if value.name not in initializers)
     outputs = tuple(_info(value) for value in graph.output)
@@ -70,13 +70,24 @@ def _refuse_repeats(names: Iterable[str], kind: str) -> None:
             raise ModelError(f"{name!r} is defined twice among the model's {kind}.")
 
 
-def _initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
-    named: list[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]] = [
+def _named_tensors(graph: onnx.GraphProto) -> list[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]]:
+    return [
         *((tensor.name, tensor) for tensor in graph.initializer),
         *((tensor.values.name, tensor) for tensor in graph.sparse_initializer),
     ]
-    _refuse_repeats((name for name, _ in named), "initializers")
-    return dict(named)
+
+
+def _initializers(
+    graph: onnx.GraphProto, tensors: TensorReader
+) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    """Tools that edit models may leave a tensor in twice."""
+    found: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {}
+    for name, tensor in _named_tensors(graph):
+        if found.setdefault(name, tensor) is not tensor:
+            one, other = (tensors.read(each, name) for each in (found[name], tensor))
+            if (one.dtype, one.shape) != (other.dtype, other.shape) or one.read().tobytes() != other.read().tobytes():
+                raise ModelError(f"{name!r} is defined twice among the model's initializers, with different values.")
+    return found
 
 
 def _info(value: onnx.ValueInfoProto) -> TensorInfo:
@@ -121,7 +132,9 @@ def _links(node: onnx.NodeProto, depth: int) -> Links:
 
 def _outer(graph: onnx.GraphProto, links: Sequence[Links]) -> list[str]:
     """The values of enclosing graphs that a subgraph reads."""
-    own = {*_initializers(graph), *(value.name for value in graph.input)}.union(*(node.defines for node in links))
+    own = {*dict(_named_tensors(graph)), *(value.name for value in graph.input)}.union(
+        *(node.defines for node in links)
+    )
     reads = [*(name for node in links for name in node.reads), *(value.name for value in graph.output)]
     return [name for name in dict.fromkeys(reads) if name and name not in own]
 
@@ -177,7 +190,7 @@ class Converter:
 
     def subgraph(self, graph: onnx.GraphProto) -> Subgraph:
         _refuse_repeats((value.name for value in graph.input), "inputs")
-        initializers, protos = _initializers(graph), graph.node[:]
+        initializers, protos = _initializers(graph, self._tensors), graph.node[:]
         inputs = tuple(_info(value) for value in graph.input if value.name not in initializers)
         outputs = tuple(map(_info, graph.output))
         links = _links_of(graph, 0)

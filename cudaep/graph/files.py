@@ -19,6 +19,10 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def _standing(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+
+
 def _outwait_tick(status: os.stat_result) -> bool:
     """Returns whether every later write will move the timestamps. A short tick is waited out, a long one is not."""
     age = time.time_ns() - status.st_ctime_ns
@@ -99,10 +103,16 @@ class File:
 
     def _holds_what_was_opened(self) -> bool:
         now = os.fstat(self._descriptor)
-        if now.st_nlink != self._opened.st_nlink:
-            # Linking, removing or replacing a file moves its ctime and leaves the open bytes alone.
-            return _stamp(now)[:-1] == self.stamp[:-1]
-        return _stamp(now) == self.stamp
+        if _stamp(now) == self.stamp:
+            return True
+        # Links, removal, renaming and a new mode or owner move a file's ctime, and leave the open bytes alone.
+        return _stamp(now)[:-1] == self.stamp[:-1] and (_standing(now) != _standing(self._opened) or self._moved())
+
+    def _moved(self) -> bool:
+        try:
+            return not os.path.samestat(os.stat(self.path), self._opened)
+        except FileNotFoundError:
+            return True
 
     def close(self) -> None:
         self._close()

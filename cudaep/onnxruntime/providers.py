@@ -12,7 +12,7 @@ Providers: TypeAlias = dict[str, dict[str, str]]  # the options of each, in orde
 ProviderList: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]] | None
 OptionList: TypeAlias = Sequence[Mapping[str, Any]] | None
 
-_NO_LIMIT = 2**63 - 1  # ONNX Runtime's default is the largest size_t
+_NO_LIMIT = 2**63 - 1  # ONNX Runtime's default is the largest size_t, and 0 stands for that
 _HEEDED = "device_id", "gpu_mem_limit", "use_tf32", "user_compute_stream"
 # They tune what cudaep decides by itself.
 _WITHOUT_EFFECT = (
@@ -72,6 +72,6 @@ def session_options(given: Mapping[str, str]) -> dict[str, Any]:
     if "use_tf32" in given:
         options["allow_tf32"] = bool(whole_number(given, "use_tf32"))
     limit = given.get("gpu_mem_limit", "")
-    if limit and not (limit.isdigit() and whole_number(given, "gpu_mem_limit") >= _NO_LIMIT):
+    if limit and (not limit.isdigit() or 0 < whole_number(given, "gpu_mem_limit") < _NO_LIMIT):
         options["memory_limit"] = limit
     return options

@@ -3,14 +3,14 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Device
-from cudaep.errors import Error, ModelError, OptionError, UnsupportedError
+from cudaep.errors import Error, InputError, ModelError, OptionError, UnsupportedError
 from cudaep.graph.model import MemorySource
 from cudaep.onnxruntime import native
 from cudaep.onnxruntime.binding import IOBinding, value_of
@@ -45,6 +45,15 @@ def _on_host(array: Any) -> Any:
     if isinstance(array, Borrowed | DeviceArray):
         array = value_of(array)
     return array.numpy() if isinstance(array, OrtValue) else array
+
+
+def _without_unused_nones(feed: object, session: Session) -> dict[str, Any] | None:
+    """ONNX Runtime skips them, so programs pass None for inputs that only some models have. None if there are none."""
+    if not isinstance(feed, Mapping):
+        return None
+    names = {info.name for info in session.inputs}
+    kept = {name: array for name, array in feed.items() if array is not None or name in names}
+    return kept if len(kept) < len(feed) else None
 
 
 def _refuse_if_terminated(run_options: RunOptions) -> None:
@@ -123,6 +132,8 @@ class InferenceSession:
 
     def _adopt(self, session: Session) -> None:
         self.cudaep_session, self._device = session, session._holder.device
+        names = [info.name for info in session.outputs]
+        self._repeating = names if len(set(names)) < len(names) else None  # a model may list an output twice
 
     def _open_native(self, asked: Providers) -> None:
         settings, kept = self._sess_options._native()
@@ -151,20 +162,25 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """NumPy arrays, in the order of `output_names`, or of the model's outputs."""
-        if type(output_names) is str:
-            raise native.invalid(f"output_names must be a list, as in [{output_names!r}], or None for all.")
+        if output_names is not None and type(output_names) is not list:
+            if isinstance(output_names, str) or not isinstance(output_names, Iterable):
+                raise native.invalid(f"output_names must be a list, as in [{output_names!r}], or None for all.")
+            output_names = list(output_names)
         if run_options is not None:
             _refuse_if_terminated(run_options)
         if (session := self.cudaep_session) is None:
             feed = {name: _on_host(array) for name, array in input_feed.items()}
             return list(self._real.run(output_names, feed, run_options and run_options._native()))
         try:
-            outputs = session.run(input_feed, output_names or None, None, self._stream)
+            output_names = output_names or self._repeating
+            outputs = session.run(input_feed, output_names, None, self._stream)
             arrays = [outputs[name] for name in output_names] if output_names else list(outputs.values())
             if type(arrays[0]) is not np.ndarray:
                 session.synchronize()
                 arrays = list(map(_on_host, arrays))
         except Error as error:
+            if isinstance(error, InputError) and (given := _without_unused_nones(input_feed, session)) is not None:
+                return self.run(output_names, given, run_options)
             raise native.translated(error) from error.__cause__
         return arrays
 

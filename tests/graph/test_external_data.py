@@ -143,6 +143,14 @@ def test_reading_a_changed_file_is_an_error(data, path):
         weight(opened)
 
 
+@pytest.mark.parametrize("action", [lambda file: file.rename(f"{file}.old"), lambda file: file.chmod(0o400)])
+def test_a_file_with_a_new_name_or_mode_is_still_readable(action, path):
+    opened = open_model(path)
+    action(path.with_name("data"))
+    assert weight(opened) == WEIGHT.tolist()
+    opened.close()
+
+
 @pytest.mark.parametrize("replaced", [False, True])
 def test_a_removed_or_replaced_file_is_changed_but_still_readable(replaced, path):
     opened = open_model(path)

@@ -266,3 +266,12 @@ def test_attributes_and_declarations_are_plain_values():
 def test_broken_graphs_are_refused(proto, message):
     with pytest.raises(ModelError, match=message):
         open_model(proto.SerializeToString())
+
+
+def test_an_initializer_may_be_repeated_only_with_its_values():
+    proto = adding(TensorProto(name="w", data_type=1, dims=[1], float_data=[3]))
+    proto.graph.initializer.add(name="w", data_type=1, dims=[1], raw_data=np.float32(3).tobytes())
+    assert open_model(proto.SerializeToString()).model.constants["w"].read().tolist() == [3]
+    proto.graph.initializer.add(name="w", data_type=1, dims=[1], float_data=[4])
+    with pytest.raises(ModelError, match=r"'w' is defined twice .* different values"):
+        open_model(proto.SerializeToString())

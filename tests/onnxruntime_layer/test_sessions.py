@@ -32,6 +32,19 @@ def test_outputs_come_in_the_order_asked_for(path):
     assert session.get_providers() == [CUDA, CPU] and session.cudaep_session.metrics().replays
 
 
+def test_an_output_that_is_listed_twice_comes_twice():
+    graph = model("(float[2] x) => (y, y, z) { y = Neg(x) z = Abs(x) }").SerializeToString()
+    assert_arrays(ort.InferenceSession(graph).run(None, {"x": [1, -2]}), [[-1, 2], [-1, 2], [1, 2]])
+
+
+def test_names_may_be_any_iterable_and_none_stands_for_no_input(path):
+    session = ort.InferenceSession(path, providers=[(CUDA, {"gpu_mem_limit": 0})])
+    for names in iter(["picked", "y"]), np.array(["picked", "y"]):
+        assert_arrays(session.run(names, FEED | {"token_type_ids": None}), [PICKED, Y])
+    with pytest.raises(InvalidArgument, match="'x'"):
+        session.run(None, FEED | {"x": None, "token_type_ids": None})
+
+
 def test_a_model_is_described_as_onnx_runtime_describes_it(real, path):
     def description(session):
         args, meta = (*session.get_inputs(), *session.get_outputs()), session.get_modelmeta()
