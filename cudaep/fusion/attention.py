@@ -59,7 +59,9 @@ class _Match:
         return value
 
     def unfold(self, value: Value) -> Value:
-        return self.enter(value, value.inputs[0]) if isinstance(value, Reshape) or _renames(value) else value
+        while isinstance(value, Reshape) or _renames(value):
+            value = self.enter(value, value.inputs[0])
+        return value
 
     def unfill(self, value: Value) -> Value:
         if is_map(value, fn.WHERE) and self.choices is None and self.scale == 1:
@@ -120,9 +122,12 @@ def _equal(a: Shape, b: Shape) -> bool:
 
 
 def _renames(value: Value) -> bool:
-    """Whether it is its input, with sizes that are spelled otherwise."""
+    """Whether it is its input, with sizes that are spelled otherwise, or with other axes of size 1."""
     if not isinstance(value, View):
         return False
+    axes = [source[0] for source in value.sources if source]
+    if value.permutes and axes == sorted(axes):
+        return True
     in_place = all(source == (i, 1) or same(value.shape[i], 1) for i, source in enumerate(value.sources))
     return in_place and _equal(value.shape, value.inputs[0].shape)
 

@@ -21,6 +21,7 @@ class Site:
     results: tuple[Address, ...]
     traits: Traits
     faults: Faults
+    tf32: bool  # whether products may round float32 to it
 
 
 Routine: TypeAlias = Callable[..., Sequence[Step]]

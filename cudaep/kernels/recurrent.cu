@@ -1,253 +1,270 @@
 // All time steps of an LSTM, a GRU or a plain RNN, whose inputs have been multiplied by W already.
 //
-// A task is one phase of one step, for WARPS hidden units and a span of one direction's sequences, which it takes BATCH
-// at a time. Blocks draw tasks in order, fetch their weights, and then wait until the phase before is done. So a block
-// waits only for blocks that are running, however few of them the GPU holds.
+// A chain is a span of one direction's sequences, and a task is UNITS of a chain's hidden units. The grid takes as many
+// chains at once as it has a block for each task of, so that a block's weights stay in its registers for all steps.
+//
+// Blocks hand each other h through the result itself. That starts with all bits set, which no step writes, and a reader
+// asks again until it finds something else. So a step takes one trip through the L2 cache, and no barrier or fence.
 #include "mma.cuh"
 
 enum Cell { RNN, LSTM, GRU, GRU_RESET_FIRST };  // the last resets h before its product, which takes a second phase
 constexpr int GATES = CELL == RNN ? 1 : CELL == LSTM ? 4 : 3, PHASES = CELL == GRU_RESET_FIRST ? 2 : 1;
-constexpr int SLICES = (HIDDEN + WARPS - 1) / WARPS;
+constexpr int WARPS = 8, SLICES = (HIDDEN + UNITS - 1) / UNITS;
 
-#ifdef CUDAEP_EMULATOR
-inline u64 count_up(u64* counter) { return (*counter)++; }
-inline void announce(u64* counter) { ++*counter; }
-inline u64 observe(const u64* counter) { return *counter; }
-#else
-__device__ __forceinline__ u64 count_up(u64* counter) { return atomicAdd(counter, 1ull); }
+// The warps share the depth, in PASSES. Four lanes hold a warp's part of a row, SHARE elements each, in runs of RUN.
+// A lane has ROWS rows of the weights: every gate of every eighth unit. A tile is 8 sequences, one to four lanes.
+constexpr int RUN = SHARE * sizeof(T) % 16 ? 4 : 16 / sizeof(T), ROWS = GATES * UNITS / 8;
+constexpr int TILES = 128 / sizeof(Sum) / UNITS, BATCH = 8 * TILES;  // what a block finishes at once
+constexpr int AHEAD = PASSES > 1 ? 1 : TILES * SHARE * sizeof(T) <= AHEAD_BYTES ? TILES : 1;  // tiles on their way
 
-// With a barrier before the first and after the second, one thread speaks for its whole block.
-__device__ __forceinline__ void announce(u64* counter) {
-    asm volatile("red.release.gpu.global.add.u64 [%0], 1;" ::"l"(counter) : "memory");
-}
-
-__device__ __forceinline__ u64 observe(const u64* counter) {
-    u64 count;
-    asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(count) : "l"(counter) : "memory");
-    return count;
-}
-#endif
+using Part = Pack<T, SHARE>;
+using Gates = Pack<Sum, GATES>;
 
 __device__ __forceinline__ Sum activation(int which, Sum x) {
     switch (which) { ACTIVATIONS }
     return x;
 }
 
-// Each form of the product says which unit and which of BATCH sequences a thread finishes. It also says whose weights the
-// thread multiplies: RUN neighbours in each turn.
-#if BATCH < 16
+__device__ __forceinline__ bool is_pending(T x) { return bit_cast<Signed>(x) == -1; }
 
-// A warp has one unit, and its lanes share the depth.
-constexpr int RESIDENT = 2, RUN = 1, TURN = 32, SPREAD = 32 / BATCH;
-__device__ __forceinline__ int own_unit() { return threadIdx.x / 32; }
-__device__ __forceinline__ int own_member() { return threadIdx.x % 32 / SPREAD; }
-__device__ __forceinline__ bool finishes() { return threadIdx.x % SPREAD == 0; }
-__device__ __forceinline__ int weights_unit() { return own_unit(); }
-__device__ __forceinline__ int own_depth() { return threadIdx.x % 32; }
-
-#else
-
-// The warps share the depth. On tensor cores, each multiplies the sequences by the 8 units of each gate.
-static_assert(WARPS == 8 && BATCH == 32, "a thread finishes one unit of one sequence");
-constexpr int RESIDENT = 1, RUN = 4, TURN = 16 * WARPS;
-__device__ __forceinline__ int own_unit() { return threadIdx.x % WARPS; }
-__device__ __forceinline__ int own_member() { return threadIdx.x / WARPS; }
-__device__ __forceinline__ bool finishes() { return true; }
-__device__ __forceinline__ int weights_unit() { return threadIdx.x % 32 / 4; }
-__device__ __forceinline__ int own_depth() { return threadIdx.x / 32 * 16 + threadIdx.x % 4 * RUN; }
-
-#endif
-
-constexpr int TURNS = (HIDDEN + TURN - 1) / TURN;
-constexpr int HELD = GATES * TURNS * RUN * sizeof(Sum) * RESIDENT <= 512 ? TURNS : 0;  // the turns whose weights wait in registers
-using Run = Pack<Sum, RUN>;
-
-// This thread's part of a row, in one turn. It has zeros beyond the row, and unless `wanted`.
-template <class Element> __device__ __forceinline__ Run run_of(const Element* row, int turn, bool wanted) {
-    constexpr int WIDTH = HIDDEN % RUN ? 1 : RUN;
-    Run run = {};
-    EACH(i, RUN / WIDTH) {
-        const int at = turn * TURN + own_depth() + i;
-        if (wanted && (HIDDEN % TURN == 0 || at < HIDDEN)) {
-            const auto found = load<WIDTH>(row + at);
-            EACH(l, WIDTH) run.v[i + l] = convert<Sum>(found.v[l]);
-        }
-    }
-    return run;
+// A NaN with all bits set becomes another.
+__device__ __forceinline__ void hand_on(T* target, Sum x) {
+    const T value = convert<T>(x);
+    *(volatile Signed*)target = is_pending(value) ? Signed(-2) : bit_cast<Signed>(value);
 }
 
-struct Weights {
-    const T* rows;  // one unit's, in the first gate
-    bool second;    // the phase
-    Run held[HELD + 1][GATES];
+template <int N> __device__ __forceinline__ Pack<T, N> load_latest(const T* source) {
+#ifndef CUDAEP_EMULATOR
+    if constexpr (N * sizeof(T) == 16) {
+        uint4 w;
+        asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w) : "l"(source) : "memory");
+        return bit_cast<Pack<T, N>>(w);
+    } else if constexpr (N * sizeof(T) == 8) {
+        return bit_cast<Pack<T, N>>(u64(*(const volatile u64*)source));
+    } else {
+        return bit_cast<Pack<T, N>>(detail::Word<T, N>(*(const volatile detail::Word<T, N>*)source));
+    }
+#else
+    return load<N>(source);
+#endif
+}
 
-    __device__ __forceinline__ Weights(const T* rows, bool second) : rows(rows), second(second) {
-        EACH(turn, HELD) EACH(gate, GATES) held[turn][gate] = fetch(turn, gate);
+// Zeros stand for what is beyond the row, and for a null one. Both operands have their depth permuted alike.
+template <bool CHANGES> __device__ __forceinline__ Part part_of(const T* row, int pass) {
+    constexpr int WIDTH = HIDDEN % RUN ? HIDDEN & -HIDDEN : RUN;
+    const int first = (pass * WARPS + threadIdx.x / 32) * 4 * SHARE + threadIdx.x % 4 * RUN;
+    Pack<T, WIDTH> found[SHARE / WIDTH] = {};
+    EACH(i, SHARE / WIDTH) {
+        const int at = first + i * WIDTH / RUN * 4 * RUN + i * WIDTH % RUN;
+        if (row && (HIDDEN == PASSES * 32 * SHARE || at < HIDDEN)) found[i] = CHANGES ? load_latest<WIDTH>(row + at) : load<WIDTH>(row + at);
     }
-    __device__ __forceinline__ Run fetch(int turn, int gate) const {
-        return run_of(rows + i64(gate) * HIDDEN * HIDDEN, turn, PHASES == 1 || (gate == 2) == second);
+    return bit_cast<Part>(found);
+}
+
+// What the lanes' sums are: of each row, with the tile's sequences 2 * (lane % 4) and the next.
+using Sums = Sum[ROWS][2];
+
+#if SCALED_PARTS
+
+// Four lanes scale their part of a row to the top of float16's range. One float16 then has the precision of TF32, and
+// a second one for the remainder that of float32, at twice the rate of TF32 products.
+struct Factors {
+    Pack<u32, SHARE / 2> high, low;  // the low part counts 2^-11
+    f32 unit;
+
+    Factors() = default;
+    __device__ __forceinline__ explicit Factors(const Part& part) {
+        f32 most[1] = {}, values[SHARE];
+        EACH(i, SHARE) values[i] = convert<f32>(part.v[i]), most[0] = fmax(most[0], fabs(values[i]));
+        combine_team<4, 1>(most, [](f32 a, f32 b) { return fmax(a, b); });
+        const int exponent = max(bit_cast<i32>(most[0]) >> 23, 15) - 14;
+        unit = bit_cast<f32>(exponent << 23);
+        EACH(i, SHARE) values[i] *= bit_cast<f32>((254 - exponent) << 23);
+        const auto rounded = narrow<f16>(values);
+        EACH(i, SHARE) values[i] = (values[i] - convert<f32>(rounded.v[i])) * 0x1p11f;
+        high = bit_cast<decltype(high)>(rounded), low = bit_cast<decltype(low)>(narrow<f16>(values));
     }
-    __device__ __forceinline__ Run at(int turn, int gate) const { return HELD ? held[HELD ? turn : 0][gate] : fetch(turn, gate); }
 };
 
-#if BATCH < 16
-
-// Sums over the lanes. Each exchange halves the sequences that a lane has, until lane / SPREAD is left with its own.
-template <int COUNT> __device__ __forceinline__ void add_lanes(Sum (&sums)[BATCH][GATES]) {
-    if constexpr (COUNT > 1) {
-        constexpr int HALF = COUNT / 2;
-        const bool upper = threadIdx.x & HALF * SPREAD;
-        EACH(b, HALF) EACH(gate, GATES) {
-            const Sum low = sums[b][gate], high = sums[HALF + b][gate];
-            sums[b][gate] = (upper ? high : low) + shuffle_xor(upper ? low : high, HALF * SPREAD);
-        }
-        add_lanes<HALF>(sums);
-    } else {
-        combine_team<SPREAD, 1>(sums[0], [](Sum a, Sum b) { return a + b; });
-    }
-}
-
-// Adds what this thread finishes of the weights times `count` vectors. All threads call it.
-__device__ __forceinline__ void add_products(Sum (&totals)[GATES], const Weights& weights, const Sum* vectors, int count) {
-    Sum sums[BATCH][GATES] = {};
-#pragma unroll (HELD ? HELD : 4)
-    for (int turn = 0; turn < TURNS; ++turn) {
-        Sum each[GATES];
-        EACH(gate, GATES) each[gate] = weights.at(turn, gate).v[0];
-        EACH(b, BATCH) {
-            const Sum factor = run_of(vectors + b * HIDDEN, turn, b == 0 || b < count).v[0];
-            EACH(gate, GATES) sums[b][gate] += each[gate] * factor;
-        }
-    }
-    add_lanes<BATCH>(sums);
-    EACH(gate, GATES) totals[gate] += sums[0][gate];
-}
-
 #else
 
-using Share = f32[GATES][BATCH * WARPS];
+struct Factors {
+    Pack<u32, sizeof(Part) / 4> high;
 
-// One warp's share of the depth, for TILES times 16 vectors.
-template <int TILES>
-__device__ __forceinline__ void multiply(Share& share, const Weights& weights, const Sum* vectors, int count) {
-    const int lane = threadIdx.x % 32;
-    ProductSum<f32, true> sums[TILES][GATES];
-#pragma unroll (HELD ? HELD : 2)
-    for (int turn = 0; turn < TURNS; ++turn) {
-        Pack<u32, RUN> rows[2 * TILES];
-        EACH(i, 2 * TILES) {
-            const int member = 8 * i + lane / 4;
-            rows[i] = bit_cast<Pack<u32, RUN>>(run_of(vectors + member * HIDDEN, turn, member < count));
-        }
-        // A run makes two steps. Both operands have their depth permuted alike.
-        EACH(step, 2) {
-            LeftOperand<f32, true> left[TILES];
-            EACH(m, TILES) {
-                u32 words[4];
-                EACH(i, 4) words[i] = rows[2 * m + i % 2].v[2 * step + i / 2];
-                left[m] = LeftOperand<f32, true>(words);
-            }
-            EACH(gate, GATES) {
-                const auto words = bit_cast<Pack<u32, RUN>>(weights.at(turn, gate));
-                const RightOperand<f32, true> right(words.v + 2 * step);
-                EACH(m, TILES) sums[m][gate].add(left[m], right);
-            }
-        }
-    }
-    EACH(m, TILES) EACH(gate, GATES) {
-        f32 four[4];
-        sums[m][gate].read(four);
-        EACH(half, 2) store<2>(&share[gate][(16 * m + 8 * half) * WARPS + 2 * lane], {four[2 * half], four[2 * half + 1]});
-    }
-}
-
-__device__ __forceinline__ void add_products(Sum (&totals)[GATES], const Weights& weights, const Sum* vectors, int count) {
-    __shared__ __align__(8) Share shares[WARPS];
-    if (count > 16) multiply<2>(shares[threadIdx.x / 32], weights, vectors, count);
-    else multiply<1>(shares[threadIdx.x / 32], weights, vectors, count);
-    __syncthreads();
-    if (own_member() < count) EACH(each, WARPS) EACH(gate, GATES) totals[gate] += shares[each][gate][threadIdx.x];
-}
+    Factors() = default;
+    __device__ __forceinline__ explicit Factors(const Part& part) : high(bit_cast<decltype(high)>(part)) {}
+};
 
 #endif
 
-// `counters` are zeros: one for the tasks, then one for each direction of each span, all a line apart.
-// `states` has four planes of [DIRECTIONS, batch, HIDDEN]: h for even and odd steps, c or z, and the reset h.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
-recur(u64* counters, const T* xs, const T* r, const T* r_bias, const i32* lengths, const Sum* first_h, const Sum* first_c,
-      const T* peepholes, T* y, T* last_h, T* last_c, Sum* states, i64 steps, i64 batch, i64* fault, i64 code,
-      i64 span) {
-    __shared__ u64 drawn;
-    const u32 chains = DIRECTIONS * ((u32(batch) + u32(span) - 1) / u32(span));
+template <class Element, class Words>
+__device__ __forceinline__ void add_step(f32 (&sums)[4], const Words& upper, const Words& lower, const Words& right, int step) {
+    const u32 left[4] = {upper.v[2 * step], lower.v[2 * step], upper.v[2 * step + 1], lower.v[2 * step + 1]};
+    mma<Element>(sums, left, right.v + 2 * step);
+}
+
+template <class Factors> __device__ __forceinline__ void multiply(Sums& sums, const Factors (&weights)[ROWS], const Factors& h) {
+    if constexpr (sizeof(T) == 8) {
+        const int lane = threadIdx.x % 32;
+        EACH(other, 8) {
+            f64 dots[ROWS] = {};
+            EACH(i, SHARE) {
+                const f64 factor = shuffle_xor(bit_cast<Pack<f64, SHARE>>(h).v[i], (lane / 4 ^ other) * 4);
+                EACH(row, ROWS) dots[row] += bit_cast<Pack<f64, SHARE>>(weights[row]).v[i] * factor;
+            }
+            combine_team<4, 1>(dots, [](f64 a, f64 b) { return a + b; });
+            if (lane % 4 == other / 2) EACH(row, ROWS) sums[row][other % 2] = dots[row];
+        }
+    } else {
+        constexpr int PAIRS = (ROWS + 1) / 2;
+        f32 large[PAIRS][4] = {}, small[PAIRS][4] = {};
+        EACH(step, SHARE / 4) EACH(pair, PAIRS) {
+            const Factors &upper = weights[2 * pair], &lower = weights[min(2 * pair + 1, ROWS - 1)];
+            if constexpr (SCALED_PARTS == 2) add_step<f16>(small[pair], upper.low, lower.low, h.high, step);
+            if constexpr (SCALED_PARTS) add_step<f16>(large[pair], upper.high, lower.high, h.high, step);
+            else add_step<T>(large[pair], upper.high, lower.high, h.high, step);
+            if constexpr (SCALED_PARTS == 2) add_step<f16>(small[pair], upper.high, lower.high, h.low, step);
+        }
+        EACH(i, 2) {
+            f32 unit = 1;
+            if constexpr (SCALED_PARTS) unit = shuffle_xor(h.unit, threadIdx.x % 32 ^ (threadIdx.x % 4 * 2 + i) * 4);
+            EACH(row, ROWS) {
+                // The low part of an infinity is NaN, which fmax drops.
+                Sum& sum = sums[row][i] = large[row / 2][row % 2 * 2 + i];
+                if constexpr (SCALED_PARTS == 2) sum += fmax(small[row / 2][row % 2 * 2 + i], -3e38f) * 0x1p-11f;
+                if constexpr (SCALED_PARTS) sum *= weights[row].unit * unit;
+            }
+        }
+    }
+}
+
+// `resets` are the second phase's factors, and are handed on as `y` is.
+// `states` has two planes of [DIRECTIONS, batch, HIDDEN], which only their writers read: c or else h, and z.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+recur(const T* xs, const T* r, const T* r_bias, const i32* lengths, const T* first_h, const T* first_c, const T* peepholes,
+      T* y, T* last_h, T* last_c, T* resets, Sum* states, i64 steps, i64 batch, i64 span, i64* fault, i64 code) {
+    __shared__ Gates shares[WARPS][BATCH][UNITS + 1];
+    const int lane = threadIdx.x % 32;
+    const u32 all_tasks = SLICES * DIRECTIONS * ((u32(batch) + u32(span) - 1) / u32(span)), lot = max(gridDim.x / SLICES, 1u) * SLICES;
     const i64 plane = DIRECTIONS * batch * HIDDEN;
+    Factors weights[ROWS];
+    u32 held = ~0u;
     wait_for_inputs();
-    while (true) {
-        if (threadIdx.x == 0) drawn = count_up(counters);
-        __syncthreads();
-        const u64 task = drawn, round = task / SLICES / chains;
+    for (u32 first_task = 0; first_task < all_tasks; first_task += lot)
+    for (i64 round = 0; round < steps * PHASES; ++round)
+    for (u32 task = first_task + blockIdx.x; task < min(first_task + lot, all_tasks); task += gridDim.x) {
         const i64 step = round / PHASES;
-        if (step >= steps) return;
-        const u32 chain = task / SLICES % chains, direction = chain % DIRECTIONS;
-        const u32 begin = chain / DIRECTIONS * u32(span), end = min(begin + u32(span), u32(batch));
-        const int first_unit = task % SLICES * WARPS, unit = min(first_unit + own_unit(), HIDDEN - 1);
-        const bool second = round % PHASES;
-        const Weights weights(r + (i64(direction) * GATES * HIDDEN + min(first_unit + weights_unit(), HIDDEN - 1)) * HIDDEN, second);
-        u64* const done = counters + 16 * (1 + chain);
+        const u32 direction = task / SLICES % DIRECTIONS, begin = task / SLICES / DIRECTIONS * u32(span), end = min(begin + u32(span), u32(batch));
+        const int first_unit = task % SLICES * UNITS;
+        const bool second = PHASES == 2 && round % 2, backward = direction || REVERSE;
+        const auto length_of = [&](u32 sequence) { return lengths ? lengths[sequence] : steps; };
+        const auto is_live = [&](i64 length) { return step < length && length <= steps; };
+        const auto factors_of = [&](u32 tile_first) -> const T* {
+            const u32 sequence = tile_first + lane / 4;
+            if (sequence >= end || !is_live(length_of(sequence))) return nullptr;
+            const i64 at = (direction * batch + sequence) * HIDDEN;
+            if (second) return resets + step * plane + at;
+            if (step) return y + (backward ? length_of(sequence) - step : step - 1) * plane + at;
+            return first_h ? first_h + at : nullptr;
+        };
+        __syncthreads();  // nobody asks before the block's own results are out
+        Part coming[AHEAD];
+        if (PASSES == 1) EACH(tile, AHEAD) coming[tile] = part_of<true>(factors_of(begin + 8 * tile), 0);
 #pragma unroll 1
         for (u32 first = begin; first < end; first += BATCH) {
-            const bool real = first_unit + own_unit() < HIDDEN && finishes() && first + own_member() < end;
-            const i64 sequence = real ? first + own_member() : first, own = (direction * batch + sequence) * HIDDEN + unit;
-            const i64 length = lengths ? checked_index(lengths[sequence], lengths[sequence] < 0 ? 0 : steps + 1, fault, code) : steps;
-            const bool live = step < length;
-            const i64 time = live && (direction || REVERSE) ? length - 1 - step : step;
-            Sum inputs[GATES], recurrent[GATES] = {}, peep[3] = {};
-            EACH(gate, GATES) {
-                const int at = (direction * GATES + gate) * HIDDEN + unit;
-                inputs[gate] = convert<Sum>(xs[(time * batch + sequence) * DIRECTIONS * GATES * HIDDEN + at]);
-                if (r_bias) recurrent[gate] = convert<Sum>(r_bias[at]);
+            const u32 member = threadIdx.x / UNITS, sequence = first + member;
+            const int unit = first_unit + threadIdx.x % UNITS;
+            const bool real = member < BATCH && sequence < end && unit < HIDDEN;
+            const i64 own = (direction * batch + sequence) * HIDDEN + unit, length = real ? length_of(sequence) : 0;
+            const bool live = is_live(length);
+            const i64 time = live && backward ? length - 1 - step : step;
+            T inputs[GATES] = {}, biases[GATES] = {};
+            Sum state = 0, z = 0;
+            if (live) {
+                const T* const x = xs + (time * batch + sequence) * (DIRECTIONS * GATES * HIDDEN) + direction * GATES * HIDDEN + unit;
+                EACH(gate, GATES) inputs[gate] = x[gate * HIDDEN];
+                if (step + 1 < length) EACH(gate, GATES) prefetch_line(x + (backward ? -plane : plane) * GATES + gate * HIDDEN);
+                if (r_bias) EACH(gate, GATES) biases[gate] = r_bias[(direction * GATES + gate) * HIDDEN + unit];
+                const T* const first_state = CELL == LSTM ? first_c : first_h;
+                if (CELL != RNN) state = step ? states[own] : first_state ? convert<Sum>(first_state[own]) : 0;
+                if (second) z = states[plane + own];
             }
-            if (peepholes) EACH(gate, 3) peep[gate] = convert<Sum>(peepholes[(direction * 3 + gate) * HIDDEN + unit]);
 
-            if (threadIdx.x == 0 && first == begin) while (observe(done) < round * SLICES) {}
-            __syncthreads();
-
-            const Sum* const old_h = step ? states + step % 2 * plane : first_h;
-            const Sum* const factors = second ? states + 3 * plane : old_h;
-            const Sum h = old_h ? old_h[own] : 0;
-            Sum c = step || second ? (CELL == LSTM || second ? states[2 * plane + own] : 0) : first_c ? first_c[own] : 0;
-            if (factors) add_products(recurrent, weights, factors + (direction * batch + first) * HIDDEN, end - first);
-
-            const auto squash = [&](int which, Sum x) {
-                return activation(3 * direction + which, smaller(larger(x, -Sum(CLIP)), Sum(CLIP)));
-            };
-            const auto total = [&](int gate) { return inputs[gate % GATES] + recurrent[gate % GATES]; };
-            Sum new_h;
-            if constexpr (CELL == LSTM) {
-                const auto with_peephole = [&](int gate, Sum cell) { return total(gate) + (peepholes ? peep[gate] * cell : 0); };
-                const Sum in = squash(0, with_peephole(0, c)), forget = COUPLED ? 1 - in : squash(0, with_peephole(2, c));
-                const Sum new_c = forget * c + in * squash(1, total(3));
-                new_h = squash(0, with_peephole(1, new_c)) * activation(3 * direction + 2, new_c);
-                if (live) c = new_c;
-            } else if constexpr (CELL == RNN) {
-                new_h = squash(0, total(0));
-            } else {
-                if (!second) c = squash(0, total(0));
-                const Sum reset = second ? 1 : squash(0, total(1));
-                new_h = (1 - c) * squash(1, inputs[2 % GATES] + reset * recurrent[2 % GATES]) + c * h;
-                if (PHASES == 2 && !second && real) states[3 * plane + own] = reset * h;
-            }
-            if (real && (CELL == LSTM || PHASES == 2)) states[2 * plane + own] = c;
-            if (real && round % PHASES == PHASES - 1) {
-                states[(step + 1) % 2 * plane + own] = live ? new_h : h;
-                y[time * plane + own] = convert<T>(live ? new_h : Sum(0));
-                if (step == steps - 1) {
-                    last_h[own] = convert<T>(live ? new_h : length ? h : Sum(0));
-                    last_c[own] = convert<T>(length ? c : Sum(0));
+#pragma unroll 1
+            for (int pass = 0; pass < PASSES; ++pass) {
+                if (PASSES > 1 || held != task) EACH(row, ROWS) {
+                    const int own_unit = min(first_unit + row / GATES * 8 + lane / 4, HIDDEN - 1);
+                    weights[row] = Factors(part_of<false>(r + (i64(direction * GATES + row % GATES) * HIDDEN + own_unit) * HIDDEN, pass));
+                }
+                held = task;
+#pragma unroll (AHEAD)
+                for (int tile = 0; tile < TILES; ++tile) {
+                    const u32 tile_first = first + 8 * tile;
+                    if (tile_first >= end) break;
+                    Part& part = coming[tile % AHEAD];
+                    for (bool again = PASSES > 1;; again = true) {
+                        if (again) part = part_of<true>(factors_of(tile_first), pass);
+                        bool pending = false;
+                        EACH(i, SHARE) pending |= is_pending(part.v[i]);
+                        if (!pending || !round) break;
+                    }
+                    __syncwarp();
+                    const Factors h(part);
+                    if (PASSES == 1 && tile_first + 8 * AHEAD < end) part = part_of<true>(factors_of(tile_first + 8 * AHEAD), 0);
+                    Sums sums;
+                    multiply(sums, weights, h);
+                    EACH(i, 2) EACH(eighth, UNITS / 8) {
+                        Gates &share = shares[threadIdx.x / 32][8 * tile + lane % 4 * 2 + i][8 * eighth + lane / 4], gates;
+                        EACH(gate, GATES) gates.v[gate] = sums[eighth * GATES + gate][i];
+                        if (pass) EACH(gate, GATES) gates.v[gate] += share.v[gate];
+                        store(share.v, gates);
+                    }
                 }
             }
-            if (BATCH == 1) break;
+            __syncthreads();
+            Sum recurrent[GATES] = {};
+            if (live) EACH(warp, WARPS) {
+                const Gates share = load<GATES>(shares[warp][member][threadIdx.x % UNITS].v);
+                EACH(gate, GATES) recurrent[gate] += share.v[gate];
+            }
+            __syncthreads();
+
+            if (!live) {
+                if (real) y[time * plane + own] = {};
+                if (real && !round) {
+                    last_h[own] = last_c[own] = {};
+                    checked_index(length, length < 0 ? 0 : steps + 1, fault, code);
+                }
+                continue;
+            }
+            const auto plain = [&](int which, Sum x) { return activation(SECOND_ACTIVATIONS * direction + which, x); };
+            const auto squash = [&](int which, Sum x) { return plain(which, smaller(larger(x, -Sum(CLIP)), Sum(CLIP))); };
+            const auto total = [&](int gate, Sum reset = 1) {
+                return convert<Sum>(inputs[gate % GATES]) + reset * (recurrent[gate % GATES] + convert<Sum>(biases[gate % GATES]));
+            };
+            Sum h;
+            if constexpr (CELL == LSTM) {
+                const auto gate = [&](int which) {
+                    return squash(0, total(which) + (peepholes ? convert<Sum>(peepholes[(direction * 3 + which) * HIDDEN + unit]) * state : 0));
+                };
+                const Sum in = gate(0), forget = COUPLED ? 1 - in : gate(2);
+                state = forget * state + in * squash(1, total(3));
+                h = gate(1) * plain(2, state);
+            } else if constexpr (CELL == RNN) {
+                h = squash(0, total(0));
+            } else {
+                if (!second) z = squash(0, total(0));
+                const Sum reset = second ? 1 : squash(0, total(1));
+                if (PHASES == 2 && !second) {
+                    hand_on(resets + step * plane + own, reset * state);
+                    states[plane + own] = z;
+                    continue;
+                }
+                h = state = (1 - z) * squash(1, total(2, reset)) + z * state;
+            }
+            hand_on(y + time * plane + own, h);
+            if (CELL != RNN) states[own] = state;
+            if (step == length - 1) last_h[own] = convert<T>(h), last_c[own] = convert<T>(state);
         }
-        __syncthreads();
-        if (threadIdx.x == 0) announce(done);
     }
 }

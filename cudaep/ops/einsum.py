@@ -67,8 +67,12 @@ def _term(x: Value, labels: list[str], sizes: dict[str, Dim]) -> _Term:
     return _Term(views.take(x, indices), kept)
 
 
-def _contract(a: _Term, b: _Term, needed: set[str], sizes: dict[str, Dim]) -> _Term:
+def _contract(a: _Term, b: _Term, result: list[str], later: set[str], sizes: dict[str, Dim]) -> _Term:
+    needed = {*result, *later}
     a, b = a.summed_to({*needed, *b.labels}), b.summed_to({*needed, *a.labels})
+    # Of two batches of matrices, the one with the result's last axis goes right, so that nothing is transposed after.
+    if result and result[-1] in {*a.labels} - {*b.labels} and {*a.labels} & {*b.labels} & needed:
+        a, b = b, a
     batch = [label for label in a.labels if label in b.labels and label in needed]
     inner = [label for label in a.labels if label not in needed]
     rows, columns = ([label for label in x.labels if label not in y.labels] for x, y in ((a, b), (b, a)))
@@ -113,5 +117,5 @@ def einsum(first: Value, *rest: Value, equation: Equation) -> Value:
     while terms:
         # A term that shares no label would make an outer product, so it waits for those that do.
         term = terms.pop(next((i for i, term in enumerate(terms) if set(term.labels) & set(total.labels)), 0))
-        total = _contract(total, term, {*result, *(label for later in terms for label in later.labels)}, sizes)
+        total = _contract(total, term, result, {label for later in terms for label in later.labels}, sizes)
     return total.summed_to(result).arranged(result)

@@ -9,30 +9,30 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from cudaep import dtypes
-from cudaep.dtypes import c_name
+from cudaep.dtypes import DType, c_name
 from cudaep.errors import InputError, ModelError
 from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.calls import Site, call
-from cudaep.ir.compute import apply, cast, matmul, require, require_alike, widen
+from cudaep.ir.compute import apply, cast, matmul, require, require_alike
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import literal
 from cudaep.ops.attributes import Limit, attributes_of
 from cudaep.ops.registry import operator
-from cudaep.plan.sizes import Dim, at_least, ceil_div, concrete, hints, minimum, same
+from cudaep.plan.sizes import Dim, ceil_div, concrete, hints, minimum
 from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Scratch
 
-WARPS = 8
-# The sequences that a block multiplies at once, by the least batch that takes them. The last needs TF32 tensor cores.
-BATCHES = {1: 1, 3: 8, 9: 32}
-COUNTER_WORDS = 16
+THREADS = 256
+UNITS = 16, 8  # that a block may have. It takes the first whose weights fit its registers
+HELD_BYTES, ROW_BYTES = 512, 128  # of weights in a thread: in all, and of one row
+AHEAD_BYTES = 64
 
 # C++ in terms of x, and the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
     "relu": ("larger(x, Sum(0))", ()),
     "tanh": ("tanh(x)", ()),
-    "sigmoid": ("1 / (1 + exp(-x))", ()),
+    "sigmoid": ("logistic(x)", ()),
     "affine": ("{0} * x + {1}", (1.0, 0.0)),
     "leakyrelu": ("x < 0 ? {0} * x : x", (0.01,)),
     "thresholdedrelu": ("x <= {0} ? Sum(0) : x", (1.0,)),
@@ -70,50 +70,74 @@ class _Rules:
     def directions(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
 
-    def cases(self) -> str:
-        """Each activation that takes an alpha or a beta takes the next one."""
+    def cases(self) -> list[str]:
+        """The activations, with the second direction's only if they differ. Alphas and betas are taken in turn."""
         usual = _CELLS[self.cell][1]
         names, count = self.activations or usual * self.directions, len(usual) * self.directions
         if len(names) < count:
             raise ModelError(f"its activations are {list(names)}, where {count} are needed")
         given, lines = (iter(self.activation_alpha), iter(self.activation_beta)), []
-        for index, name in enumerate(names[:count]):
+        for name in names[:count]:
             code, defaults = _ACTIVATIONS[name.lower()]
             numbers = [_number(next(source, default)) for source, default in zip(given, defaults, strict=False)]
-            lines.append(f"case {index // len(usual) * 3 + index % len(usual)}: return {code.format(*numbers)};")
-        return " ".join(lines)
+            lines.append(code.format(*numbers))
+        return lines[: len(usual)] if lines[: len(usual)] == lines[len(usual) :] else lines
 
 
 def _number(value: float) -> str:
     return f"Sum({literal(np.array(value, np.float32))})"
 
 
+def _scaled_parts(dtype: DType, site: Site) -> int:
+    """How many scaled float16s stand for one factor. 0 if factors are multiplied as they are."""
+    if dtype == dtypes.FLOAT32:
+        return 1 if site.tf32 else 2
+    return int(dtype == dtypes.BFLOAT16 and site.traits.arch < 80)
+
+
+def _division(gates: int, hidden: int, weight_bytes: int) -> tuple[int, int, int]:
+    """A block's units, the passes that it makes over the depth, and how many elements of a row a lane has in each."""
+    for units in UNITS if weight_bytes < 8 else (8,):
+        most = min(HELD_BYTES // (gates * units // 8), ROW_BYTES) // weight_bytes // 8 * 8
+        if (passes := -(-hidden // (32 * most))) == 1:
+            break
+    return units, passes, -(-hidden // (128 * passes)) * 4
+
+
 def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch]:
-    dtype, (steps, _, batch, units) = site.call.results[1]
-    wide, hidden, given = dtypes.widened(dtype), concrete(units), iter(site.inputs)
-    states = Address(Scratch(4 * rules.directions * batch * hidden * wide.itemsize))
-    operands = *(next(given) if there else 0 for there in present), *site.results[1:], states, steps, batch
-    arguments = *operands, FAULT, site.faults.code(site.call.origins, steps + 1)
-    launches, multiprocessors = [], site.traits.multiprocessors
-    forms = list(BATCHES.items())[: 3 if site.traits.arch >= 80 and wide == dtypes.FLOAT32 else 2]
-    reached = [*(at_least(batch, least) for least, _ in forms), 0]
-    for index, (_, each) in enumerate(forms):
-        chosen = reached[index] - reached[index + 1]
-        source = sources.configured(
-            "recurrent.cu", T=c_name(dtype), Sum=c_name(wide), CELL=rules.cell, HIDDEN=hidden, WARPS=WARPS, BATCH=each,
-            DIRECTIONS=rules.directions, REVERSE=int(rules.direction == "reverse"), ACTIVATIONS=rules.cases(),
-            CLIP=_number(rules.clip), COUPLED=int(bool(rules.input_forget)),
-        )  # fmt: skip
-        # Each task fetches its weights anew, so there are no more of them than fill the device.
-        slices = rules.directions * -(-hidden // WARPS)
-        span = each * ceil_div(batch, each * max(multiprocessors // slices, 1)) if each > 1 else 1
-        # With blocks for three phases, two lots have their weights ready while one works.
-        blocks = chosen * minimum(slices * ceil_div(batch, span) * minimum(steps, 3), 4 * multiprocessors)
-        if not same(chosen, 0):
-            launches.append(
-                Launch(Kernel("recur", source), blocks, 32 * WARPS, (*arguments, span), label="all time steps")
-            )
-    return launches
+    dtype, shape = site.call.results[0]
+    (steps, directions, batch, _), hidden = shape, concrete(shape[3])
+    wide, parts, given = dtypes.widened(dtype), _scaled_parts(dtype, site), iter(site.inputs)
+    units, passes, share = _division(_CELLS[rules.cell][0], hidden, 2 * parts or dtype.itemsize)
+    cases = rules.cases()
+    source = sources.configured(
+        "recurrent.cu", T=c_name(dtype), Sum=c_name(wide), Signed=f"i{8 * dtype.itemsize}", SCALED_PARTS=parts,
+        CELL=rules.cell, HIDDEN=hidden, UNITS=units, PASSES=passes, SHARE=share, DIRECTIONS=rules.directions,
+        REVERSE=rules.direction == "reverse", CLIP=_number(rules.clip), COUPLED=bool(rules.input_forget),
+        ACTIVATIONS=" ".join(f"case {index}: return {code};" for index, code in enumerate(cases)),
+        SECOND_ACTIVATIONS=len(cases) - len(_CELLS[rules.cell][1]), AHEAD_BYTES=AHEAD_BYTES,
+    )  # fmt: skip
+    # The batch is cut into as many spans as give each multiprocessor a task.
+    tasks, multiprocessors = rules.directions * -(-hidden // units), site.traits.multiprocessors
+    span = 8 * ceil_div(batch, 8 * max(multiprocessors // tasks, 1))
+    blocks = minimum(tasks * ceil_div(batch, span), multiprocessors)
+
+    plane = directions * batch * hidden
+    nbytes, states = steps * plane * dtype.itemsize, Address(Scratch(2 * plane * wide.itemsize))
+    resets = Address(Scratch(nbytes)) if rules.cell == "GRU_RESET_FIRST" else None
+    operands = *(next(given) if there else 0 for there in present), *site.results, resets or 0, states
+    arguments = *operands, steps, batch, span, FAULT, site.faults.code(site.call.origins, steps + 1)
+    setter = Kernel("set_bits", sources.configured("set_bits.cu"))
+    return [
+        *(
+            Launch(setter, ceil_div(nbytes, 16 * THREADS), THREADS, (target, nbytes), label="marking steps as pending")
+            for target in (site.results[0], resets)
+            if target
+        ),
+        Launch(
+            Kernel("recur", source), blocks, THREADS, arguments, overlaps=False, cooperative=True, label="all steps"
+        ),
+    ]
 
 
 def _run(
@@ -155,11 +179,9 @@ def _run(
         if bias:
             w_bias, r_bias = (views.narrow(bias, 1, start, gates) for start in (0, gates))
             xs = apply(fn.ADD, xs, views.reshape(w_bias, (directions * gates,)))
-        counters = views.full((COUNTER_WORDS * (1 + directions * batch),), 0, dtypes.INT64)
-        optional = lengths and cast(lengths, dtypes.INT32), first_h and widen(first_h), first_c and widen(first_c)
-        operands = counters, xs, r, r_bias, *optional, peepholes
+        operands = xs, r, r_bias, lengths and cast(lengths, dtypes.INT32), first_h, first_c, peepholes
         present, given = tuple(value is not None for value in operands), [value for value in operands if value]
-        _, y, *last = call(_launch, given, [(counters.dtype, counters.shape), *results], rules, present, seeded=1)
+        y, *last = call(_launch, given, results, rules, present)
     return [views.permute(y, [2, 0, 1, 3]) if rules.layout else y, *map(by_time, last)]
 
 

@@ -118,6 +118,7 @@ class Launch:
     track: Track = Track.COMPUTE
     maps: tuple[TensorMap, ...] = ()  # the kernel's first parameters. A movable launch has none
     cluster: Dim = 1  # of so many blocks, where the kernel does not fix that. The emulator takes no notice
+    cooperative: bool = False  # all blocks run at once, and may wait for each other. The emulator launches only one
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,6 +26,7 @@ class Calls:
         self,
         tensors: Tensors,
         traits: Traits,
+        tf32: bool,
         faults: Faults,
         own: Container[Value],
         groups: Mapping[Value, Group],
@@ -33,7 +34,7 @@ class Calls:
     ) -> None:
         """The groups of `own` seeds are left for this to run. `updated` inputs are written in place."""
         self.own, self._groups, self._updated = own, groups, updated
-        self._tensors, self._traits, self._faults = tensors, traits, faults
+        self._tensors, self._traits, self._tf32, self._faults = tensors, traits, tf32, faults
         self._results: dict[Value, list[Load]] = {}
 
     def emit(self, value: Result) -> None:
@@ -59,7 +60,8 @@ class Calls:
         for operand in call.inputs[call.seeded :]:
             unread = operand.empty
             inputs.append(Address(Scratch(0)) if unread else tensors.dense(operand, row_major(operand.rank)).address)
-        site = Site(call, tuple(inputs), tuple(result.address for result in results), self._traits, self._faults)
+        addresses = tuple(result.address for result in results)
+        site = Site(call, tuple(inputs), addresses, self._traits, self._faults, self._tf32)
         for step in call.routine(site, *call.settings):
             tensors.steps.append(dataclasses.replace(step, label=describe(step.label, call.origins)))
         return results

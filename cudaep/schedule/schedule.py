@@ -37,7 +37,7 @@ def schedule(
     updates = find_updates(values, outputs)
     attentions = Attentions(tensors, traits, tf32, faults, updates.values())
     masks = full_masks(values)
-    calls = Calls(tensors, traits, faults, own_seeds(values, outputs), groups, updates.values())
+    calls = Calls(tensors, traits, tf32, faults, own_seeds(values, outputs), groups, updates.values())
     integers = IntegerProducts(tensors, traits)
     convolutions = Convolutions(tensors, traits, tf32)
     for value in values:

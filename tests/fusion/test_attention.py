@@ -236,3 +236,22 @@ def test_a_narrow_mask_that_is_scaled_in_float32_stays_finite():
     inputs = {"q": draw(1, 2, 16, 16, dtype="f2") / 4, "m": np.full((16, 16), -65504, "f2")}
     y, steps = explained(body, inputs, c=np.float32(2))
     assert np.isfinite(y).all() and any("attention" in step for step in steps)
+
+
+OTHER_ORDERS = {
+    "einsum": """s = Einsum<equation="aecd,abcd->acbe">(kr, qr) t = Div(s, four) a = Add(t, mask) p = Softmax(a)
+        o = Einsum<equation="acbe,aecd->abcd">(p, vr) y = Reshape(o, merge)""",
+    "axes of size 1": """q3 = Reshape(qh, rows) k3 = Reshape(kh, rows) v3 = Reshape(vh, rows)
+        kt = Transpose<perm=[0, 2, 1]>(k3) s3 = MatMul(q3, kt) s5 = Reshape(s3, scores) s = Squeeze(s5, any)
+        t = Div(s, four) a = Add(t, mask) p = Softmax(a) p5 = Unsqueeze(p, any) p3 = Reshape(p5, shares)
+        o3 = MatMul(p3, v3) o = Reshape(o3, heads) ot = Transpose<perm=[0, 2, 1, 3]>(o) y = Reshape(ot, merge)""",
+}
+
+
+@pytest.mark.parametrize("spelling", OTHER_ORDERS)
+def test_attention_from_keras_is_one_kernel(spelling):
+    inputs = feeds(FLOAT32, -8)
+    shapes = {"rows": [-1, 7, 16], "scores": [-1, 2, 7, 7, 1], "shares": [-1, 7, 7], "heads": [-1, 2, 7, 16]}
+    y, steps = explained(f"{HEADS} {OTHER_ORDERS[spelling]}", inputs, **shapes, **constants(FLOAT32))
+    assert [step.split(":")[0] for step in steps] == ["flash attention"]
+    assert_allclose(y, reference(inputs), atol=2e-5)

@@ -96,3 +96,14 @@ def test_a_product_takes_in_a_reader_whose_axes_are_in_another_order(ending, pix
     expected = (x @ W * B).transpose(0, 3, 1, 2) + image
     assert all("own product" in step for step in steps)
     assert_allclose(y, expected if "Identity" in ending else expected.transpose(0, 2, 3, 1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-5), ("f2", 1e-2)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_odd_depth_is_padded_for_our_own_kernels(transposed, dtype, tolerance):
+    x, w, b = X[:5, :67].astype(dtype), W[:67].astype(dtype), B.astype(dtype)
+    x[1, 0] = np.inf  # which must not reach the row before it
+    body = f"p = Gemm<transB={int(transposed)}>(x, w, b) y = Relu(p)"
+    y, steps = explained(body, {"x": x}, w=w.T.copy() if transposed else w, b=b)
+    assert any("own product" in step for step in steps)
+    assert_allclose(y, np.maximum(x.astype("f8") @ w + b, 0), atol=tolerance)

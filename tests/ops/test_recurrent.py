@@ -1,10 +1,15 @@
 """LSTM, GRU and RNN, beyond ONNX's own small cases."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import cudaep
-from tests.models import compute, draw
+from cudaep.dtypes import BFLOAT16
+from cudaep.ops import recurrent
+from tests.models import compute, declare, draw, model
 from tests.ops.peer import agree
 
 SHAPES = {"x": ["T", "B", 6], "n": ["B"], "h": ["D", "B", "H"], "c": ["D", "B", "H"]}
@@ -48,16 +53,63 @@ def test_one_plan_serves_all_lengths_and_batches(kind, direction, hidden, attrib
     assert metrics["plans"] == 1 and metrics["captures"] == 1
 
 
-@pytest.mark.parametrize(("hidden", "dtype", "tolerance"), [(540, "f4", 2e-5), (136, "f2", 4e-3)])
-def test_a_task_may_take_many_sequences_and_a_long_depth(hidden, dtype, tolerance):
+def plain_lstm(x, w, r, b, h):
+    """In float64."""
+    x, (w,), (r,), (b,), (h,) = (array.astype("f8") for array in (x, w, r, b, h))
+    c, ys = 0, []
+    for step in x:
+        *gates, new = np.split(step @ w.T + h @ r.T + b.reshape(2, -1).sum(0), 4, 1)
+        i, o, f = (np.tanh(gate / 2) / 2 + 0.5 for gate in gates)
+        c = f * c + i * np.tanh(new)
+        ys.append(h := o * np.tanh(c))
+    return np.array(ys)[:, None]
+
+
+def lstm(inputs, given, **options):
+    declared = ", ".join(declare(name, array) for name, array in inputs.items())
+    proto = model(f"({declared}) => (y) {{ y = LSTM(x, w, r, b, , h) }}", 22, **given)
+    with cudaep.Session(proto, **options) as session:
+        return session.run(inputs)["y"].astype("f8")
+
+
+@pytest.mark.parametrize(
+    ("hidden", "dtype", "tf32", "tolerance"),
+    [(540, "f4", False, 2e-6), (70, "f4", True, 2e-3), (136, "f2", False, 4e-3), (20, BFLOAT16, False, 3e-2),
+     (20, "f8", False, 1e-13)],
+)  # fmt: skip
+def test_each_type_keeps_its_precision(hidden, dtype, tf32, tolerance):
     given = {name: value.astype(dtype) for name, value in weights(4, 1, hidden).items()}
-    x, body = draw(2, 35, 6).astype(dtype), f"y = LSTM<hidden_size={hidden}>(x, w, r, b)"
-    alone = compute(body, {"x": x[:, -1:]}, **given)
-    np.testing.assert_allclose(compute(body, {"x": x}, **given)[:, :, -1:], alone, atol=tolerance)
+    inputs = {"x": draw(2, 35, 6).astype(dtype), "h": draw(1, 35, hidden).clip(-1, 1).astype(dtype)}
+    assert_allclose(lstm(inputs, given, allow_tf32=tf32), plain_lstm(**inputs, **given), atol=tolerance)
+
+
+def test_weights_that_no_registers_hold_are_read_in_passes(monkeypatch):
+    monkeypatch.setattr(recurrent, "ROW_BYTES", 32)
+    inputs, given = {"x": draw(2, 9, 6), "h": draw(1, 9, 259) / 2}, weights(4, 1, 259)
+    assert_allclose(lstm(inputs, given), plain_lstm(**inputs, **given), atol=2e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+def test_float32_keeps_its_range(scale):
+    """Also where neighbours differ by more than float16 spans."""
+    scales, given = np.float32(scale * 1e4 ** (np.arange(12) % 3)), weights(4, 1, 12)
+    inputs, given["r"] = {"x": draw(1, 3, 6), "h": draw(1, 3, 12) * scales}, given["r"] / scales
+    assert_allclose(lstm(inputs, given), plain_lstm(**inputs, **given), atol=2e-6)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@np.errstate(invalid="ignore")
+def test_any_nan_or_infinity_stays_in_its_sequence(dtype):
+    """A NaN with all bits set is also how a step that is yet to come is marked."""
+    given = {name: value.astype(dtype) for name, value in weights(4, 1, 20).items()}
+    x, h = draw(3, 4, 6).astype(dtype), draw(1, 4, 20).astype(dtype)
+    x.view("u1")[1, 0] = h.view("u1")[0, 1] = 0xFF
+    h[0, 2, 5] = np.inf
+    assert_allclose(lstm({"x": x, "h": h}, given), plain_lstm(x, h=h, **given), atol=4e-3)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("hidden", "batch"), [(256, 1), (600, 70), (128, 300)])
+@pytest.mark.parametrize(("hidden", "batch"), [(256, 1), (600, 70), (128, 300), (1100, 9)])
 def test_many_blocks_keep_in_step(hidden, batch):
     body = f'y = LSTM<hidden_size={hidden}, direction="bidirectional">(x, w, r, b)'
     agree(body, *[{"x": draw(100, batch, 6)}] * 3, tolerance=1e-4, **weights(4, 2, hidden))
@@ -74,3 +126,11 @@ def test_a_length_beyond_the_sequence_is_an_error(length):
 def test_activations_are_checked(names, cause):
     with pytest.raises(cudaep.ModelError, match=cause):
         compute(f"y = GRU<activations=[{names}]>(x, w, r, b)", {"x": draw(3, 1, 6)}, **weights(3, 1, 4))
+
+
+@pytest.mark.gpu
+def test_sessions_that_each_need_the_whole_device_do_not_block_each_other():
+    given, inputs = weights(4, 1, 1024), {"x": draw(200, 8, 6), "h": draw(1, 8, 1024)}
+    with ThreadPoolExecutor(4) as threads:
+        first, *others = threads.map(lambda _: lstm(inputs, given), range(12))
+    assert all(np.array_equal(first, other) for other in others)

@@ -19,6 +19,7 @@ cdef struct Call:
     unsigned threads
     unsigned shared_bytes
     bint overlaps
+    bint cooperative
     bint movable
     vector[int] arguments
     vector[int] maps  # TensorMap.operands of one after another

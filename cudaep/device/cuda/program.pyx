@@ -83,7 +83,7 @@ cdef int launch_kernel(Call* call, const int64_t* registers, cydriver.CUstream s
     cdef char room[128 * (MOST_MAPS + 1)]  # a map has 128 bytes, and is aligned to them
     cdef size_t index, maps = call.maps.size() // MAP_OPERANDS
     cdef cydriver.CUlaunchConfig config
-    cdef cydriver.CUlaunchAttribute attributes[2]
+    cdef cydriver.CUlaunchAttribute attributes[3]
     cdef cydriver.CUlaunchAttribute* attribute = attributes
     cdef int64_t blocks = registers[call.blocks]
     if not 0 < blocks <= INT32_MAX:
@@ -98,6 +98,10 @@ cdef int launch_kernel(Call* call, const int64_t* registers, cydriver.CUstream s
     if call.overlaps:
         attribute.id = cydriver.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
+        attribute += 1
+    if call.cooperative:
+        attribute.id = cydriver.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
         attribute += 1
     if call.cluster >= 0 and registers[call.cluster] > 1:
         attribute.id = cydriver.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -251,6 +255,7 @@ cdef class Program:
         call.threads = step.threads
         call.shared_bytes = step.shared_bytes
         call.overlaps = step.overlaps and self.context.traits.arch >= 90
+        call.cooperative = step.cooperative
         call.movable = step.movable
         for argument in step.arguments:
             call.arguments.push_back(register(argument))

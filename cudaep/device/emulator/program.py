@@ -143,6 +143,7 @@ class Program(Handle):
             if not least <= asked <= most:
                 raise DeviceError(f"kernel '{step.kernel.name}' asks for {asked} {what}, where {least} to {most} fit.")
         kernel, seed = self._machine.kernels[step.kernel], self._machine.generator.getrandbits(64)
+        blocks = 1 if step.cooperative else blocks
         return functools.partial(kernel.run, arguments, blocks, step.threads, step.shared_bytes, step.overlaps, seed)
 
 
