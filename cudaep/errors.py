@@ -1,7 +1,11 @@
 """Every error that cudaep raises on purpose."""
 
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, ParamSpec
+
+P = ParamSpec("P")
 
 
 class Error(Exception):
@@ -55,3 +59,18 @@ def did_you_mean(name: object, names: Iterable[str]) -> str:
 
 def not_accepted(name: str, value: object, wanted: str) -> OptionError:
     return OptionError(f"{name}={value!r} is not accepted: use {wanted}.")
+
+
+def insisting(free: Callable[P, None]) -> Callable[P, None]:
+    """For cleaning up, which nobody will ask for again. It gets a second try, and goes on from where it failed."""
+
+    @functools.wraps(free)
+    def twice(*arguments: P.args, **named: P.kwargs) -> None:
+        try:
+            free(*arguments, **named)
+        except Error:
+            with suppress(Error):
+                free(*arguments, **named)
+            raise
+
+    return twice

@@ -9,8 +9,8 @@ from cudaep.cli.output import OK, as_json, note, print_lines, print_table, writa
 from cudaep.cli.run import flattened
 from cudaep.cli.timing import time_calls, timed
 from cudaep.observe.trace import traced
-from cudaep.observe.units import duration, size
 from cudaep.session import Session
+from cudaep.units import duration, size
 
 TRACED_CALLS = 5
 

@@ -19,10 +19,10 @@ from cudaep.cli.run import flattened
 from cudaep.cli.timing import Timing, time_calls, timed
 from cudaep.errors import Error
 from cudaep.graph.paths import model_in
-from cudaep.observe.units import duration
 from cudaep.onnxruntime import native
 from cudaep.onnxruntime.providers import CPU, CUDA
 from cudaep.session import Session
+from cudaep.units import duration
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from cudaep.graph.read import open_model
 from cudaep.ir.fold import NeedsHostValues
 from cudaep.ir.needs import NeedsSeams
 from cudaep.memory.host import pinning_limit
-from cudaep.observe.units import size
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
 from cudaep.plan.sizes import hint, hints, round_up
@@ -30,6 +29,7 @@ from cudaep.residency.uses import uses_of
 from cudaep.runtime.feeds import FeedReader, spelled_shape
 from cudaep.runtime.planner import Example, Planner
 from cudaep.runtime.recipe import model_name
+from cudaep.units import size
 
 _UNLIMITED = 1 << 60
 _LISTED_TENSORS = 12

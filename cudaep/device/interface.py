@@ -5,8 +5,10 @@ current for its caller's other libraries. Every failure is a `cudaep.Error`, and
 be repeated.
 """
 
+import functools
+import threading
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,7 @@ from cudaep.plan.steps import Command, Kernel, Operand
 from cudaep.plan.traits import Traits
 
 Registers: TypeAlias = NDArray[np.int64]
+T = TypeVar("T")
 
 
 class Event(Protocol):
@@ -143,3 +146,19 @@ class Device(Protocol):
 
     def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
         """Loads what `load` has not. `register` tells which register will hold an operand's value."""
+
+
+def one_per_device(make: Callable[[Device], T]) -> Callable[[Device], T]:
+    """Like `functools.cache`, but threads that race for the first call get the same object."""
+    made: dict[Device, T] = {}
+    lock = threading.Lock()
+
+    @functools.wraps(make)
+    def shared(device: Device) -> T:
+        if device not in made:
+            with lock:
+                if device not in made:
+                    made[device] = make(device)
+        return made[device]
+
+    return shared

@@ -16,7 +16,7 @@ from cudaep.generation.parts import Parts
 from cudaep.generation.planning import StepPlanner
 from cudaep.generation.sources import Sources, most_bytes
 from cudaep.graph.read import OpenModel
-from cudaep.memory.governor import Role, Tier, governor_for, spelled
+from cudaep.memory.governor import Role, Tier, governor_for
 from cudaep.memory.pages import PagedBuffers
 from cudaep.observe.explain import explain_plan
 from cudaep.observe.residency import explain_weights, measured
@@ -26,6 +26,7 @@ from cudaep.residency.loader import Loader
 from cudaep.runtime.linked import Linked
 from cudaep.runtime.planner import Planner
 from cudaep.runtime.stored_plans import StoredPlans
+from cudaep.units import spelled
 
 _GROWING = "the cache has a new shape on every step, unless only GroupQueryAttention's kernels depend on its length"
 

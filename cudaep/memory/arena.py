@@ -7,10 +7,11 @@ from typing import Literal, Protocol, TypeAlias
 
 from cudaep.cancellation import uninterrupted
 from cudaep.device.interface import Device
-from cudaep.errors import OptionError, OutOfMemoryError
-from cudaep.memory.governor import Account, Lease, Role, Tier, insisting, spelled
+from cudaep.errors import OptionError, OutOfMemoryError, insisting
+from cudaep.memory.governor import Account, Lease, Role, Tier
 from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.sizes import round_up
+from cudaep.units import spelled
 
 Allocator: TypeAlias = Literal["auto", "vmm", "plain"]
 

@@ -1,17 +1,16 @@
 """The ledger of who holds how many bytes. Nothing allocates without a lease."""
 
-import functools
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
-from cudaep.device.interface import Device
-from cudaep.errors import Error, OutOfMemoryError
+from cudaep.device.interface import Device, one_per_device
+from cudaep.errors import OutOfMemoryError
+from cudaep.units import spelled
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -26,41 +25,6 @@ class Role(Enum):
     KV = "the KV cache"
     TRANSFERS = "transfers"
     RESULTS = "results"
-
-
-def spelled(nbytes: int) -> str:
-    return f"{nbytes:,} bytes" if nbytes < 2**20 else f"{nbytes / 2**20:,.1f} MiB"
-
-
-def one_per_device(make: Callable[[Device], T]) -> Callable[[Device], T]:
-    """Like `functools.cache`, but threads that race for the first call get the same object."""
-    made: dict[Device, T] = {}
-    lock = threading.Lock()
-
-    @functools.wraps(make)
-    def shared(device: Device) -> T:
-        if device not in made:
-            with lock:
-                if device not in made:
-                    made[device] = make(device)
-        return made[device]
-
-    return shared
-
-
-def insisting(free: Callable[P, None]) -> Callable[P, None]:
-    """For cleaning up, which nobody will ask for again. It gets a second try, and goes on from where it failed."""
-
-    @functools.wraps(free)
-    def twice(*arguments: P.args, **named: P.kwargs) -> None:
-        try:
-            free(*arguments, **named)
-        except Error:
-            with suppress(Error):
-                free(*arguments, **named)
-            raise
-
-    return twice
 
 
 class Lease:

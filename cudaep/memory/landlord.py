@@ -10,11 +10,12 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from cudaep.cancellation import checkpoint
-from cudaep.device.interface import Device
+from cudaep.device.interface import Device, one_per_device
 from cudaep.errors import Error, OutOfMemoryError
 from cudaep.memory.chores import ChoreLock
-from cudaep.memory.governor import Account, Role, Tier, governor_for, one_per_device, spelled
+from cudaep.memory.governor import Account, Role, Tier, governor_for
 from cudaep.memory.tenant import EVERYTHING, Offer, StartOver, Tenant
+from cudaep.units import spelled
 
 HEADROOM_BYTES = 1 << 30  # of the card, and a sixteenth at most: for kernels, graphs and returned arrays
 # A session that another thread keeps calling, as for a stream of tokens, is left alone for a few times as long as its

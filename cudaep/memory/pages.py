@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from cudaep.cancellation import uninterrupted
 from cudaep.device.interface import Device, Stream
-from cudaep.memory.governor import Account, Lease, Role, Tier, insisting
+from cudaep.errors import insisting
+from cudaep.memory.governor import Account, Lease, Role, Tier
 from cudaep.memory.landlord import landlord_for
 from cudaep.plan.sizes import round_up
 

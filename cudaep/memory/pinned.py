@@ -21,10 +21,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaep.cancellation import uninterrupted
-from cudaep.device.interface import Device, Event
+from cudaep.device.interface import Device, Event, one_per_device
 from cudaep.dtypes import Array, DType
-from cudaep.errors import DeviceError, OutOfMemoryError
-from cudaep.memory.governor import Lease, Role, Tier, governor_for, insisting, one_per_device
+from cudaep.errors import DeviceError, OutOfMemoryError, insisting
+from cudaep.memory.governor import Lease, Role, Tier, governor_for
 from cudaep.memory.shelf import Shelf, size_class
 
 LENDING_BUDGET = 256 * 2**20

@@ -4,8 +4,8 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from cudaep.cancellation import uninterrupted
-from cudaep.device.interface import Device
-from cudaep.memory.governor import Lease, Role, Tier, governor_for, one_per_device
+from cudaep.device.interface import Device, one_per_device
+from cudaep.memory.governor import Lease, Role, Tier, governor_for
 from cudaep.memory.landlord import landlord_for
 from cudaep.memory.shelf import Shelf, size_class
 from cudaep.plan.placement import ALIGNMENT

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from cudaep.device.interface import Device
-from cudaep.memory.governor import spelled
 from cudaep.observe.metrics import Metrics
 from cudaep.options import Options
 from cudaep.plan.plan import Plan
 from cudaep.plan.sizes import hint, spell
 from cudaep.plan.steps import Step, switch_of
+from cudaep.units import spelled
 
 
 def _step(step: Step) -> str:

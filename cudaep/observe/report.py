@@ -11,9 +11,9 @@ from cudaep.errors import Error
 from cudaep.memory.governor import Role, Tier
 from cudaep.observe.opened import Observed
 from cudaep.observe.profile import Profile
-from cudaep.observe.units import duration, size
 from cudaep.residency.holder import Holder
 from cudaep.residency.placement import Place
+from cudaep.units import duration, size
 
 if TYPE_CHECKING:
     from cudaep.observe.trace import Span

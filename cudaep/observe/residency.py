@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 from cudaep.device.interface import Device
 from cudaep.errors import DeviceError
 from cudaep.kernels.packing import Packed
-from cudaep.memory.governor import Account, Tier, spelled
+from cudaep.memory.governor import Account, Tier
 from cudaep.observe.metrics import Metrics
 from cudaep.residency.holder import Holder
 from cudaep.residency.placement import Demand, Place, Placement
+from cudaep.units import spelled
 
 M = TypeVar("M", bound=Metrics)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from cudaep.device.interface import Device
 from cudaep.errors import OutOfMemoryError
-from cudaep.memory.governor import Role, Tier, spelled
+from cudaep.memory.governor import Role, Tier
 from cudaep.memory.tenant import Tenant
 from cudaep.options import Options
 from cudaep.plan.weights import Weight
@@ -13,6 +13,7 @@ from cudaep.residency.placement import Demand, Place, Placement, Policy, consult
 from cudaep.residency.policy import by_bytes, keep_all
 from cudaep.residency.store import Store
 from cudaep.residency.uses import Use
+from cudaep.units import spelled
 
 STEP_BYTES = 64 << 20  # a growing KV cache takes at least this from the weights, or a 64th of the limit
 SLACK_UNITS = 8  # of the headroom, which a later plan's few constants may take

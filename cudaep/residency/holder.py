@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 from cudaep.device.interface import Device, Stream
 from cudaep.graph.files import File
-from cudaep.memory.governor import Account, Role, Tier, spelled
+from cudaep.memory.governor import Account, Role, Tier
 from cudaep.memory.landlord import landlord_for
 from cudaep.memory.tenant import Offer
 from cudaep.options import Options
@@ -17,6 +17,7 @@ from cudaep.residency.placement import PINNED, Demand, Place, Placement
 from cudaep.residency.stopwatch import Stopwatch
 from cudaep.residency.store import Store, ring_of
 from cudaep.residency.uses import Use
+from cudaep.units import spelled
 
 
 def _main_file(uses: Sequence[Use]) -> File | None:

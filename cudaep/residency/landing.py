@@ -12,11 +12,12 @@ from itertools import chain
 
 from cudaep.cancellation import checkpoint
 from cudaep.device.interface import Device
+from cudaep.errors import insisting
 from cudaep.graph.files import File
 from cudaep.graph.model import Source, Stored
 from cudaep.kernels.packing import Packed
 from cudaep.memory.arena import Arena, open_fixed_arena
-from cudaep.memory.governor import Account, Role, insisting
+from cudaep.memory.governor import Account, Role
 from cudaep.plan.placement import ALIGNMENT
 from cudaep.plan.sizes import round_up
 from cudaep.residency.boxes import Box, boxes_of

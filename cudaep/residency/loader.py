@@ -10,11 +10,11 @@ from types import MappingProxyType
 
 from cudaep import watch
 from cudaep.cancellation import cancellable
-from cudaep.device.interface import Device
+from cudaep.device.interface import Device, one_per_device
 from cudaep.errors import CancelledError, Error
 from cudaep.graph.model import Model, Stored
 from cudaep.kernels.packing import Packed
-from cudaep.memory.governor import Account, Tier, governor_for, one_per_device, spelled
+from cudaep.memory.governor import Account, Tier, governor_for
 from cudaep.memory.landlord import landlord_for
 from cudaep.options import Options
 from cudaep.plan.collector import rarely_collecting
@@ -28,6 +28,7 @@ from cudaep.residency.rooms import Room, in_groups
 from cudaep.residency.staging import Batch, PoolOverflow, Staging
 from cudaep.residency.transfer import RING_BYTES, Transfer
 from cudaep.residency.uses import Use
+from cudaep.units import spelled
 
 _planning: ContextVar["Loader | None"] = ContextVar("planning", default=None)
 

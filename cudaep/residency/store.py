@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cudaep import watch
-from cudaep.device.interface import Device, Event, Stream
-from cudaep.errors import OutOfMemoryError
+from cudaep.device.interface import Device, Event, Stream, one_per_device
+from cudaep.errors import OutOfMemoryError, insisting
 from cudaep.kernels.clock import RUN_BYTES
-from cudaep.memory.governor import Role, Tier, insisting, one_per_device
+from cudaep.memory.governor import Role, Tier
 from cudaep.memory.host import host_memory, pinning_limit
 from cudaep.memory.landlord import STAY_SECONDS_PER_BYTE
 from cudaep.memory.tenant import Tenant

@@ -8,9 +8,8 @@ import numpy as np
 from cudaep.device.dlpack import Borrowed
 from cudaep.device.interface import Device, Program, Stream
 from cudaep.dtypes import Array, DType
-from cudaep.errors import InputError
+from cudaep.errors import InputError, insisting
 from cudaep.kernels import transfer
-from cudaep.memory.governor import insisting
 from cudaep.memory.pinned import PinnedBlock, pinned_pool
 from cudaep.observe.metrics import Metrics
 from cudaep.runtime.spread import Spread

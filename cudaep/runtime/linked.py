@@ -13,7 +13,6 @@ from cudaep.device.interface import Device, Program, Registers
 from cudaep.dtypes import DType
 from cudaep.errors import OutOfMemoryError
 from cudaep.kernels import clock, transfer
-from cudaep.memory.governor import spelled
 from cudaep.observe.metrics import Metrics
 from cudaep.plan.plan import SCRATCH, Plan, input_buffer, output_buffer
 from cudaep.plan.sizes import LARGEST, hint, hints
@@ -25,6 +24,7 @@ from cudaep.residency.landing import LEAST_MODEL_BYTES
 from cudaep.residency.uses import Reading, reading_of, uses_of
 from cudaep.runtime.meanwhile import meanwhile
 from cudaep.runtime.variants import Variants
+from cudaep.units import spelled
 
 MOST_MOVED_STEPS = 4  # patching one in a graph costs about as much as launching it
 SHORT_STEPS = 16  # up to this many, a microsecond at either end of a call matters

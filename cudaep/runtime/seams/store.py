@@ -7,8 +7,9 @@ from collections import defaultdict
 from cudaep.cancellation import uninterrupted
 from cudaep.device.interface import Device, Stream
 from cudaep.dtypes import Array, DType
+from cudaep.errors import insisting
 from cudaep.memory.belongings import Pool
-from cudaep.memory.governor import Account, Lease, Role, Tier, insisting
+from cudaep.memory.governor import Account, Lease, Role, Tier
 from cudaep.memory.landlord import landlord_for
 from cudaep.memory.shelf import size_class
 from cudaep.plan.placement import ALIGNMENT
