@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 
@@ -34,6 +34,7 @@ _ROUNDS_UP: dict[str, Callable[[Formula], Formula]] = {
     "floor": lambda fraction: fraction > 1,
     "ceil": lambda fraction: fraction > 0,
 }
+_Sources: TypeAlias = dict[int, tuple[Formula, Formula]]  # by axis, as `_source` gives them
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +154,7 @@ def _gather(x: Value, taps: dict[int, list[Tap]], dtype: DType) -> Value:
     return interpolate(x, fixed, taps, dtype).value if taps else x
 
 
-def _filtered(x: Value, axes: dict[int, _Axis], sources: dict[int, tuple[Formula, Formula]], how: _Filter) -> Value:
+def _filtered(x: Value, axes: dict[int, _Axis], sources: _Sources, how: _Filter) -> Value:
     require(x, dtypes.NUMBERS)
     dtype, result = working_type(x.dtype), x
     taps: dict[int, list[Tap]] = {}
@@ -168,6 +169,41 @@ def _filtered(x: Value, axes: dict[int, _Axis], sources: dict[int, tuple[Formula
     if x.dtype in dtypes.INTEGERS:
         total = total.to(dtype).apply(UNARY["Round"]).clip(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
     return total.to(x.dtype).value
+
+
+def _nearest(x: Value, axes: dict[int, _Axis], sources: _Sources, rule: str | None, planar: bool) -> Value:
+    """Without a `rule`, as before opset 11, an axis rounds up if it shrinks and down otherwise."""
+    places = {}
+    for index, (whole, fraction) in sources.items():
+        axis = axes[index]
+        rounding = rule or ("ceil" if axis.up < axis.down else "floor")
+        nearest = whole if rounding == "floor" else whole + _ROUNDS_UP[rounding](fraction).to(dtypes.INT64)
+        places[index] = nearest.clip(0, axis.old - 1)
+    if planar:
+        return resize_planes(x, *(_paired(places[index].to(working_type(x.dtype)), 1) for index in sorted(places)))
+    taps = {index: [Tap(Formula(views.squeeze(at.value, [x.rank, x.rank + 1])))] for index, at in places.items()}
+    return _gather(x, taps, x.dtype)
+
+
+def _coordinates(x: Value, axes: dict[int, _Axis], transform: str, roi: Value | None) -> tuple[_Sources, list[Formula]]:
+    """Where the output's points lie along each axis that changes, and whether a `roi` leaves them within the input."""
+    dtype = working_type(x.dtype)
+    sources: _Sources = {}
+    inside = []
+    for place, (index, axis) in enumerate(axes.items()):
+        at = Formula.count(axis.new, index, x.rank + 2)  # the last two are for a table of taps
+        if roi:
+            start, end = (Formula(views.narrow(roi, 0, place + i * len(axes), 1)).to(dtype) for i in range(2))
+            source = _cropped(axis, start, end, at)
+            source = Formula(views.broadcast(source.value, at.value.shape))
+            within = (source >= 0) & (source <= axis.old - 1)
+            inside.append(Formula(views.squeeze(within.value, range(x.rank, at.value.rank))))
+            sources[index] = source.floor().to(dtypes.INT64), source - source.floor()
+        elif same(axis.up, axis.down) or (index < 2 < x.rank and axis.up == axis.down):
+            continue  # exporters often give the batch as a number, so that is worth a guard
+        else:
+            sources[index] = _source(axis, "align_corners" if "crop" in transform else transform, at, dtype)
+    return sources, inside
 
 
 def _given(x: Value | None) -> Value | None:
@@ -208,44 +244,18 @@ def resize(
         found = list(map(_scaled, olds, contents(scales, "scales").astype(np.float32).tolist()))
     else:
         found = _sized(olds, dims(target, "sizes"), keep_aspect_ratio_policy)
-    shape = [found[chosen.index(axis)].new if axis in chosen else size for axis, size in enumerate(x.shape)]
+    resized = dict(zip(chosen, found, strict=True))
+    shape = [resized[axis].new if axis in resized else size for axis, size in enumerate(x.shape)]
     if any(size == 0 for size in shape):
         return views.full(shape, 0, x.dtype)
     if x.empty:
         raise InputError(f"the empty shape {hints(x.shape)} cannot be resized to {hints(shape)}")
 
-    dtype = working_type(x.dtype)
-    changed: dict[int, _Axis] = {}
-    sources: dict[int, tuple[Formula, Formula]] = {}
-    inside: list[Formula] = []
-    for place, (index, axis) in enumerate(zip(chosen, found, strict=True)):
-        at = Formula.count(axis.new, index, x.rank + 2)  # the last two are for a table of taps
-        if roi:
-            start, end = (Formula(views.narrow(roi, 0, place + i * len(chosen), 1)).to(dtype) for i in range(2))
-            source = _cropped(axis, start, end, at)
-            source = Formula(views.broadcast(source.value, at.value.shape))
-            within = (source >= 0) & (source <= axis.old - 1)
-            inside.append(Formula(views.squeeze(within.value, range(x.rank, at.value.rank))))
-            sources[index] = source.floor().to(dtypes.INT64), source - source.floor()
-        elif same(axis.up, axis.down) or (index < 2 < x.rank and axis.up == axis.down):
-            continue  # exporters often give the batch as a number, so that is worth a guard
-        else:
-            sources[index] = _source(axis, "align_corners" if "crop" in transform else transform, at, dtype)
-        changed[index] = axis
-
+    sources, inside = _coordinates(x, resized, transform, roi)
+    changed = {index: resized[index] for index in sources}
     planar = sorted(changed) == [x.rank - 2, x.rank - 1] and suits_planes(x, *shape[-2:])
     if mode == "nearest":
-        places = {}
-        for index, (whole, fraction) in sources.items():
-            axis = changed[index]
-            rule = nearest_mode if opset >= 11 else "ceil" if axis.up < axis.down else "floor"
-            nearest = whole if rule == "floor" else whole + _ROUNDS_UP[rule](fraction).to(dtypes.INT64)
-            places[index] = nearest.clip(0, axis.old - 1)
-        if planar:
-            result = resize_planes(x, *(_paired(places[index].to(dtype), 1) for index in sorted(places)))
-        else:
-            taps = {i: [Tap(Formula(views.squeeze(at.value, [x.rank, x.rank + 1])))] for i, at in places.items()}
-            result = _gather(x, taps, x.dtype)
+        result = _nearest(x, changed, sources, nearest_mode if opset >= 11 else None, planar)
     else:
         weight = linear if mode == "linear" else functools.partial(cubic, a=cubic_coeff_a)
         how = _Filter(weight, 1 if mode == "linear" else 2, bool(antialias), bool(exclude_outside))

@@ -54,10 +54,23 @@ def _summed_in(dtype: DType, reduction: str) -> DType:
     return dtypes.widened(dtype)
 
 
+def _writing(dtype: DType, width: Dim, reduction: str) -> tuple[Dim, int, dict[str, Any]]:
+    """An update's elements, the size of one, and the kernel's macros. Plain copies move the widest words that fit."""
+    if reduction == "none":
+        word = next(size for size in _WORDS if multiple_of(width * dtype.itemsize, size))
+        return width * dtype.itemsize // word, word, {"ELEMENT": _WORDS[word]}
+    macros = {
+        "ELEMENT": c_name(dtype),
+        "WIDE": c_name(_summed_in(dtype, reduction)),
+        "COMBINE": REDUCTIONS[reduction].code.format("a", "b"),
+        "AVERAGES": reduction == "mean",
+    }
+    return width, dtype.itemsize, macros
+
+
 def _steps(site: Site, depth: int, indexed: Sequence[int], followed: Sequence[int], reduction: str) -> list[Launch]:
     x, indices, updates = site.call.inputs[:3]
-    data, count, width = site.results[0], product(indices.shape[:-1]), product(x.shape[depth:])
-    grid = x.shape[:depth]
+    data, count, grid = site.results[0], product(indices.shape[:-1]), x.shape[:depth]
     slot_type = dtypes.INT32 if product(grid) < 2**31 and updates.size < 2**31 else dtypes.INT64
 
     def launch(name: str, blocks: Dim, *operands: Operand, threads: int = THREADS, **macros: object) -> Launch:
@@ -71,18 +84,8 @@ def _steps(site: Site, depth: int, indexed: Sequence[int], followed: Sequence[in
     lines, parameters = _location(site, grid, indexed, followed)
     declared = "".join(f", {declaration}" for declaration in parameters.declarations)
     locating: dict[str, Any] = {"INDEX": c_name(indices.dtype), "LOCATE": lines, "PARAMETERS": declared}
-    replaces, itemsize = reduction == "none", x.dtype.itemsize
-    writing: dict[str, Any]
-    if replaces:
-        word = next(size for size in _WORDS if multiple_of(width * itemsize, size))
-        width, itemsize, writing = width * itemsize // word, word, {"ELEMENT": _WORDS[word]}
-    else:
-        writing = {
-            "ELEMENT": c_name(x.dtype),
-            "WIDE": c_name(_summed_in(x.dtype, reduction)),
-            "COMBINE": REDUCTIONS[reduction].code.format("a", "b"),
-            "AVERAGES": reduction == "mean",
-        }
+    width, itemsize, writing = _writing(x.dtype, product(x.shape[depth:]), reduction)
+    replaces = reduction == "none"
     # Updates that differ along a leading followed axis never meet.
     apart = next(axis for axis in range(indices.rank) if axis not in followed)
     rows, length = product(indices.shape[:apart]), product(indices.shape[apart:-1])
