@@ -44,6 +44,11 @@ def draw(*shape, dtype=np.float32, seed=0):
     return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(dtype)
 
 
+def codes(dtype, *shape, seed=0):
+    """As `draw`, for 8-bit integers over their whole range."""
+    return np.asarray(np.random.default_rng([seed, *shape]).integers(0, 256, shape)).astype(dtype)
+
+
 def explained(body, inputs, opset=21, **initializers):
     """As `compute`, and also the steps that `explain()` lists for those inputs."""
     with cudaep.Session(model_for(body, inputs, opset, **initializers)) as session:

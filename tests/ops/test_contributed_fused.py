@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import cudaep
-from tests.models import draw, model_for
+from tests.models import codes, draw, model_for
 
 
 def outcomes(body, inputs, outputs="y", plain=None, **constants):
@@ -26,10 +26,6 @@ def agree(*arguments, **more):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         np.testing.assert_allclose(got, want, rtol=2e-5, atol=1 if got.itemsize == 1 else 2e-5)
         assert got.itemsize > 1 or np.mean(got != want) < 0.05  # a tie may round the other way
-
-
-def codes(dtype, *shape, seed=0):
-    return np.asarray(np.random.default_rng([seed, *shape]).integers(0, 256, shape)).astype(dtype)
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,10 @@ from cudaep.kernels import integer_product
 from cudaep.kernels.nvrtc import compile_kernels
 from cudaep.plan.traits import Traits
 from cudaep.runtime.planner import Planner
-from tests.models import compute, draw, explained, model, model_for
+from tests.models import codes, compute, draw, explained, model, model_for
 
 U8, I8 = np.uint8, np.int8
 TILES = {name: getattr(integer_product, name) for name in ("SMALL", "MEDIUM", "NARROW", "SLIM", "LARGE", "HOPPER")}
-
-
-def codes(dtype, *shape, seed=0):
-    return np.asarray(np.random.default_rng([seed, *shape]).integers(0, 256, shape)).astype(dtype)
 
 
 def centred(x, zero):
