@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from cudaep import dtypes
@@ -14,12 +14,12 @@ from cudaep.graph.model import Model, Node, TensorInfo
 from cudaep.plan.sizes import Dim, Shape
 from cudaep.runtime.feeds import shared_name
 
-_RAGGED = "GroupQueryAttention"  # it takes each sequence's length as data
-_SAME_NUMBERS = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze"})
+RAGGED = "GroupQueryAttention"  # it takes each sequence's length as data
+SAME_NUMBERS = frozenset({"Identity", "Cast", "Reshape", "Squeeze", "Unsqueeze"})
 # By operator and input of tokens or positions: the input that has a row for each. Positions can be implied by lengths.
 _TABLES = {("Gather", 1): 0, ("GatherBlockQuantized", 1): 0, ("RotaryEmbedding", 1): 2, ("RotaryEmbedding", 3): 1}
 _ROTARY_TABLE = 7
-_BIAS = 10
+IS_LONG = "whether the sequence is long"  # an input that the generator adds
 
 
 class Feed(Enum):
@@ -30,6 +30,7 @@ class Feed(Enum):
     TOTAL_LENGTH = auto()
     KEPT_LOGITS = auto()
     SOURCE_MASK = auto()
+    IS_LONG = auto()
 
 
 _RAGGED_FEEDS = {5: Feed.LAST_POSITION, 6: Feed.TOTAL_LENGTH}
@@ -92,7 +93,7 @@ class Wiring:
             for index, name in enumerate(node.inputs):
                 self._readers[name].append((node, index))
 
-    def readers(self, name: str, through: frozenset[str] = _SAME_NUMBERS) -> Iterator[tuple[Node, int]]:
+    def readers(self, name: str, through: frozenset[str] = SAME_NUMBERS) -> Iterator[tuple[Node, int]]:
         for node, index in self._readers[name]:
             if node.op in through and index == 0:
                 yield from self.readers(node.outputs[0], through)
@@ -103,10 +104,10 @@ class Wiring:
         """Whether its shape goes anywhere but into attention's total length. If so, padding it changes the answer."""
         for node, _ in self._readers[name]:
             if node.op in ("Shape", "Size"):
-                uses = self.readers(node.outputs[0], _SAME_NUMBERS | {"Gather", "Slice"})
-                if any(user.op != _RAGGED or _RAGGED_FEEDS.get(at) is not Feed.TOTAL_LENGTH for user, at in uses):
+                uses = self.readers(node.outputs[0], SAME_NUMBERS | {"Gather", "Slice"})
+                if any(user.op != RAGGED or _RAGGED_FEEDS.get(at) is not Feed.TOTAL_LENGTH for user, at in uses):
                     return True
-            elif node.op in _SAME_NUMBERS and self.measured(node.outputs[0]):
+            elif node.op in SAME_NUMBERS and self.measured(node.outputs[0]):
                 return True
         return False
 
@@ -124,17 +125,26 @@ class Wiring:
                 yield from self.rows(node, _TABLES[node.op, index])
 
 
+def may_be_past(info: TensorInfo, node: Node, index: int) -> bool:
+    """Of an input that this node reads."""
+    grows = "Attention" in node.op or (node.op, index) == ("Concat", 0)
+    return grows and info.dtype in dtypes.FLOATS and len(info.shape or ()) >= 3
+
+
+def presents_of(node: Node) -> tuple[str, ...]:
+    """Its results that may be a past with new tokens."""
+    return node.outputs if node.op == "Concat" else node.outputs[1:] if "Attention" in node.op else ()
+
+
 def _pasts(wiring: Wiring) -> Iterator[tuple[Past, Node]]:
     """A node's inputs of the model pair off, in order, with its outputs of the model."""
     joined: dict[int, tuple[Node, list[tuple[int, TensorInfo]]]] = {}
     for info in wiring.model.inputs:
-        if info.dtype in dtypes.FLOATS and len(info.shape or ()) >= 3:
-            for node, index in wiring.readers(info.name, frozenset({"Identity"})):
-                if "Attention" in node.op or (node.op, index) == ("Concat", 0):
-                    joined.setdefault(id(node), (node, []))[1].append((index, info))
+        for node, index in wiring.readers(info.name, frozenset({"Identity"})):
+            if may_be_past(info, node, index):
+                joined.setdefault(id(node), (node, []))[1].append((index, info))
     for node, inputs in joined.values():
-        results = node.outputs if node.op == "Concat" else node.outputs[1:]
-        presents = [output for name in results if name and (output := wiring.output(name)) is not None]
+        presents = [output for name in presents_of(node) if name and (output := wiring.output(name)) is not None]
         for (_, info), present in zip(sorted(inputs, key=lambda pair: pair[0]), presents, strict=False):
             assert info.dtype is not None and info.shape is not None
             rank = len(info.shape)
@@ -145,7 +155,7 @@ def _pasts(wiring: Wiring) -> Iterator[tuple[Past, Node]]:
                 size if isinstance(size, int) else shared_name(size) or f"{info.name}.shape[{axis}]"
                 for axis, size in enumerate(declared)
             )
-            if isinstance(fixed := info.shape[token_axis], int) and node.op != _RAGGED:
+            if isinstance(fixed := info.shape[token_axis], int) and node.op != RAGGED:
                 raise _refusal(f"input {info.name!r} holds exactly {fixed} tokens, so the cache cannot grow")
             if node.op == "Concat" and str in map(type, sizes):
                 raise _refusal(f"input {info.name!r} does not declare its heads and their size")
@@ -161,8 +171,10 @@ def _memory(info: TensorInfo) -> Memory:
 
 
 def _feed(wiring: Wiring, info: TensorInfo) -> Feed:
+    if info.name == IS_LONG:
+        return Feed.IS_LONG
     for node, index in wiring.readers(info.name):
-        if node.op == _RAGGED and index in _RAGGED_FEEDS:
+        if node.op == RAGGED and index in _RAGGED_FEEDS:
             return _RAGGED_FEEDS[index]
     rank = 2 if info.shape is None else len(info.shape)
     if "mask" in info.name.lower() and rank == 2:
@@ -174,17 +186,6 @@ def _feed(wiring: Wiring, info: TensorInfo) -> Feed:
     if info.dtype in dtypes.SIGNED and rank == 2:
         return Feed.TOKENS
     raise _refusal(f"input {info.name!r} is not token ids, a mask or positions, and no output adds rows to it")
-
-
-def with_whole_caches(model: Model) -> Model:
-    """A cache that evicts gives the same logits as one that does not, and only the latter has prefixes to reuse."""
-
-    def whole(node: Node) -> Node:
-        if node.op != _RAGGED or any(node.inputs[_BIAS : _BIAS + 1]):  # a bias has a column for each row of the cache
-            return node
-        return replace(node, attributes={k: v for k, v in node.attributes.items() if k != "sliding_window_cache"})
-
-    return replace(model, nodes=tuple(map(whole, model.nodes)))
 
 
 def find_decoder(parts: Parts) -> Decoder:
@@ -210,7 +211,7 @@ def find_decoder(parts: Parts) -> Decoder:
         raise _refusal("the model gives no logits")
     positions = [rows for info, feed in feeds if feed is Feed.POSITIONS for rows in wiring.table_rows(info.name)]
     for _, node in found:
-        if node.op == _RAGGED and node.attributes.get("do_rotary"):
+        if node.op == RAGGED and node.attributes.get("do_rotary"):
             positions += wiring.rows(node, _ROTARY_TABLE)
     padded = [*cached, *(info.name for info, feed in feeds if feed is Feed.MASK)]
     # An exporter writes the sizes that it traced into the nodes, and for one token it may leave out the causal mask.
@@ -224,7 +225,7 @@ def find_decoder(parts: Parts) -> Decoder:
         stepwise=parts.stepwise or new == 1,
         single=batch == 1,
         logits=next((index for index in others if "logits" in model.outputs[index].name), others[0]),
-        ragged=all(node.op == _RAGGED for _, node in found) and not (encoded or any(map(wiring.measured, padded))),
+        ragged=all(node.op == RAGGED for _, node in found) and not (encoded or any(map(wiring.measured, padded))),
         embedded_tokens=min(wiring.table_rows(tokens[0]), default=None),
         positions=min(positions, default=None),
     )

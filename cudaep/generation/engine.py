@@ -8,7 +8,7 @@ from cudaep.device import open_device
 from cudaep.errors import CaptureError, UnsupportedError
 from cudaep.generation import stepper
 from cudaep.generation.cache import Cache
-from cudaep.generation.decoder import Decoder, with_whole_caches
+from cudaep.generation.decoder import Decoder
 from cudaep.generation.encoder import Encoder
 from cudaep.generation.loop import IN_FLIGHT, Loop
 from cudaep.generation.metrics import GeneratorMetrics
@@ -33,7 +33,7 @@ _GROWING = "the cache has a new shape on every step, unless only GroupQueryAtten
 
 class Engine:
     def __init__(self, source: OpenModel, parts: Parts, decoder: Decoder, context: int, options: Options) -> None:
-        model = with_whole_caches(parts.step)
+        model = parts.step
         self.slots = 1 if decoder.single else stepper.SLOTS  # sequences at a time
         self._decoder, self._context, self._options = decoder, context, options
         self._device = device = open_device(options.device)
@@ -77,7 +77,7 @@ class Engine:
             self._cache = Cache(pages, stepper.SLOTS, layout.token_bytes, reuses=self.encoder is None)
             self.loop = Loop(
                 stream, events, self._stepper, self._cache, self._sources, planner.faults, metrics,
-                layout.ragged, context, layout.logits,
+                layout.ragged, context, parts.switch, layout.logits,
             )  # fmt: skip
             undo.callback(self.loop.forget)
             self.close = undo.pop_all().close

@@ -58,8 +58,10 @@ class Generator(Handle["Engine"]):
                     from cudaep.generation.folder import Folder
                     from cudaep.generation.parts import open_parts
                     from cudaep.generation.prompts import Prompts
+                    from cudaep.generation.rewrites import prepared
 
                     source, parts = open_parts(graph, encoder, checked, undo)
+                parts = prepared(parts)
                 decoder = find_decoder(parts)
                 folder = Folder(graph, checked.data_folder)
                 self.context_length = _context_length(context_length, decoder.positions, folder.context_length())

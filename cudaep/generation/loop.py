@@ -80,24 +80,29 @@ class Loop:
         metrics: GeneratorMetrics,
         ragged: bool,
         context: int,
+        switch: int | None,
         logits: int,
     ) -> None:
         self._stream, self._events, self._stepper, self._cache = stream, events, steps, cache
         self._sources, self._faults, self._metrics = sources, faults, metrics
         self._ragged, self._context, self._logits = ragged, context, logits
+        self._switch = min(switch or context, context)  # a sequence of more tokens is long, and has other keys
         self._batch: list[Sequence] | None = None  # whose run is on the device
         self._slots: list[_Slot] = []
         self._queued = self._read = 0
 
     def advance(self, batch: list[Sequence]) -> None:
-        """Add a token to each unfinished sequence. A batch that another has displaced goes on from its tokens."""
+        """Add a token to each unfinished sequence, though long ones wait for the others.
+
+        A batch that another has displaced goes on from its tokens, and so does one that has become long.
+        """
         try:
             if all(len(sequence.tokens) > self._context for sequence in batch if sequence.finish_reason is None):
                 raise InputError(
                     f"the sequence has filled the model's context of {self._context:,} tokens. "
                     "Shorten the prompt, or ask for fewer tokens."
                 )
-            if batch is self._batch:
+            if batch is self._batch and any(slot.wants(self._read) for slot in self._slots):
                 self._run_ahead()
             else:
                 self._start(batch)
@@ -114,6 +119,11 @@ class Loop:
 
     def _start(self, batch: list[Sequence]) -> None:
         live = [each for each in batch if each.finish_reason is None and len(each.tokens) <= self._context]
+        short = [each for each in live if len(each.tokens) <= self._switch]
+        live, limit = (short, self._switch) if short else (live, self._context)
+        if self._stepper.long != (not short):
+            self._cache.clear()
+            self._stepper.long = not short
         self._stepper.clear_fault()
         try:
             places = self._cache.arrange([sequence.tokens for sequence in live])
@@ -121,8 +131,8 @@ class Loop:
                 self._sources.keep(len(live))
             slots = {}
             for index, (place, sequence) in enumerate(zip(places, live, strict=True)):
-                start, end = len(sequence.tokens), min(sequence.full_length, self._context + 1)
-                slots[place] = _Slot(sequence, start, end - start, min(end, self._context))
+                start, end = len(sequence.tokens), min(sequence.full_length, limit + 1)
+                slots[place] = _Slot(sequence, start, end - start, min(end, limit))
                 self._cache.borrow(place, sequence.tokens, places[:index])
                 if self._sources and sequence.source is not None:
                     self._sources.encode(place, sequence.source)

@@ -24,6 +24,7 @@ class Parts:
     stepwise: bool  # it was traced with one new token, and may not mask several
     encoder: Model | None = None
     first_step: Model | None = None  # only its cross-attention keys and values are ever computed
+    switch: int | None = None  # a sequence of more tokens is long, and has other keys
 
 
 def _branch(merged: Model, name: str) -> Model | None:

@@ -39,6 +39,7 @@ class Extent(NamedTuple):
     past: int
     samples: bool
     source: int = 0  # the tokens of an encoder's output
+    long: bool = False  # the whole sequences have passed the model's switch
 
     def varying(self) -> dict[str, int]:
         """The sizes that are symbols. The others are 1, or no past, and have plans of their own."""
@@ -56,7 +57,7 @@ def lower(planner: Planner, inputs: dict[str, Value]) -> list[Value]:
         ) from None
 
 
-def _feed(info: TensorInfo, feed: Feed, tokens: Value, lengths: Value, mask: Value, source: Dim) -> Value:
+def _feed(info: TensorInfo, feed: Feed, tokens: Value, lengths: Value, mask: Value, source: Dim, long: bool) -> Value:
     """`lengths` is a column, and counts the new tokens."""
     assert info.dtype is not None
     rank, new = 2 if info.shape is None else len(info.shape), tokens.shape[1]
@@ -73,6 +74,8 @@ def _feed(info: TensorInfo, feed: Feed, tokens: Value, lengths: Value, mask: Val
             value = views.full((1,) * rank, mask.shape[1], dtypes.INT64)
         case Feed.SOURCE_MASK:
             value = views.full((1, source), True, dtypes.BOOL)
+        case Feed.IS_LONG:
+            value = views.full((), long, dtypes.BOOL)
         case Feed.KEPT_LOGITS:
             value = views.full((1,) * rank, 1, dtypes.INT64)
     return cast(views.reshape(value, (value.size,)) if rank == 1 else value, info.dtype)
@@ -135,7 +138,7 @@ class StepPlanner:
     def _probe(self) -> list[Value]:
         """The outputs for one token and no past, which tell the sizes that the model does not declare."""
         tokens, one = Input(dtypes.INT64, (1, 1), (), "tokens"), views.full((1, 1), 1, dtypes.INT64)
-        inputs = {info.name: _feed(info, feed, tokens, one, one, 1) for info, feed in self._decoder.feeds}
+        inputs = {info.name: _feed(info, feed, tokens, one, one, 1, False) for info, feed in self._decoder.feeds}
         inputs |= self._memories(1)
         trace = Trace()
         while True:
@@ -190,7 +193,9 @@ class StepPlanner:
             mask = views.full((1, held + new), True, dtypes.BOOL)
         source: Dim = symbols.get("source tokens", 0)
         memories = self._memories(source)
-        inputs = {info.name: _feed(info, feed, tokens, lengths, mask, source) for info, feed in decoder.feeds}
+        inputs = {
+            info.name: _feed(info, feed, tokens, lengths, mask, source, extent.long) for info, feed in decoder.feeds
+        }
         inputs |= memories
         caches = [self._cache(index, batch, held) for index in range(len(decoder.pasts))]
         for past, cache in zip(decoder.pasts, caches, strict=True):

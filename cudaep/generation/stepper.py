@@ -81,6 +81,7 @@ class Stepper:
         self._met: Counter[_Key] = Counter()
         # By slot: the source's tokens, and the memories' addresses.
         self._encoded: dict[int, tuple[int, list[int]]] = {}
+        self.long = False  # whether the sequences of the coming steps are
         self._logits = 0  # where the latest step leaves them
         self._forget = functools.partial(_forget, self._replays, metrics)
         self.capturer = Capturer(options, metrics)
@@ -137,7 +138,8 @@ class Stepper:
         self._upload(self._sequences + slot * SEQUENCE.itemsize, record)
         if len(tokens) > 1:
             self._upload(self._prompt, np.array(tokens, np.int64))
-        self.launch(slot, Extent(1, len(tokens), past, samples or self._planner.stepwise))  # which saves two plans
+        samples |= self._planner.stepwise  # which saves two plans
+        self.launch(slot, Extent(1, len(tokens), past, samples, long=self.long))
 
     def encode(self, slot: int, shaped: Shaped, source: Array, length: int, memories: list[int]) -> None:
         """Runs an encoder's plan into these addresses, which the slot's steps then read."""
@@ -169,7 +171,7 @@ class Stepper:
 
     def extend(self, slot: int, past: int) -> None:
         """One more token for a sequence whose step changes with its length. Later sequences meet the same lengths."""
-        key = slot, Extent(1, 1, past, True, self._encoded.get(slot, (0,))[0])
+        key = slot, Extent(1, 1, past, True, self._encoded.get(slot, (0,))[0], self.long)
         if len(self._met) == MOST_COUNTED:
             self._met.clear()
         self._met[key] += 1
@@ -183,7 +185,7 @@ class Stepper:
 
     def replay(self, batch: int) -> None:
         """One more token for each of the first slots. Nothing about it changes with their lengths."""
-        self._replay((0, Extent(batch, 1, 0, True)))
+        self._replay((0, Extent(batch, 1, 0, True, long=self.long)))
 
     def _replay(self, key: _Key) -> None:
         self._workspace.review()
@@ -211,7 +213,9 @@ class Stepper:
 
     def _shaped(self, extent: Extent) -> Shaped:
         sizes = extent.varying()
-        return self.shaped((*sizes, extent.samples), list(sizes.values()), lambda: self._planner.plan(extent))
+        return self.shaped(
+            (*sizes, extent.samples, extent.long), list(sizes.values()), lambda: self._planner.plan(extent)
+        )
 
     def _count(self, bound: _Bound) -> None:
         if self._holder.paging:

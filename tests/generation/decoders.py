@@ -140,7 +140,7 @@ def feeds(graph, tokens, cached=0):
         "total": np.array(len(tokens), np.int32),
     }
     body = onnx.load_from_string(graph).graph
-    half = next((tensor.dims[1] for tensor in body.initializer if tensor.name == "cos"), 0)
+    half = next((tensor.dims[1] for tensor in body.initializer if tensor.name.endswith("cos")), 0)
     for info in body.input:
         if info.name not in known:
             _, kv, _, head = (size.dim_value for size in info.type.tensor_type.shape.dim)
