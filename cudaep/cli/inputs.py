@@ -23,6 +23,7 @@ from cudaep.runtime.planner import nominal_shape
 from cudaep.session import Session
 
 MOST_RANDOM_BYTES = 16 << 30
+_ADVICE = " The inputs were made up: give their sizes with --shape or --dim, or their values with --input."
 _NUMPY_MAGIC = b"\x93NUMPY", b"PK"
 _SMALLEST_VOCABULARY = 100
 # A decoder's mask, as the onnxruntime-genai builder and Optimum name its length.
@@ -164,6 +165,7 @@ def inputs_of(arguments: argparse.Namespace, session: Session) -> dict[str, Arra
     generator = np.random.default_rng(arguments.seed)
     arrays |= {info.name: _random(info, shapes[info.name], longest, generator) for info in missing}
     if missing:
+        arguments.advice = _ADVICE
         named = ", ".join(f"{info.name} {list(shapes[info.name])}" for info in missing[:4])
         note(f"Random inputs: {named}{f' and {len(missing) - 4} more' if missing[4:] else ''}.")
     return arrays

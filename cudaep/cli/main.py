@@ -185,7 +185,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit's own flush would fail again
         return _BROKEN_PIPE
     except (cudaep.Error, OSError, MemoryError) as error:
-        note(f"cudaep: {_one_line(error)}")
+        advice = getattr(arguments, "advice", "") if isinstance(error, cudaep.InputError) else ""
+        note(f"cudaep: {_one_line(error)}{advice}")
         return MISUSED if isinstance(error, cudaep.OptionError | cudaep.InputError | cudaep.ModelError) else FAILED
     except KeyboardInterrupt:
         return _INTERRUPTED

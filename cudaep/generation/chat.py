@@ -82,7 +82,9 @@ class ChatTemplate:
             return [hidden(each) for each in part] if isinstance(part, Sequence) else part
 
         try:
-            text = self._template.render(messages=hidden(messages), add_generation_prompt=True)
+            text = self._template.render(
+                messages=hidden(messages), add_generation_prompt=True, tools=None, documents=None
+            )
         except (self._failure, TypeError) as error:
             _refuse(str(error))
         if not spelt:

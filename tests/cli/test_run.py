@@ -111,6 +111,14 @@ def test_bad_input_gets_one_line_that_names_it(cudaep, files, words, named):
     assert (result.code, result.out) == (2, "") and named in line
 
 
+def test_made_up_inputs_that_the_model_refuses_are_blamed(cudaep):
+    onnx.save(model("(int64[1, N] ids) => (y) { y = Gather(table, ids) }", table=np.ones(3, np.float32)), "few.onnx")
+    Path("ids.json").write_text("[[7]]")
+    assert "made up: give their sizes with --shape" in cudaep("run", "few.onnx").err
+    given = cudaep("run", "few.onnx", "-i", "ids.json").err
+    assert "index 7" in given and "made up" not in given
+
+
 def test_names_cannot_command_the_terminal(cudaep):
     graph = model("(float[1] x) => (y) { y = Neg(x) }")
     graph.graph.node[0].output[0] = graph.graph.output[0].name = "\x1b[2J\ny"

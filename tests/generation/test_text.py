@@ -129,6 +129,13 @@ def test_the_template_frames_messages(folder):
     assert bytes(rendered(folder, ("u", "<é>"))).decode() == '[{"role": "u", "content": "<é>"}]'
 
 
+def test_a_template_is_told_that_there_are_no_tools_or_documents(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{% if tools is not none or documents is not none %}Use them.{% endif %}Hi"
+    )
+    assert rendered(folder, ("user", "")) == [*b"Hi"]
+
+
 def test_files_as_windows_saves_them_mean_the_same(folder):
     write(folder, config={"eos_token_id": 2.0, "n_positions": 50})
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}\n{{ eos_token }}\n")
