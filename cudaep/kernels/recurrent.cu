@@ -17,48 +17,56 @@ constexpr int RUN = SHARE * sizeof(T) % 16 ? 4 : 16 / sizeof(T), ROWS = GATES * 
 constexpr int TILES = 128 / sizeof(Sum) / UNITS, BATCH = 8 * TILES;  // what a block finishes at once
 constexpr int AHEAD = PASSES > 1 ? 1 : TILES * SHARE * sizeof(T) <= AHEAD_BYTES ? TILES : 1;  // tiles on their way
 
-using Part = Pack<T, SHARE>;
 using Gates = Pack<Sum, GATES>;
+using Elements = Pack<T, SHARE>;
+using Part = Pack<u32, sizeof(Elements) / 4>;  // as words, since the compiler would take narrow elements apart
 
 __device__ __forceinline__ Sum activation(int which, Sum x) {
     switch (which) { ACTIVATIONS }
     return x;
 }
 
-__device__ __forceinline__ bool is_pending(T x) { return bit_cast<Signed>(x) == -1; }
-
-// A NaN with all bits set becomes another.
-__device__ __forceinline__ void hand_on(T* target, Sum x) {
-    const T value = convert<T>(x);
-    *(volatile Signed*)target = is_pending(value) ? Signed(-2) : bit_cast<Signed>(value);
+// Of a float64, the upper word tells.
+__device__ __forceinline__ bool is_pending(const Part& part) {
+    u32 found = 0;
+    EACH(i, sizeof(Part) / 4) {
+        if (sizeof(T) == 2) found |= (~part.v[i] - 0x10001) & part.v[i];
+        else if (sizeof(T) == 4 || i % 2) found = max(found, part.v[i]);
+    }
+    return sizeof(T) == 2 ? found & 0x80008000 : found == ~0u;
 }
 
-template <int N> __device__ __forceinline__ Pack<T, N> load_latest(const T* source) {
-#ifndef CUDAEP_EMULATOR
-    if constexpr (N * sizeof(T) == 16) {
-        uint4 w;
-        asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w) : "l"(source) : "memory");
-        return bit_cast<Pack<T, N>>(w);
-    } else if constexpr (N * sizeof(T) == 8) {
-        return bit_cast<Pack<T, N>>(u64(*(const volatile u64*)source));
-    } else {
-        return bit_cast<Pack<T, N>>(detail::Word<T, N>(*(const volatile detail::Word<T, N>*)source));
-    }
+// Any NaN becomes one that is not taken for pending.
+__device__ __forceinline__ void hand_on(T* target, Sum x) {
+    *(volatile Bits*)target = x != x ? Bits(~Bits(0)) >> 1 : bit_cast<Bits>(convert<T>(x));
+}
+
+// Past the L1 cache. Two bytes go to the low half of a word.
+template <int BYTES> __device__ __forceinline__ void load_latest(u32* w, const void* source) {
+#ifdef CUDAEP_EMULATOR
+    *w = 0, memcpy(w, source, BYTES);
 #else
-    return load<N>(source);
+#define CUDAEP_LATEST(N, FORM, ...) if constexpr (BYTES == N) asm volatile("ld.relaxed.gpu.global." FORM : __VA_ARGS__ : "l"(source) : "memory")
+    CUDAEP_LATEST(2, "u16 %0, [%1];", "=r"(w[0]));
+    CUDAEP_LATEST(4, "u32 %0, [%1];", "=r"(w[0]));
+    CUDAEP_LATEST(8, "v2.u32 {%0, %1}, [%2];", "=r"(w[0]), "=r"(w[1]));
+    CUDAEP_LATEST(16, "v4.u32 {%0, %1, %2, %3}, [%4];", "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]));
 #endif
 }
 
-// Zeros stand for what is beyond the row, and for a null one. Both operands have their depth permuted alike.
-template <bool CHANGES> __device__ __forceinline__ Part part_of(const T* row, int pass) {
-    constexpr int WIDTH = HIDDEN % RUN ? HIDDEN & -HIDDEN : RUN;
+// Zeros stand for what is beyond the row. Both operands have their depth permuted alike.
+__device__ __forceinline__ Part part_of(const T* row, int pass) {
+    constexpr int WIDTH = HIDDEN % RUN ? HIDDEN & -HIDDEN : RUN, BYTES = WIDTH * sizeof(T);
     const int first = (pass * WARPS + threadIdx.x / 32) * 4 * SHARE + threadIdx.x % 4 * RUN;
-    Pack<T, WIDTH> found[SHARE / WIDTH] = {};
+    Part part = {};
     EACH(i, SHARE / WIDTH) {
-        const int at = first + i * WIDTH / RUN * 4 * RUN + i * WIDTH % RUN;
-        if (row && (HIDDEN == PASSES * 32 * SHARE || at < HIDDEN)) found[i] = CHANGES ? load_latest<WIDTH>(row + at) : load<WIDTH>(row + at);
+        const int later = i * WIDTH / RUN * 4 * RUN + i * WIDTH % RUN;
+        u32 odd = 0;
+        if (HIDDEN == PASSES * 32 * SHARE || first + later < HIDDEN)
+            load_latest<BYTES>(BYTES == 2 && i % 2 ? &odd : part.v + i * BYTES / 4, row + first + later);
+        part.v[i * BYTES / 4] |= odd << 16;
     }
-    return bit_cast<Part>(found);
+    return part;
 }
 
 // What the lanes' sums are: of each row, with the tile's sequences 2 * (lane % 4) and the next.
@@ -75,7 +83,7 @@ struct Factors {
     Factors() = default;
     __device__ __forceinline__ explicit Factors(const Part& part) {
         f32 most[1] = {}, values[SHARE];
-        EACH(i, SHARE) values[i] = convert<f32>(part.v[i]), most[0] = fmax(most[0], fabs(values[i]));
+        EACH(i, SHARE) values[i] = convert<f32>(bit_cast<Elements>(part).v[i]), most[0] = fmax(most[0], fabs(values[i]));
         combine_team<4, 1>(most, [](f32 a, f32 b) { return fmax(a, b); });
         const int exponent = max(bit_cast<i32>(most[0]) >> 23, 15) - 14;
         unit = bit_cast<f32>(exponent << 23);
@@ -89,10 +97,10 @@ struct Factors {
 #else
 
 struct Factors {
-    Pack<u32, sizeof(Part) / 4> high;
+    Part high;
 
     Factors() = default;
-    __device__ __forceinline__ explicit Factors(const Part& part) : high(bit_cast<decltype(high)>(part)) {}
+    __device__ __forceinline__ explicit Factors(const Part& part) : high(part) {}
 };
 
 #endif
@@ -138,81 +146,115 @@ template <class Factors> __device__ __forceinline__ void multiply(Sums& sums, co
     }
 }
 
+// One step of one unit. In a first of two phases it sets `z`, and gives the reset h.
+__device__ __forceinline__ Sum advance(Sum& state, Sum& z, const Gates& given, const Gates& recurrent, const T* peepholes,
+                                       u32 direction, bool second) {
+    const auto plain = [&](int which, Sum x) { return activation(SECOND_ACTIVATIONS * direction + which, x); };
+    const auto squash = [&](int which, Sum x) { return plain(which, CLIPS ? smaller(larger(x, -CLIP), CLIP) : x); };
+    const auto total = [&](int gate, Sum reset = 1) { return given.v[gate % GATES] + reset * recurrent.v[gate % GATES]; };
+    if constexpr (CELL == LSTM) {
+        const auto gate = [&](int which) {
+            return squash(0, PEEPHOLES ? total(which) + convert<Sum>(peepholes[which * HIDDEN]) * state : total(which));
+        };
+        const Sum in = gate(0), forget = COUPLED ? 1 - in : gate(2);
+        state = forget * state + in * squash(1, total(3));
+        return gate(1) * plain(2, state);
+    } else if constexpr (CELL == RNN) {
+        return squash(0, total(0));
+    } else {
+        if (!second) z = squash(0, total(0));
+        const Sum reset = second ? 1 : squash(0, total(1));
+        if (PHASES == 2 && !second) return reset * state;
+        return state = (1 - z) * squash(1, total(2, reset)) + z * state;
+    }
+}
+
 // `resets` are the second phase's factors, and are handed on as `y` is.
 // `states` has two planes of [DIRECTIONS, batch, HIDDEN], which only their writers read: c or else h, and z.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-recur(const T* xs, const T* r, const T* r_bias, const i32* lengths, const T* first_h, const T* first_c, const T* peepholes,
-      T* y, T* last_h, T* last_c, T* resets, Sum* states, i64 steps, i64 batch, i64 span, i64* fault, i64 code) {
-    __shared__ Gates shares[WARPS][BATCH][UNITS + 1];
-    const int lane = threadIdx.x % 32;
-    const u32 all_tasks = SLICES * DIRECTIONS * ((u32(batch) + u32(span) - 1) / u32(span)), lot = max(gridDim.x / SLICES, 1u) * SLICES;
-    const i64 plane = DIRECTIONS * batch * HIDDEN;
+recur(const T* xs, const T* r, const T* bias, const i32* lengths, const T* first_h, const T* first_c, const T* peepholes,
+      T* y, T* last_h, T* last_c, T* resets, Sum* states, i64 all_steps, i64 all_sequences, i64 span, i64* fault, i64 code) {
+    __shared__ Gates shares[WARPS][BATCH][UNITS + 1], biases[2][UNITS];  // W's, and R's
+    const u32 lane = threadIdx.x % 32, member = threadIdx.x / UNITS, steps = all_steps, batch = all_sequences;
+    const u32 all_tasks = SLICES * DIRECTIONS * ((batch + u32(span) - 1) / u32(span)), lot = max(gridDim.x / SLICES, 1u) * SLICES;
+    const u32 plane = DIRECTIONS * batch;  // in rows
+    // A sequence of a bad length takes no step.
+    const auto length_of = [&](u32 sequence) { return !LENGTHS ? steps : u32(lengths[sequence]) > steps ? 0 : u32(lengths[sequence]); };
     Factors weights[ROWS];
     u32 held = ~0u;
     wait_for_inputs();
     for (u32 first_task = 0; first_task < all_tasks; first_task += lot)
-    for (i64 round = 0; round < steps * PHASES; ++round)
+    for (u32 round = 0; round < steps * PHASES; ++round)
     for (u32 task = first_task + blockIdx.x; task < min(first_task + lot, all_tasks); task += gridDim.x) {
-        const i64 step = round / PHASES;
-        const u32 direction = task / SLICES % DIRECTIONS, begin = task / SLICES / DIRECTIONS * u32(span), end = min(begin + u32(span), u32(batch));
-        const int first_unit = task % SLICES * UNITS;
+        const u32 step = round / PHASES, direction = task / SLICES % DIRECTIONS, first_unit = task % SLICES * UNITS;
+        const u32 begin = task / SLICES / DIRECTIONS * u32(span), end = min(begin + u32(span), batch);
+        const u32 unit = min(first_unit + threadIdx.x % UNITS, u32(HIDDEN - 1));
         const bool second = PHASES == 2 && round % 2, backward = direction || REVERSE;
-        const auto length_of = [&](u32 sequence) { return lengths ? lengths[sequence] : steps; };
-        const auto is_live = [&](i64 length) { return step < length && length <= steps; };
-        const auto factors_of = [&](u32 tile_first) -> const T* {
-            const u32 sequence = tile_first + lane / 4;
-            if (sequence >= end || !is_live(length_of(sequence))) return nullptr;
-            const i64 at = (direction * batch + sequence) * HIDDEN;
-            if (second) return resets + step * plane + at;
-            if (step) return y + (backward ? length_of(sequence) - step : step - 1) * plane + at;
-            return first_h ? first_h + at : nullptr;
+        const auto hold_weights = [&](int pass) {
+            EACH(row, ROWS) {
+                const u32 own_unit = min(first_unit + row / GATES * 8 + lane / 4, u32(HIDDEN - 1));
+                weights[row] = Factors(part_of(r + (u64(direction * GATES + row % GATES) * HIDDEN + own_unit) * HIDDEN, pass));
+            }
         };
-        __syncthreads();  // nobody asks before the block's own results are out
+        if (held != task) {
+            held = task;
+            if (PASSES == 1) hold_weights(0);
+            if (member < 2) EACH(gate, GATES)
+                biases[member][threadIdx.x % UNITS].v[gate] = bias ? convert<Sum>(bias[((direction * 2 + member) * GATES + gate) * HIDDEN + unit]) : 0;
+        }
+        if (!round && member < BATCH && unit == first_unit + threadIdx.x % UNITS) {
+#pragma unroll 1
+            for (u32 sequence = begin + member; sequence < end; sequence += BATCH) {
+                const u64 own = u64(direction * batch + sequence) * HIDDEN + unit;
+                const T* const first_state = CELL == LSTM ? first_c : first_h;
+                states[own] = first_state ? convert<Sum>(first_state[own]) : 0;
+                last_h[own] = last_c[own] = {};
+                if (LENGTHS) checked_index(lengths[sequence], lengths[sequence] < 0 ? 0 : all_steps + 1, fault, code);
+            }
+        }
+
+        // Where there is nothing to multiply, any row stands in, and its products are dropped.
+        const T* const factors = second ? resets + u64(step) * plane * HIDDEN : step ? y : first_h ? first_h : y;
+        const auto sequence_in = [&](u32 tile_first) { return min(tile_first + lane / 4, end - 1); };
+        const auto fetch = [&](u32 tile_first, int pass) {
+            const u32 sequence = sequence_in(tile_first), length = length_of(sequence);
+            const u32 time = second || !step || (LENGTHS && step >= length) ? 0 : backward ? length - step : step - 1;
+            return part_of(factors + (u64(time) * plane + direction * batch + sequence) * HIDDEN, pass);
+        };
         Part coming[AHEAD];
-        if (PASSES == 1) EACH(tile, AHEAD) coming[tile] = part_of<true>(factors_of(begin + 8 * tile), 0);
+        if (PASSES == 1) EACH(tile, AHEAD) if (begin + 8 * tile < end) coming[tile] = fetch(begin + 8 * tile, 0);
 #pragma unroll 1
         for (u32 first = begin; first < end; first += BATCH) {
-            const u32 member = threadIdx.x / UNITS, sequence = first + member;
-            const int unit = first_unit + threadIdx.x % UNITS;
-            const bool real = member < BATCH && sequence < end && unit < HIDDEN;
-            const i64 own = (direction * batch + sequence) * HIDDEN + unit, length = real ? length_of(sequence) : 0;
-            const bool live = is_live(length);
-            const i64 time = live && backward ? length - 1 - step : step;
-            T inputs[GATES] = {}, biases[GATES] = {};
+            const u32 sequence = min(first + member, end - 1), length = length_of(sequence);
+            const bool real = member < BATCH && first + member < end && unit == first_unit + threadIdx.x % UNITS;
+            const bool live = !LENGTHS || step < length;
+            const u32 time = live && backward ? length - 1 - step : step;
+            const u64 own = u64(direction * batch + sequence) * HIDDEN + unit, written = u64(time) * plane * HIDDEN + own;
+            const T* const x = xs + (u64(time) * plane + sequence * DIRECTIONS + direction) * (GATES * HIDDEN) + unit;
+            T inputs[GATES];
+            EACH(gate, GATES) inputs[gate] = x[gate * HIDDEN];
+            prefetch_line(x + (backward ? -i64(plane) : plane) * (GATES * HIDDEN) + threadIdx.x % GATES * HIDDEN);
             Sum state = 0, z = 0;
-            if (live) {
-                const T* const x = xs + (time * batch + sequence) * (DIRECTIONS * GATES * HIDDEN) + direction * GATES * HIDDEN + unit;
-                EACH(gate, GATES) inputs[gate] = x[gate * HIDDEN];
-                if (step + 1 < length) EACH(gate, GATES) prefetch_line(x + (backward ? -plane : plane) * GATES + gate * HIDDEN);
-                if (r_bias) EACH(gate, GATES) biases[gate] = r_bias[(direction * GATES + gate) * HIDDEN + unit];
-                const T* const first_state = CELL == LSTM ? first_c : first_h;
-                if (CELL != RNN) state = step ? states[own] : first_state ? convert<Sum>(first_state[own]) : 0;
-                if (second) z = states[plane + own];
-            }
+            if (CELL != RNN && real) state = states[own];
+            if (second && real && live) z = states[u64(plane) * HIDDEN + own];
 
 #pragma unroll 1
             for (int pass = 0; pass < PASSES; ++pass) {
-                if (PASSES > 1 || held != task) EACH(row, ROWS) {
-                    const int own_unit = min(first_unit + row / GATES * 8 + lane / 4, HIDDEN - 1);
-                    weights[row] = Factors(part_of<false>(r + (i64(direction * GATES + row % GATES) * HIDDEN + own_unit) * HIDDEN, pass));
-                }
-                held = task;
+                if (PASSES > 1) hold_weights(pass);
 #pragma unroll (AHEAD)
                 for (int tile = 0; tile < TILES; ++tile) {
                     const u32 tile_first = first + 8 * tile;
-                    if (tile_first >= end) break;
+                    if (tile && tile_first >= end) break;
                     Part& part = coming[tile % AHEAD];
-                    for (bool again = PASSES > 1;; again = true) {
-                        if (again) part = part_of<true>(factors_of(tile_first), pass);
-                        bool pending = false;
-                        EACH(i, SHARE) pending |= is_pending(part.v[i]);
-                        if (!pending || !round) break;
-                    }
+                    if (PASSES > 1) part = fetch(tile_first, pass);
+                    while (is_pending(part) && round && (!LENGTHS || step < length_of(sequence_in(tile_first)))) part = fetch(tile_first, pass);
                     __syncwarp();
                     const Factors h(part);
-                    if (PASSES == 1 && tile_first + 8 * AHEAD < end) part = part_of<true>(factors_of(tile_first + 8 * AHEAD), 0);
+                    const auto fetch_next = [&] { if (PASSES == 1 && tile_first + 8 * AHEAD < end) part = fetch(tile_first + 8 * AHEAD, 0); };
                     Sums sums;
+                    if (SCALED_PARTS) fetch_next();  // as soon as the registers are free
                     multiply(sums, weights, h);
+                    if (!SCALED_PARTS) fetch_next();
                     EACH(i, 2) EACH(eighth, UNITS / 8) {
                         Gates &share = shares[threadIdx.x / 32][8 * tile + lane % 4 * 2 + i][8 * eighth + lane / 4], gates;
                         EACH(gate, GATES) gates.v[gate] = sums[eighth * GATES + gate][i];
@@ -222,49 +264,26 @@ recur(const T* xs, const T* r, const T* r_bias, const i32* lengths, const T* fir
                 }
             }
             __syncthreads();
-            Sum recurrent[GATES] = {};
-            if (live) EACH(warp, WARPS) {
-                const Gates share = load<GATES>(shares[warp][member][threadIdx.x % UNITS].v);
-                EACH(gate, GATES) recurrent[gate] += share.v[gate];
+            if (real && live) {
+                Gates given = load<GATES>(biases[0][threadIdx.x % UNITS].v), recurrent = load<GATES>(biases[1][threadIdx.x % UNITS].v);
+                EACH(gate, GATES) given.v[gate] += convert<Sum>(inputs[gate]);
+                if (round || first_h) EACH(warp, WARPS) {
+                    const Gates share = load<GATES>(shares[warp][member][threadIdx.x % UNITS].v);
+                    EACH(gate, GATES) recurrent.v[gate] += share.v[gate];
+                }
+                const Sum h = advance(state, z, given, recurrent, peepholes + direction * 3 * HIDDEN + unit, direction, second);
+                if (PHASES == 2 && !second) {
+                    hand_on(resets + u64(step) * plane * HIDDEN + own, h);
+                    states[u64(plane) * HIDDEN + own] = z;
+                } else {
+                    hand_on(y + written, h);
+                    if (CELL != RNN) states[own] = state;
+                    if (step == length - 1) last_h[own] = convert<T>(h), last_c[own] = convert<T>(state);
+                }
+            } else if (real) {
+                y[written] = {};
             }
             __syncthreads();
-
-            if (!live) {
-                if (real) y[time * plane + own] = {};
-                if (real && !round) {
-                    last_h[own] = last_c[own] = {};
-                    checked_index(length, length < 0 ? 0 : steps + 1, fault, code);
-                }
-                continue;
-            }
-            const auto plain = [&](int which, Sum x) { return activation(SECOND_ACTIVATIONS * direction + which, x); };
-            const auto squash = [&](int which, Sum x) { return plain(which, smaller(larger(x, -Sum(CLIP)), Sum(CLIP))); };
-            const auto total = [&](int gate, Sum reset = 1) {
-                return convert<Sum>(inputs[gate % GATES]) + reset * (recurrent[gate % GATES] + convert<Sum>(biases[gate % GATES]));
-            };
-            Sum h;
-            if constexpr (CELL == LSTM) {
-                const auto gate = [&](int which) {
-                    return squash(0, total(which) + (peepholes ? convert<Sum>(peepholes[(direction * 3 + which) * HIDDEN + unit]) * state : 0));
-                };
-                const Sum in = gate(0), forget = COUPLED ? 1 - in : gate(2);
-                state = forget * state + in * squash(1, total(3));
-                h = gate(1) * plain(2, state);
-            } else if constexpr (CELL == RNN) {
-                h = squash(0, total(0));
-            } else {
-                if (!second) z = squash(0, total(0));
-                const Sum reset = second ? 1 : squash(0, total(1));
-                if (PHASES == 2 && !second) {
-                    hand_on(resets + step * plane + own, reset * state);
-                    states[plane + own] = z;
-                    continue;
-                }
-                h = state = (1 - z) * squash(1, total(2, reset)) + z * state;
-            }
-            hand_on(y + time * plane + own, h);
-            if (CELL != RNN) states[own] = state;
-            if (step == length - 1) last_h[own] = convert<T>(h), last_c[own] = convert<T>(state);
         }
     }
 }

@@ -84,8 +84,8 @@ def _contract(a: _Term, b: _Term, result: list[str], later: set[str], sizes: dic
         sides = (product(sizes[label] for label in side) for side in (down, across))
         return views.reshape(term.arranged([*batch, *down, *across]), [*(sizes[label] for label in batch), *sides])
 
-    result = matmul(matrices(a, rows, inner), matrices(b, inner, columns))
-    return _Term(views.reshape(result, [sizes[label] for label in labels]), labels)
+    total = matmul(matrices(a, rows, inner), matrices(b, inner, columns))
+    return _Term(views.reshape(total, [sizes[label] for label in labels]), labels)
 
 
 @operator("Einsum")

@@ -11,21 +11,20 @@ import numpy as np
 from cudaep import dtypes
 from cudaep.dtypes import DType, c_name
 from cudaep.errors import InputError, ModelError
-from cudaep.ir import functions as fn
 from cudaep.ir import views
 from cudaep.ir.calls import Site, call
-from cudaep.ir.compute import apply, cast, matmul, require, require_alike
+from cudaep.ir.compute import cast, matmul, require, require_alike
 from cudaep.ir.values import Value
 from cudaep.kernels import sources
 from cudaep.kernels.spelling import literal
 from cudaep.ops.attributes import Limit, attributes_of
 from cudaep.ops.registry import operator
-from cudaep.plan.sizes import Dim, ceil_div, concrete, hints, minimum
+from cudaep.plan.sizes import Dim, at_least, ceil_div, concrete, hints, minimum
 from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Scratch
 
 THREADS = 256
 UNITS = 16, 8  # that a block may have. It takes the first whose weights fit its registers
-HELD_BYTES, ROW_BYTES = 512, 128  # of weights in a thread: in all, and of one row
+HELD_BYTES, ROW_BYTES = 512, 128  # that a thread holds: of all weights, and of one row
 AHEAD_BYTES = 64
 
 # C++ in terms of x, and the defaults of the parameters that it takes.
@@ -95,10 +94,10 @@ def _scaled_parts(dtype: DType, site: Site) -> int:
     return int(dtype == dtypes.BFLOAT16 and site.traits.arch < 80)
 
 
-def _division(gates: int, hidden: int, weight_bytes: int) -> tuple[int, int, int]:
+def _division(gates: int, hidden: int, itemsize: int, parts: int) -> tuple[int, int, int]:
     """A block's units, the passes that it makes over the depth, and how many elements of a row a lane has in each."""
-    for units in UNITS if weight_bytes < 8 else (8,):
-        most = min(HELD_BYTES // (gates * units // 8), ROW_BYTES) // weight_bytes // 8 * 8
+    for units in UNITS if itemsize < 8 else (8,):
+        most = min(HELD_BYTES // (gates * units // 8 * (2 * parts or itemsize)), ROW_BYTES // itemsize) // 8 * 8
         if (passes := -(-hidden // (32 * most))) == 1:
             break
     return units, passes, -(-hidden // (128 * passes)) * 4
@@ -108,12 +107,13 @@ def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch
     dtype, shape = site.call.results[0]
     (steps, directions, batch, _), hidden = shape, concrete(shape[3])
     wide, parts, given = dtypes.widened(dtype), _scaled_parts(dtype, site), iter(site.inputs)
-    units, passes, share = _division(_CELLS[rules.cell][0], hidden, 2 * parts or dtype.itemsize)
+    units, passes, share = _division(_CELLS[rules.cell][0], hidden, dtype.itemsize, parts)
     cases = rules.cases()
     source = sources.configured(
-        "recurrent.cu", T=c_name(dtype), Sum=c_name(wide), Signed=f"i{8 * dtype.itemsize}", SCALED_PARTS=parts,
+        "recurrent.cu", T=c_name(dtype), Sum=c_name(wide), Bits=f"u{8 * dtype.itemsize}", SCALED_PARTS=parts,
         CELL=rules.cell, HIDDEN=hidden, UNITS=units, PASSES=passes, SHARE=share, DIRECTIONS=rules.directions,
-        REVERSE=rules.direction == "reverse", CLIP=_number(rules.clip), COUPLED=bool(rules.input_forget),
+        REVERSE=rules.direction == "reverse", CLIPS=rules.clip != math.inf, CLIP=_number(rules.clip),
+        LENGTHS=present[3], PEEPHOLES=present[6], COUPLED=bool(rules.input_forget),
         ACTIVATIONS=" ".join(f"case {index}: return {code};" for index, code in enumerate(cases)),
         SECOND_ACTIVATIONS=len(cases) - len(_CELLS[rules.cell][1]), AHEAD_BYTES=AHEAD_BYTES,
     )  # fmt: skip
@@ -128,16 +128,13 @@ def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch
     operands = *(next(given) if there else 0 for there in present), *site.results, resets or 0, states
     arguments = *operands, steps, batch, span, FAULT, site.faults.code(site.call.origins, steps + 1)
     setter = Kernel("set_bits", sources.configured("set_bits.cu"))
-    return [
-        *(
-            Launch(setter, ceil_div(nbytes, 16 * THREADS), THREADS, (target, nbytes), label="marking steps as pending")
-            for target in (site.results[0], resets)
-            if target
-        ),
-        Launch(
-            Kernel("recur", source), blocks, THREADS, arguments, overlaps=False, cooperative=True, label="all steps"
-        ),
+    marks = [
+        Launch(setter, read * ceil_div(nbytes, 16 * THREADS), THREADS, (target, nbytes), label="marking steps pending")
+        for target, read in ((site.results[0], at_least(steps, 2)), (resets, 1))
+        if target
     ]
+    kernel = Kernel("recur", source)
+    return [*marks, Launch(kernel, blocks, THREADS, arguments, overlaps=False, cooperative=True, label="all steps")]
 
 
 def _run(
@@ -175,11 +172,7 @@ def _run(
         y, *last = (start or views.full(shape, 0, x.dtype) for start, (_, shape) in zip(starts, results, strict=True))
     else:
         xs = matmul(x, views.swap_last(views.reshape(w, (directions * gates, width))))
-        r_bias = None
-        if bias:
-            w_bias, r_bias = (views.narrow(bias, 1, start, gates) for start in (0, gates))
-            xs = apply(fn.ADD, xs, views.reshape(w_bias, (directions * gates,)))
-        operands = xs, r, r_bias, lengths and cast(lengths, dtypes.INT32), first_h, first_c, peepholes
+        operands = xs, r, bias, lengths and cast(lengths, dtypes.INT32), first_h, first_c, peepholes
         present, given = tuple(value is not None for value in operands), [value for value in operands if value]
         y, *last = call(_launch, given, results, rules, present)
     return [views.permute(y, [2, 0, 1, 3]) if rules.layout else y, *map(by_time, last)]

@@ -74,7 +74,7 @@ def lstm(inputs, given, **options):
 
 @pytest.mark.parametrize(
     ("hidden", "dtype", "tf32", "tolerance"),
-    [(540, "f4", False, 2e-6), (70, "f4", True, 2e-3), (136, "f2", False, 4e-3), (20, BFLOAT16, False, 3e-2),
+    [(540, "f4", False, 2e-6), (70, "f4", True, 2e-3), (137, "f2", False, 4e-3), (20, BFLOAT16, False, 3e-2),
      (20, "f8", False, 1e-13)],
 )  # fmt: skip
 def test_each_type_keeps_its_precision(hidden, dtype, tf32, tolerance):

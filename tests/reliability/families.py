@@ -168,6 +168,12 @@ CASES = {
         "float[2, 288, 24] w; float[2, 288, 72] r",
         (3, 37),
     ),
+    "recurrence in two phases": session(
+        "float16[7, N, 24] x; int32[N] n<8",
+        "y = GRU(x, w, r, b, n)",
+        "float16[1, 111, 24] w; float16[1, 111, 37] r; float16[1, 222] b",
+        (3, 37),
+    ),
     "packed table": session(
         "int64[N] i<300",
         "e = Gather(w, i) t = Transpose(w) y = MatMul(e, t)",
