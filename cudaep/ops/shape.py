@@ -45,8 +45,12 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes = [x.shape[i] if not allowzero and i < x.rank and size == 0 else size for i, size in enumerate(asked)]
     inferred = [axis for axis, size in enumerate(sizes) if size == -1]
     rest = product(size for axis, size in enumerate(sizes) if axis not in inferred)
-    if len(inferred) == 1 and rest > 0 and x.size % rest == 0:
-        sizes[inferred[0]] = x.size // rest
+    whole = x.size
+    if allowzero and inferred and x.empty and rest == 0:  # torch.export writes these. Empty axes are left out
+        whole = product(size for size in x.shape if size != 0)
+        rest = product(size for size in sizes if size > 0)
+    if len(inferred) == 1 and rest > 0 and whole % rest == 0:
+        sizes[inferred[0]] = whole // rest
     return views.reshape(x, sizes)
 
 

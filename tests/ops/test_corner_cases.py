@@ -290,3 +290,11 @@ def test_a_dynamic_scale_sees_the_whole_batch_and_nothing_else():
         for rows, scale, code in [(3, 2, 26), (2, 1, 51), (1, 0.2, 255)] * 2:
             found = session.run({"x": x[:rows]})
             assert (found["s"], found["y"][0, 1]) == (np.float32(scale), code)
+
+
+@pytest.mark.parametrize(
+    ("shape", "asked", "expected"),
+    [((0, 12, 64), [0, 12, -1, 32], (0, 12, 2, 32)), ((2, 0), [-1, 0], (2, 0)), ((0, 0, 6), [0, -1, 2], (0, 3, 2))],
+)
+def test_an_empty_tensor_is_reshaped_by_its_other_axes(shape, asked, expected):
+    assert compute("y = Reshape<allowzero=1>(x, s)", {"x": np.zeros(shape, np.float32)}, s=asked).shape == expected
