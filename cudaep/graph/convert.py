@@ -20,6 +20,7 @@ from cudaep.graph.tensors import TensorReader, dtype_of
 
 _CONSTANT_NUMBERS = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 _CONTROL_FLOW = ("If", "Loop", "Scan")
+_COPIES = ("MemcpyFromHost", "MemcpyToHost")  # in a model that ONNX Runtime has saved after optimizing for a GPU
 _SUBGRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
@@ -183,7 +184,8 @@ class Converter:
                 attributes[attribute.name] = replace(self.subgraph(value), serialised=serialised)
             else:
                 attributes[attribute.name] = self._plain(value, outputs[0] or links.name)
-        node = Node(links.name, proto.op_type, domain, self._opsets[domain], tuple(proto.input), outputs, attributes)
+        op = "Identity" if proto.op_type in _COPIES and not domain else proto.op_type
+        node = Node(links.name, op, domain, self._opsets[domain], tuple(proto.input), outputs, attributes)
         if node.op == "Constant" and not domain:
             return self._constant(outputs[0], _constant(node, self._tensors))
         return node

@@ -298,3 +298,8 @@ def test_a_dynamic_scale_sees_the_whole_batch_and_nothing_else():
 )
 def test_an_empty_tensor_is_reshaped_by_its_other_axes(shape, asked, expected):
     assert compute("y = Reshape<allowzero=1>(x, s)", {"x": np.zeros(shape, np.float32)}, s=asked).shape == expected
+
+
+def test_the_copies_that_onnx_runtime_saves_for_a_gpu_change_nothing():
+    body = "h = MemcpyToHost(x) s = Shape(h) d = MemcpyFromHost(s) y = Add(x, d)"
+    assert compute(body, {"x": np.array([5, 7])}).tolist() == [7, 9]
