@@ -17,7 +17,7 @@ Call: TypeAlias = tuple[str, dict[str, tuple[int, str, tuple[int, ...], bytes]],
 
 PROMPT = list(range(1000, 1008))
 SAMPLES = 256  # of an output
-COUNTS = ("captures", "fallbacks", "kernels_compiled")
+COUNTS = ("captures", "fallbacks", "kernels_compiled", "loaded_bytes")
 
 
 def _arrays(call: Call) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Time models under memory limits, hold them to the resident run's bits, and write the results as JSON."""
 
 import argparse
+import functools
 import sys
 from pathlib import Path
 
@@ -58,9 +59,11 @@ def main() -> int:
     if args.accelerate and "headline" in results:
         from benchmarks.paging import accelerate
 
-        results["accelerate_ms"] = accelerate.token_ms(HEADLINE_LIMIT, context=512)
-        save(results, args.output)
-    print(*tables(results).values(), lines.tabulated(lines.of_paging(results)), sep="\n")
+        token_ms = functools.cache(accelerate.token_ms)
+        for point in results["headline"]:
+            point["accelerate_ms"] = token_ms(point["limit"], context=512)
+            save(results, args.output)
+    print(*tables(results).values(), lines.tabulated(lines.of_paging(results, {})), sep="\n")
     points = [*results.get("headline", ()), *(point for curve in results["curves"] for point in curve["points"])]
     return any(point["failures"] for point in points)
 

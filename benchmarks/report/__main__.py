@@ -50,12 +50,15 @@ def _beside(main: Record, results: Record, found: Sequence[lines.Line]) -> str:
 
 def write(measured: Path, docs: Path) -> None:
     files = {name: json.loads(path.read_text()) for name in TABLES if (path := measured / f"{name}.json").exists()}
-    tables = {name: text for file, results in files.items() for name, text in TABLES[file](results).items()}
+    limits = files.get("rows", {}).get("limits", {})
+    tables: dict[str, str] = {}
+    for file, results in files.items():
+        tables |= TABLES[file]({"limits": limits} | results)
     if "paging" in files:
         (docs / "paging.svg").write_text(paging.picture(files["paging"]))
     if main := files.get("rows"):
-        loads = list(lines.of_loading(files["loading"], main.get("limits", {}))) if "loading" in files else []
-        pages = list(lines.of_paging(files["paging"])) if "paging" in files else []
+        loads = list(lines.of_loading(files["loading"], limits)) if "loading" in files else []
+        pages = list(lines.of_paging(files["paging"], limits)) if "paging" in files else []
         for name, found in ("loading", loads), ("paging", pages):
             tables[f"{name}-rows"] = _beside(main, files[name], found) if found else ""
         own = {name: speed.compared(main, name) for name in speed.COMPARED}

@@ -142,17 +142,19 @@ def of_loading(results: Record, limits: Record) -> Iterator[Line]:
         yield Line(row["name"], ms, peer, peer_ms, row["target"], None, floors, row.get("metrics", {}), failed=not ms)
 
 
-def of_paging(results: Record) -> Iterator[Line]:
+def of_paging(results: Record, limits: Record) -> Iterator[Line]:
     for point in results.get("headline", ()):
         target, form = point.get("target_ms"), "raw" if point["compression"] == "off" else "packed"
-        streamed = point["streamed_bytes"] / results["link_bytes_per_second"]
+        floors = {"link": 1e3 * point["streamed_bytes"] / results["link_bytes_per_second"]}
+        if limits:  # a token reads all that is packed, and only one row of the embedding table
+            floors["bandwidth"] = 1e3 * point["packed_bytes"] / limits["bandwidth"]
         yield Line(
             f"one token under {point['limit'] >> 30} GiB, {form}",
             point["ms"],
-            "Accelerate" if target else "-",
-            results.get("accelerate_ms") if target else None,
+            "Accelerate" if "accelerate_ms" in point else "-",
+            point.get("accelerate_ms"),
             target_ms=target,
-            floors={"link": 1e3 * streamed} if streamed else {},
+            floors=floors,
             metrics=point,
             failed=bool(point["failures"]),
         )

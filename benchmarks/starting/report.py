@@ -18,13 +18,15 @@ def _cell(row: Record, way: str) -> str:
     return f"{ms:,.0f}" + " **missed**" * (way in misses(row)) if isinstance(ms, float) else "**FAILED**"
 
 
-def _line(row: Record) -> dict[str, str]:
+def _line(row: Record, limits: Record) -> dict[str, str]:
     warm, theirs, metrics = row["ms"]["warm"], row["ms"]["ort"], row["metrics"]
+    nbytes = metrics["warm"].get("loaded_bytes") if limits and isinstance(warm, float) else None
     return {
         "model": row["model"],
         "ONNX Runtime, ms": _cell(row, "ort"),
         "warm cache, ms": _cell(row, "warm"),
         "speed-up": f"{theirs / warm:.2f}x" if isinstance(warm, float) and isinstance(theirs, float) else "",
+        "share of limit": f"{1e3 * nbytes / limits['link'] / warm:.1%} link" if nbytes else "-",
         "warm kernels, no stored plan, ms": _cell(row, "unplanned"),
         "empty cache, ms": _cell(row, "empty"),
         "kernels compiled": str(metrics["empty"].get("kernels_compiled", "")),
@@ -35,8 +37,9 @@ def _line(row: Record) -> dict[str, str]:
 def tables(results: Record) -> dict[str, str]:
     imported = results["import_ms"]
     missed = " **missed**" * (imported >= MOST_IMPORT_MS)
+    lines = (_line(row, results.get("limits", {})) for row in results["starting"])
     return {
-        "starting": f"{table(map(_line, results['starting']))}\n"
+        "starting": f"{table(lines)}\n"
         f"`import cudaep` takes {imported:.1f} ms (target: under {MOST_IMPORT_MS}{missed}). "
         f"Measured on {results['date']}, on an {results['card']} with {results['cores']} cores.\n"
     }

@@ -14,13 +14,14 @@ def test_a_later_process_compiles_nothing_and_another_answer_than_the_peers_is_a
 
 
 def test_the_table_marks_misses_and_failures():
-    metrics = {"empty": {"kernels_compiled": 7}, "warm": {"captures": 0, "fallbacks": 0}}
+    metrics = {"empty": {"kernels_compiled": 7}, "warm": {"captures": 0, "fallbacks": 0, "loaded_bytes": 10**9}}
     times = {"early": (400.0, 2800.0), "late": (801.0, 2801.0), "broken": (500.0, "it crashed")}
     rows = [
         {"model": name, "ms": {"ort": 800.0, "warm": warm, "unplanned": 700.0, "empty": empty}, "metrics": metrics}
         for name, (warm, empty) in times.items()
     ]
-    text = report.tables({"starting": rows, "import_ms": 2.0, "date": "today", "card": "H100", "cores": 16})["starting"]
-    assert "| early | 800 | 400 | 2.00x | 700 | 2,800 | 7 | 0 | 0 |" in text
-    assert "| late | 800 | 801 **missed** | 1.00x | 700 | 2,801 **missed** |" in text
-    assert "| broken | 800 | 500 | 1.60x | 700 | **FAILED** |" in text
+    machine = {"date": "today", "card": "H100", "cores": 16, "limits": {"link": 50e9}}
+    text = report.tables({"starting": rows, "import_ms": 2.0, **machine})["starting"]
+    assert "| early | 800 | 400 | 2.00x | 5.0% link | 700 | 2,800 | 7 | 0 | 0 |" in text
+    assert "| late | 800 | 801 **missed** | 1.00x | 2.5% link | 700 | 2,801 **missed** |" in text
+    assert "| broken | 800 | 500 | 1.60x | 4.0% link | 700 | **FAILED** |" in text
