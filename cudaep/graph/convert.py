@@ -21,6 +21,7 @@ from cudaep.graph.tensors import TensorReader, dtype_of
 _CONSTANT_NUMBERS = {"value_float": FLOAT32, "value_floats": FLOAT32, "value_int": INT64, "value_ints": INT64}
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 _COPIES = ("MemcpyFromHost", "MemcpyToHost")  # in a model that ONNX Runtime has saved after optimizing for a GPU
+_IMPLIED_OPSETS = {"com.microsoft": 1}  # its only version, which ONNX Runtime's own tools may fail to import
 _SUBGRAPHS = (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS)
 
 
@@ -142,7 +143,7 @@ def _outer(graph: onnx.GraphProto, links: Sequence[Links]) -> list[str]:
 
 class Converter:
     def __init__(self, opsets: Mapping[str, int], tensors: TensorReader, functions: Functions | None = None) -> None:
-        self._opsets, self._tensors, self._functions = opsets, tensors, functions or {}
+        self._opsets, self._tensors, self._functions = {**_IMPLIED_OPSETS, **opsets}, tensors, functions or {}
 
     def nodes(self, proto: onnx.NodeProto, links: Links) -> list[Node]:
         """The node, or those of the function that it calls."""

@@ -22,6 +22,9 @@ def given_axes(operand: Value | None, attribute: Sequence[int] | None) -> Sequen
     return attribute if operand is None else ints(operand, "list of axes")
 
 
+_OPEN_ENDS = 2**31 - 1, 2**63 - 1  # to ONNX Runtime they mean no end, backwards too
+
+
 def _sizes(shape: Value) -> list[Dim]:
     sizes = dims(shape, "shape")
     if any(size < 0 for size in sizes):
@@ -145,6 +148,7 @@ def slice_(x: Value, starts: Value, ends: Value, axes: Value | None = None, step
             start, end = _clamp(start, size, 0, size), _clamp(end, size, 0, size)
             count = ceil_div(end - start, step)
         else:
+            end = -LARGEST if isinstance(end, int) and end in _OPEN_ENDS else end
             start, end = _clamp(start, size, 0, size - 1), _clamp(end, size, -1, size - 1)
             count = ceil_div(start - end, -step)
         x = views.narrow(x, axis, start, 1 if abs(step) == LARGEST and count > 0 else count, step)

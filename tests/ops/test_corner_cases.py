@@ -303,3 +303,15 @@ def test_an_empty_tensor_is_reshaped_by_its_other_axes(shape, asked, expected):
 def test_the_copies_that_onnx_runtime_saves_for_a_gpu_change_nothing():
     body = "h = MemcpyToHost(x) s = Shape(h) d = MemcpyFromHost(s) y = Add(x, d)"
     assert compute(body, {"x": np.array([5, 7])}).tolist() == [7, 9]
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1])
+def test_the_largest_end_leaves_a_backward_slice_open(end):
+    assert compute("y = Slice(x, m, end, a, m)", {"x": np.arange(3)}, m=[-1], end=[end], a=[0]).tolist() == [2, 1, 0]
+
+
+def test_onnx_runtimes_operators_need_no_import():
+    graph = model("(float[1] x) => (y) { y = com.microsoft.Gelu(x) }")
+    graph.opset_import.pop()
+    with cudaep.Session(graph) as session:
+        assert session.run({"x": [20]})["y"].tolist() == [20]
