@@ -118,6 +118,24 @@ def test_sessions_and_results_may_be_collected_during_a_capture():
         assert session.metrics().captures == len(feeds)
 
 
+def test_a_session_may_be_collected_by_a_thread_that_compiles(tmp_path):
+    words = python(f"""
+        import faulthandler, gc, os
+        os.environ["CUDAEP_CACHE_DIR"] = {str(tmp_path)!r}
+        faulthandler.dump_traceback_later(100, exit=True)
+        import cudaep
+        from cudaep.kernels.cache import KernelCache
+        from tests.models import model
+        gc.disable()
+        garbage = cudaep.Session(model("(float[N] x) => (y) {{ y = Neg(x) }}"))
+        garbage.run({{"x": [1]}})
+        garbage.cycle, garbage, make = garbage, None, KernelCache._make
+        KernelCache._make = lambda *arguments: (gc.collect(), make(*arguments))[1]
+        print(cudaep.run(model("(float[N] x) => (y) {{ y = Abs(x) }}"), {{"x": [-2]}})["y"][0])
+    """)
+    assert words == ["2.0"]
+
+
 def test_a_process_may_end_with_live_sessions_results_and_running_threads():
     words = python("""
         import threading, numpy as np

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from cudaep.plan.traits import Traits
 H100 = Traits(arch=90, multiprocessors=132, shared_bytes=227 << 10)
 _DLPACK_EXTENSION_DEVICE = 12
 _FIRST_HANDLE = 16  # CUDA and DLPack give meanings to 0, 1 and 2
+_LOADING = threading.Lock()
 
 
 class Emulator:
@@ -141,7 +143,8 @@ class Emulator:
 
     def load(self, kernels: Sequence[Kernel]) -> int:
         with self._calls.enter("load"):
-            return self._load(kernels)
+            pass
+        return self._load(kernels)
 
     def uncompiled(self, kernels: Sequence[Kernel]) -> set[Kernel]:
         """As if no cache had any, so that every plan starts as it does on a new machine."""
@@ -152,14 +155,16 @@ class Emulator:
         return 0
 
     def program(self, steps: Sequence[Command], register: Callable[[Operand], int]) -> Program:
+        self._load([step.kernel for step in steps if isinstance(step, Launch)])
         with self._calls.enter("program"):
-            self._load([step.kernel for step in steps if isinstance(step, Launch)])
             return Program(self._calls, self._machine, steps, register)
 
     def _load(self, kernels: Sequence[Kernel]) -> int:
-        missing = [kernel for kernel in kernels if kernel not in self._kernels]
-        if not missing:
-            return 0
-        loaded, compiled = compiler.load(missing, self.traits.arch)
-        self._kernels.update(zip(missing, loaded, strict=True))
-        return compiled
+        """Not within a call: a compiling thread may collect a session, and then needs the calls' lock to close it."""
+        with _LOADING:
+            missing = [kernel for kernel in kernels if kernel not in self._kernels]
+            if not missing:
+                return 0
+            loaded, compiled = compiler.load(missing, self.traits.arch)
+            self._kernels.update(zip(missing, loaded, strict=True))
+            return compiled
