@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from cudaep.ir import views
 from cudaep.ir.calls import Call, Result
 from cudaep.ir.integer import IntegerProduct, Kept
 from cudaep.ir.values import (
@@ -26,6 +27,7 @@ from cudaep.schedule.joins import Joins
 from cudaep.schedule.weights import is_weight
 
 MOST_OPERANDS = 96  # bounds a kernel's parameters and its time to compile
+LONG_CHAIN = 10  # of functions. A lookup by indices that took so many is not repeated for each reader
 
 
 @dataclass(eq=False)
@@ -56,6 +58,10 @@ def _keeps_points(value: Value) -> bool:
     return isinstance(value, Map | Reduce) or (isinstance(value, View) and value.broadcasts)
 
 
+def _repeats(value: Value | None) -> bool:
+    return isinstance(value, View) and views.compact(value) is not value
+
+
 def _order_below(value: View | Reshape, order: Order | None) -> Order | None:
     rank = value.inputs[0].rank
     if order is None or isinstance(value, Reshape):
@@ -74,7 +80,10 @@ def _wanted_order(consumer: Value, operand: Value) -> Order | None:
 def find_groups(values: list[Value], outputs: list[Value], joins: Joins) -> dict[Value, Group]:
     """The groups, by their root. `values` has each value after its inputs. `joins` gains what needs no group."""
     follows_reduction: set[Value] = set()
+    chain: dict[Value, int] = {}
     for value in values:
+        if isinstance(value, Map | View | Take):
+            chain[value] = isinstance(value, Map) + max(chain.get(operand, 0) for operand in value.inputs)
         if isinstance(value, Reduce) or (_keeps_points(value) and not follows_reduction.isdisjoint(value.inputs)):
             follows_reduction.add(value)
 
@@ -114,6 +123,7 @@ def find_groups(values: list[Value], outputs: list[Value], joins: Joins) -> dict
                 or isinstance(value, Kept)
                 or group.operands > MOST_OPERANDS
                 or (value in follows_reduction and through is not None)
+                or (isinstance(value, Take) and _repeats(through) and chain[value] >= LONG_CHAIN)
                 or (isinstance(value, Reduce) and not group.admits(value))
             ):
                 group = groups[value] = Group(value, wanted.get(value))

@@ -97,3 +97,12 @@ def test_repeated_doubling_does_not_double_the_kernel():
     body = " ".join(f"v{i + 1} = Concat<axis=0>(v{i}, v{i})" for i in range(12))
     y, _ = explained(f"v0 = Identity(x) {body} y = Identity(v12)", {"x": draw(3)})
     assert_allclose(y, np.tile(draw(3), 4096))
+
+
+@pytest.mark.parametrize(("functions", "kernels"), [(2, 1), (10, 2)])
+def test_a_lookup_by_costly_indices_is_made_once_for_the_whole_batch(functions, kernels):
+    chain = " ".join(f"i{n + 1} = {'Abs' if n % 2 else 'Neg'}(i{n})" for n in range(functions))
+    inputs, table = {"i0": np.arange(6) - 3, "x": draw(4, 6)}, draw(5)
+    y, steps = explained(f"{chain} g = Gather(table, i{functions}) y = Add(x, g)", inputs, table=table)
+    assert len(steps) == kernels
+    assert_allclose(y, inputs["x"] + table[abs(inputs["i0"])])
