@@ -15,7 +15,7 @@ constexpr int WARPS = 8, SLICES = (HIDDEN + UNITS - 1) / UNITS;
 // A lane has ROWS rows of the weights: every gate of every eighth unit. A tile is 8 sequences, one to four lanes.
 constexpr int RUN = SHARE * sizeof(T) % 16 ? 4 : 16 / sizeof(T), ROWS = GATES * UNITS / 8;
 constexpr int TILES = 128 / sizeof(Sum) / UNITS, BATCH = 8 * TILES;  // what a block finishes at once
-constexpr int AHEAD = PASSES > 1 ? 1 : TILES * SHARE * sizeof(T) <= AHEAD_BYTES ? TILES : 1;  // tiles on their way
+constexpr int AHEAD = ALL_AHEAD ? TILES : 1;                         // tiles on their way
 
 using Gates = Pack<Sum, GATES>;
 using Elements = Pack<T, SHARE>;
@@ -171,7 +171,7 @@ __device__ __forceinline__ Sum advance(Sum& state, Sum& z, const Gates& given, c
 
 // `resets` are the second phase's factors, and are handed on as `y` is.
 // `states` has two planes of [DIRECTIONS, batch, HIDDEN], which only their writers read: c or else h, and z.
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+extern "C" __global__ void __launch_bounds__(32 * WARPS, RESIDENT)
 recur(const T* xs, const T* r, const T* bias, const i32* lengths, const T* first_h, const T* first_c, const T* peepholes,
       T* y, T* last_h, T* last_c, T* resets, Sum* states, i64 all_steps, i64 all_sequences, i64 span, i64* fault, i64 code) {
     __shared__ Gates shares[WARPS][BATCH][UNITS + 1], biases[2][UNITS];  // W's, and R's

@@ -21,11 +21,13 @@ from cudaep.ops.attributes import Limit, attributes_of
 from cudaep.ops.registry import operator
 from cudaep.plan.sizes import Dim, at_least, ceil_div, concrete, hints, minimum
 from cudaep.plan.steps import FAULT, Address, Kernel, Launch, Scratch
+from cudaep.plan.traits import Traits
 
 THREADS = 256
 UNITS = 16, 8  # that a block may have. It takes the first whose weights fit its registers
-HELD_BYTES, ROW_BYTES = 512, 128  # that a thread holds: of all weights, and of one row
-AHEAD_BYTES = 64
+HELD_BYTES = 512  # of weights in a thread, and a quarter of that for one row
+SUMS_BYTES = 40 << 10  # the kernel's static shared memory, at most
+AHEAD_BYTES = 128  # of states that a thread asks for before it needs them. Those that it scales count twice
 
 # C++ in terms of x, and the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
@@ -94,33 +96,53 @@ def _scaled_parts(dtype: DType, site: Site) -> int:
     return int(dtype == dtypes.BFLOAT16 and site.traits.arch < 80)
 
 
-def _division(gates: int, hidden: int, itemsize: int, parts: int) -> tuple[int, int, int]:
-    """A block's units, the passes that it makes over the depth, and how many elements of a row a lane has in each."""
+@dataclass(frozen=True)
+class _Division:
+    """The constants by which recurrent.cu divides its work."""
+
+    units: int
+    passes: int
+    share: int
+    resident: int  # blocks on a multiprocessor
+    all_ahead: bool
+
+
+def _division(gates: int, hidden: int, itemsize: int, parts: int, traits: Traits) -> _Division:
+    def within(units: int, resident: int) -> _Division:
+        held_bytes = HELD_BYTES // resident
+        most = min(held_bytes // (gates * units // 8 * (2 * parts or itemsize)), held_bytes // 4 // itemsize) // 4 * 4
+        passes = -(-hidden // (32 * most))
+        share = -(-hidden // (128 * passes)) * 4
+        ahead = 32 // units * share * itemsize * (2 if parts else 1) <= AHEAD_BYTES
+        return _Division(units, passes, share, resident, passes == 1 and ahead)
+
     for units in UNITS if itemsize < 8 else (8,):
-        most = min(HELD_BYTES // (gates * units // 8 * (2 * parts or itemsize)), ROW_BYTES // itemsize) // 8 * 8
-        if (passes := -(-hidden // (32 * most))) == 1:
-            break
-    return units, passes, -(-hidden // (128 * passes)) * 4
+        held = within(units, 1)
+        if held.passes == 1 and hidden <= max(units * traits.multiprocessors, 1024):
+            return held
+    # Weights are read at every step, so one block multiplies while another waits for them.
+    return within(8, 2 if traits.share_of_shared(2) >= SUMS_BYTES else 1)
 
 
 def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch]:
     dtype, shape = site.call.results[0]
     (steps, directions, batch, _), hidden = shape, concrete(shape[3])
     wide, parts, given = dtypes.widened(dtype), _scaled_parts(dtype, site), iter(site.inputs)
-    units, passes, share = _division(_CELLS[rules.cell][0], hidden, dtype.itemsize, parts)
+    division = _division(_CELLS[rules.cell][0], hidden, dtype.itemsize, parts, site.traits)
     cases = rules.cases()
     source = sources.configured(
         "recurrent.cu", T=c_name(dtype), Sum=c_name(wide), Bits=f"u{8 * dtype.itemsize}", SCALED_PARTS=parts,
-        CELL=rules.cell, HIDDEN=hidden, UNITS=units, PASSES=passes, SHARE=share, DIRECTIONS=rules.directions,
+        CELL=rules.cell, HIDDEN=hidden, DIRECTIONS=rules.directions,
         REVERSE=rules.direction == "reverse", CLIPS=rules.clip != math.inf, CLIP=_number(rules.clip),
         LENGTHS=present[3], PEEPHOLES=present[6], COUPLED=bool(rules.input_forget),
         ACTIVATIONS=" ".join(f"case {index}: return {code};" for index, code in enumerate(cases)),
-        SECOND_ACTIVATIONS=len(cases) - len(_CELLS[rules.cell][1]), AHEAD_BYTES=AHEAD_BYTES,
+        SECOND_ACTIVATIONS=len(cases) - len(_CELLS[rules.cell][1]),
+        **{name.upper(): number for name, number in vars(division).items()},
     )  # fmt: skip
-    # The batch is cut into as many spans as give each multiprocessor a task.
-    tasks, multiprocessors = rules.directions * -(-hidden // units), site.traits.multiprocessors
-    span = 8 * ceil_div(batch, 8 * max(multiprocessors // tasks, 1))
-    blocks = minimum(tasks * ceil_div(batch, span), multiprocessors)
+    # The batch is cut into as many spans as fill the device with tasks.
+    tasks, places = rules.directions * -(-hidden // division.units), division.resident * site.traits.multiprocessors
+    span = 8 * ceil_div(batch, 8 * max(places // tasks, 1))
+    blocks = minimum(tasks * ceil_div(batch, span), places)
 
     plane = directions * batch * hidden
     nbytes, states = steps * plane * dtype.itemsize, Address(Scratch(2 * plane * wide.itemsize))
@@ -134,7 +156,8 @@ def _launch(site: Site, rules: _Rules, present: tuple[bool, ...]) -> list[Launch
         if target
     ]
     kernel = Kernel("recur", source)
-    return [*marks, Launch(kernel, blocks, THREADS, arguments, overlaps=False, cooperative=True, label="all steps")]
+    whole = Launch(kernel, blocks, THREADS, arguments, overlaps=False, cooperative=True, label="all time steps")
+    return [*marks, whole]
 
 
 def _run(

@@ -74,8 +74,8 @@ def lstm(inputs, given, **options):
 
 @pytest.mark.parametrize(
     ("hidden", "dtype", "tf32", "tolerance"),
-    [(540, "f4", False, 2e-6), (70, "f4", True, 2e-3), (137, "f2", False, 4e-3), (20, BFLOAT16, False, 3e-2),
-     (20, "f8", False, 1e-13)],
+    [(540, "f4", False, 2e-6), (70, "f4", True, 2e-3), (137, "f2", False, 4e-3), (38, "f2", False, 4e-3),
+     (20, BFLOAT16, False, 3e-2), (20, "f8", False, 1e-13)],
 )  # fmt: skip
 def test_each_type_keeps_its_precision(hidden, dtype, tf32, tolerance):
     given = {name: value.astype(dtype) for name, value in weights(4, 1, hidden).items()}
@@ -84,7 +84,7 @@ def test_each_type_keeps_its_precision(hidden, dtype, tf32, tolerance):
 
 
 def test_weights_that_no_registers_hold_are_read_in_passes(monkeypatch):
-    monkeypatch.setattr(recurrent, "ROW_BYTES", 32)
+    monkeypatch.setattr(recurrent, "HELD_BYTES", 128)
     inputs, given = {"x": draw(2, 9, 6), "h": draw(1, 9, 259) / 2}, weights(4, 1, 259)
     assert_allclose(lstm(inputs, given), plain_lstm(**inputs, **given), atol=2e-6)
 
