@@ -19,12 +19,12 @@ def test_a_lower_limit_waits_for_a_load_and_fails_neither(moment, emulator, open
     monkeypatch.setattr(landing, "LEAST_MODEL_BYTES", 0)
     halfway, resume = threading.Event(), getattr(*moment)
 
-    def pause(*arguments):
+    def pause(*arguments, **named):
         if not halfway.is_set():
             halfway.set()
             time.sleep(0.2)
             assert cudaep.memory_usage().limit is None  # the load's next leases would not fit
-        return resume(*arguments)
+        return resume(*arguments, **named)
 
     def lower():
         assert halfway.wait(60)

@@ -79,10 +79,10 @@ def test_every_way_gives_the_same_bits(path, monkeypatch):
 def test_preferred_falls_back_and_says_why_where_required_raises(call, path, emulator, monkeypatch):
     expected, load = answer(path, weight_load="off"), loader.Loader.load
 
-    def failing(*arguments):
+    def failing(*arguments, **named):
         pinned_pool(emulator)._shelf.clear()
         emulator.fail(call, error=cudaep.DeviceError("refused here."))
-        return load(*arguments)
+        return load(*arguments, **named)
 
     monkeypatch.setattr(loader.Loader, "load", failing)
     with pytest.raises(cudaep.DeviceError, match="refused here"):
@@ -189,9 +189,9 @@ def test_a_failed_read_frees_everything(weight_load, path, device, head_start, m
     answer(path)
     before, load = held(device), loader.Loader.load
 
-    def truncating(*arguments):
+    def truncating(*arguments, **named):
         os.truncate(max(path.parent.iterdir(), key=os.path.getsize), 5000)
-        return load(*arguments)
+        return load(*arguments, **named)
 
     monkeypatch.setattr(loader.Loader, "load", truncating)
     with pytest.raises(cudaep.ModelError, match="changed or truncated"):
