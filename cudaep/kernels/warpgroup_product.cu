@@ -10,14 +10,16 @@
 #include "copy_engine.cuh"
 #include "wgmma.cuh"
 
-constexpr int TOGETHER = SHARERS<CLUSTER>, ROWS = 128, TILE_FEATURES = ROWS / PARTS, STEPS = (DEPTH + 63) / 64;
+constexpr int TOGETHER = SHARERS<CLUSTER>, ROWS = 128, TILE_FEATURES = ROWS / PARTS, STEP = 64 * RUNS, STEPS = DEPTH / STEP;
 constexpr int THREADS = 384, MULTIPLIERS = 256, FINISHERS = 64, BOX_TOKENS = 32, MOST_SLOTS = 16;
-constexpr int LEAST_STEPS = 4;  // of a block that shares the depth with others
+constexpr int LEAST_STEPS = 4 / RUNS;  // of a block that shares the depth with others
 constexpr u32 FEATURE_TILES = (FEATURES + TILE_FEATURES * TOGETHER - 1) / (TILE_FEATURES * TOGETHER);
 
-// A slot of the ring has a step of 64 of the depth: the tokens, the weights, and the words that say how to decode them.
-constexpr int WEIGHT_BYTES = PACKED ? ROWS / TILE_ROWS * TILE_BYTES : ROWS * 8 * BITS;
-constexpr int NOTE_BYTES = PACKED ? ROWS / TILE_ROWS * 8 : !QUANTIZED ? 0 : ROWS * (ZERO_BITS ? 8 : 4);
+// A slot of the ring has a step of the depth, in RUNS of 64: the tokens, the weights, and the words that say how to decode them.
+constexpr int WEIGHT_BYTES = PACKED ? ROWS / TILE_ROWS * TILE_BYTES : ROWS * STEP * BITS / 8;
+constexpr int words_of(int bits) { return (bits * ((STEP + BLOCK - 1) / BLOCK) + 31) / 32; }
+constexpr int SCALE_WORDS = words_of(16), ZERO_WORDS = words_of(ZERO_BITS);  // of a row
+constexpr int NOTE_BYTES = PACKED ? ROWS / TILE_ROWS * 8 : !QUANTIZED ? 0 : ROWS * 4 * (SCALE_WORDS + ZERO_WORDS);
 static_assert(!QUANTIZED || (BITS >= 4 && BLOCK >= 32), "many_tokens.cu has the other formats");
 
 struct Shared {
@@ -27,7 +29,7 @@ struct Shared {
 constexpr u32 ROOM = SHARED_BYTES - sizeof(Shared);
 using Grid = Clusters<TOGETHER>;
 using Sums = f32[TOKENS / 8][4];
-using Lefts = u32[4][4];
+using Lefts = u32[4 * RUNS][4];
 using Staged = T[ROWS];  // a token's sums
 
 struct Tile {
@@ -51,7 +53,7 @@ struct Division {
 
     // In nanoseconds, as measured. What the weights take to arrive is the same for every choice.
     __device__ f32 cost() const {
-        const f32 whole = STEPS * (190 + 1.6f * width), adding = 1300 + splits * (250 + 8 * width);
+        const f32 whole = DEPTH / 64 * (190 + 1.6f * width), adding = 1300 + splits * (250 + 8 * width);
         return rounds * (whole + 300) + (left_over ? whole / splits + (splits > 1) * adding : 0) + 8 * width;
     }
 
@@ -88,9 +90,9 @@ struct Ring {
     }
 
     __device__ static Shared& shared() { return ((Shared*)(swizzled_shared() + SHARED_BYTES))[-1]; }
-    __device__ u32 pitch() const { return 128 * width + WEIGHT_BYTES; }
+    __device__ u32 pitch() const { return 2 * STEP * width + WEIGHT_BYTES; }
     __device__ u8* weights() const { return swizzled_shared() + slot * pitch(); }
-    __device__ auto tokens() const { return (T(*)[64])(weights() + WEIGHT_BYTES); }
+    __device__ auto tokens(u32 run) const { return (T(*)[64])(weights() + WEIGHT_BYTES) + run * width; }
     __device__ Staged* staged() const { return (Staged*)(swizzled_shared() + slots * pitch()); }
     __device__ u32* notes() const { return (u32*)((u8*)staged() + staged_bytes) + slot * (NOTE_BYTES / 4); }
     __device__ Phases& filled() const { return shared().filled[slot]; }
@@ -125,7 +127,7 @@ __device__ __forceinline__ const TileHeader* header_of(Planes w, const Tile& til
 constexpr int NOTE_LANES = PACKED ? 16 : QUANTIZED ? 32 : 0;
 
 __device__ __forceinline__ void fetch_weights(const Ring& ring, const TensorMap& codes, Planes w, const Tile& tile, u32 step) {
-    const u32 lane = threadIdx.x % 32, block = 64 * step / BLOCK;
+    const u32 lane = threadIdx.x % 32, block = STEP * step / BLOCK;
     if (lane == 0) {
         ring.filled().arrive_expecting(WEIGHT_BYTES);
 #pragma unroll
@@ -133,16 +135,18 @@ __device__ __forceinline__ void fetch_weights(const Ring& ring, const TensorMap&
             u8* target = ring.weights() + part * WEIGHT_BYTES / PARTS;
             const int row = part * FEATURES + tile.feature;
             if (PACKED) copy_box<1, true>(target, ring.filled(), codes, row / TILE_ROWS, step * (TILE_BYTES / 128), 0);
-            else copy_box<1, true>(target, ring.filled(), codes, row, step * 8 * BITS);
+            else copy_box<1, true>(target, ring.filled(), codes, row, step * (STEP * BITS / 8));
         }
     }
     if (lane >= NOTE_LANES) return;
     if (PACKED) copy_word_async(ring.notes() + lane, (const u32*)header_of(w, tile, lane / 2, step) + lane % 2, true);
+    const auto fetch_notes = [&](u32* notes, const u8* plane, u32 pitch, u32 bits, u32 words) {
 #pragma unroll
-    for (u32 row = lane; QUANTIZED && row < ROWS; row += 32) {
-        copy_word_async(ring.notes() + row, w.scales + i64(row_of(tile, row)) * SCALE_ROW + block / 2 * 4, true);
-        if (ZERO_BITS) copy_word_async(ring.notes() + ROWS + row, w.zeros + i64(row_of(tile, row)) * ZERO_ROW + block * ZERO_BITS / 32 * 4, true);
-    }
+        for (u32 i = lane; i < ROWS * words; i += 32)
+            copy_word_async(notes + i, plane + i64(row_of(tile, i / words)) * pitch + (block * bits / 32 + i % words) * 4, true);
+    };
+    if (QUANTIZED) fetch_notes(ring.notes(), w.scales, SCALE_ROW, 16, SCALE_WORDS);
+    if (ZERO_BITS) fetch_notes(ring.notes() + ROWS * SCALE_WORDS, w.zeros, ZERO_ROW, ZERO_BITS, ZERO_WORDS);
     ring.filled().arrive_after_copies();
 }
 
@@ -160,7 +164,18 @@ __device__ __forceinline__ void touch_escapes(Planes w, const Tile& tile) {
     }
 }
 
-// A warp's 16 rows of a step, as the left operands of four products.
+// One pair of the eight codes in these words, which are the same word for 4 bits. `Scaling` pairs codes that are 16 bits
+// apart. In f16 a high nibble stays where it is, as it does there, and counts 16.
+__device__ __forceinline__ u32 neighbours(const Scaling& scaling, u32 first, u32 last, u32 pair) {
+    if (BITS == 8) return scaling(__byte_perm(first, last, pair * 0x202 + 0x100)).v[0];
+    if (!detail::same<T, f16> || ZERO_BITS > BITS) return scaling(__byte_perm(first, first >> 4, pair * 0x101 + 0x400)).v[0];
+    constexpr u32 BASES = 0x64006400, ONE_AND_SIXTEENTH = 0x2c003c00, MINUS_1024_AND_64 = 0xd400e400, SIGNS = 0x80008000;
+    const u32 biased = mask_and_set(__byte_perm(first, 0, pair * 0x101), 0xf0000f, BASES);
+    const u32 exact = fma_pairs(biased, ONE_AND_SIXTEENTH, scaling.zero * 0x100001 + MINUS_1024_AND_64);
+    return fma_pairs(exact, Scaling::as_word(Pack<T, 2>{{scaling.scale, scaling.scale}}), SIGNS);
+}
+
+// A warp's 16 rows of a step, as the left operands of its products.
 __device__ __forceinline__ void expand(Lefts& lefts, const Ring& ring, Planes w, u32 step) {
     const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     if constexpr (PACKED) {
@@ -176,17 +191,17 @@ __device__ __forceinline__ void expand(Lefts& lefts, const Ring& ring, Planes w,
 #pragma unroll
         for (int i = 0; i < 16; ++i) lefts[i % 8 / 2][i % 2 * 2 + i / 8] = words.v[i];
     } else if constexpr (QUANTIZED) {
-        // Of 16 bytes, a lane has a quarter: two codes of every eight. `Scaling` pairs codes that are 16 bits apart.
-        constexpr int ZEROS_A_WORD = 32 / (ZERO_BITS ? ZERO_BITS : 32);
-        const u32 own = BITS == 4 ? lane % 4 * 0x11 + 0x40 : lane % 4 * 0x22 + 0x10;
-        EACH(i, BITS) {
-            const u32 row = 16 * warp + i % 2 * 8 + lane / 4, column = i / 2 * CHUNK, block = (64 * step + column) / BLOCK;
-            const u32 at = 8 * BITS * row + i / 2 * 16;
-            const auto words = load<4>((const u32*)(ring.weights() + (at ^ (at >> 3 & (8 * BITS - 16)))));
-            const u32 bytes = __byte_perm(__byte_perm(words.v[0], words.v[1], own), __byte_perm(words.v[2], words.v[3], own), 0x5140);
-            const Scaling scaling((const u8*)(ring.notes() + row), block % 2, (const u8*)(ring.notes() + ROWS + row), block % ZEROS_A_WORD);
-            const auto pairs = scaling(BITS == 4 ? bytes ^ ((bytes ^ bytes >> 12) & 0xf0f0) * 0x1001 : bytes);
-            EACH(j, X_WORDS) lefts[column / 16 + j / 2][j % 2 * 2 + i % 2] = pairs.v[j];
+        // Of 16 bytes, a lane has a quarter: two codes of every eight.
+        constexpr int PITCH = STEP * BITS / 8, ZEROS = ZERO_BITS ? 32 * ZERO_WORDS / ZERO_BITS : 1;
+        const u32 at = PITCH * (16 * warp + lane / 4), swizzled = at ^ (at >> 3 & (PITCH - 16));
+        EACH(i, BITS * RUNS) {
+            const u32 row = 16 * warp + i % 2 * 8 + lane / 4, column = i / 2 * CHUNK, block = (STEP * step + column) / BLOCK;
+            const auto words = load<4>((const u32*)(ring.weights() + (swizzled ^ i / 2 * 16) + i % 2 * 8 * PITCH));
+            const u32 *scales = ring.notes() + row * SCALE_WORDS, *zeros = ring.notes() + ROWS * SCALE_WORDS + row * ZERO_WORDS;
+            Scaling scaling((const u8*)scales, block % (2 * SCALE_WORDS), (const u8*)zeros, block % ZEROS);
+            scaling.zero += blockIdx.x >> 30;  // which is 0. Of two constants, the assembler would load one again for each use
+            EACH(j, X_WORDS)
+                lefts[column / 16 + j / 2][j % 2 * 2 + i % 2] = neighbours(scaling, words.v[j * BITS / 4], words.v[(j + 1) * BITS / 4 - 1], lane % 4);
         }
     } else {
 #pragma unroll
@@ -195,12 +210,12 @@ __device__ __forceinline__ void expand(Lefts& lefts, const Ring& ring, Planes w,
     }
 }
 
-// A step's products run while the next one's weights are expanded, if there are registers for that.
+// A step's products run while the next one's weights are expanded, if they are long and there are registers for that.
 template <int WIDTH>
 __device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, const Tile& tile) {
     if constexpr (narrower(WIDTH) > 0)
         if (ring.width < WIDTH) return multiply<narrower(WIDTH)>(all_sums, ring, w, tile);
-    constexpr int SETS = TOKENS > 128 || (WIDTH < 128 && (QUANTIZED || TOKENS > 64)) ? 2 : 1;
+    constexpr int SETS = TOKENS > 128 || (TOKENS > 64 && WIDTH < 128) ? 2 : 1;
     auto& sums = prefix<WIDTH / 8>(all_sums);
     Lefts lefts[SETS];
     const auto take = [&](int turn, int step) { ring.filled().wait(ring.lap), expand(lefts[turn], ring, w, tile.first_step + step); };
@@ -209,21 +224,21 @@ __device__ __forceinline__ void multiply(Sums& all_sums, Ring& ring, Planes w, c
     for (int done = 0; done < tile.steps; done += SETS) {
         EACH(turn, SETS) {
             const int step = done + turn;
-            if (step == tile.steps) break;
+            if (turn && step == tile.steps) break;
             if (SETS == 1) take(0, step);
-            const Descriptor x(ring.tokens());
+            const Descriptor x(ring.tokens(0));
             open_products(lefts[turn]);
-            EACH(i, 4) start_product<T, true>(sums, lefts[turn][i], x.at(0, 16 * i));
+            EACH(i, 4 * RUNS) start_product<T, true>(sums, lefts[turn][i], x.at(i / 4 * WIDTH, i % 4 * 16));
             commit_products();
             Phases& emptied = ring.emptied();
-            if (step + 1 < tile.steps) ring.advance();
+            if (SETS == 1 || step + 1 < tile.steps) ring.advance();
             // The last step takes itself again. Under a condition, the assembler would serialize the products.
             if (SETS > 1) take((turn + 1) % SETS, step + 1);
             wait_for_products(sums);
             arrive_as_warp<TOGETHER>(emptied);
         }
     }
-    ring.advance();
+    if (SETS > 1) ring.advance();
 }
 
 // Calls `visit` for each 8 tokens that the tile has.
@@ -345,10 +360,10 @@ warpgroup_product(MAP_PARAMETER x, MAP_PARAMETER last_x, MAP_PARAMETER codes, i6
             }
         } else if (wait_for_inputs(); threadIdx.x % 32 == 0) {
             ring.fill(tiles, [&](const Tile& tile, u32 step) {
-                ring.filled().arrive_expecting(128 * tile.tokens);
+                ring.filled().arrive_expecting(2 * STEP * tile.tokens);
 #pragma unroll 1
                 for (int row = blockIdx.x % TOGETHER * BOX_TOKENS; row < tile.tokens; row += TOGETHER * BOX_TOKENS)
-                    copy_box<TOGETHER>(ring.tokens() + row, ring.filled(), row + BOX_TOKENS > tile.tokens ? last_x : x, tile.token + row, 64 * step);
+                    EACH(run, RUNS) copy_box<TOGETHER>(ring.tokens(run) + row, ring.filled(), row + BOX_TOKENS > tile.tokens ? last_x : x, tile.token + row, STEP * step + 64 * run);
             });
         }
     } else {

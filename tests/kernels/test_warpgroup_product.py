@@ -87,17 +87,19 @@ def test_packed_weights_give_the_same_bits(kind, monkeypatch):
 @pytest.mark.parametrize(
     ("dtype", "bits", "block", "zeros"),
     [
+        (np.float16, 4, 32, "packed"),
         (np.float16, 4, 64, "packed"),
         (BF16.type, 4, 32, "float"),
         (np.float16, 8, 32, "packed"),
         (BF16.type, 8, 128, None),
     ],
 )
-def test_quantized_formats(dtype, bits, block, zeros):
-    inputs, w = quantized(576, 40, dtype, bits, block, zeros)
-    body, initializers = n_bits("y", 576, 40, inputs, bits, block)
-    with open_session(body, 576, dtype, **initializers) as session:
-        check(session, 576, dtype, lambda x: x @ w, [(1, 41), (1, 67)])
+@pytest.mark.parametrize("depth", [576, 640])
+def test_quantized_formats(dtype, bits, block, zeros, depth):
+    inputs, w = quantized(depth, 40, dtype, bits, block, zeros)
+    body, initializers = n_bits("y", depth, 40, inputs, bits, block)
+    with open_session(body, depth, dtype, **initializers) as session:
+        check(session, depth, dtype, lambda x: x @ w, [(1, 41), (1, 67)])
         assert "expand" not in session.explain()
 
 
