@@ -39,25 +39,22 @@ class Warpgroups(ProductKernel):
         assert of.arrivals is not None
         tokens = minimum(of.tokens + 2 * BOX_TOKENS, self.tokens)
         partials = Scratch(of.chosen * self.blocks(of.w, of.tokens, traits) * ROWS * FLOAT32.itemsize * tokens)
-        return tensor_maps(of.w, of.x, of.x_stride, of.tokens, of.codes, of.packed, self.runs), (
-            Address(partials),
-            of.arrivals,
-        )
+        return (*_token_maps(of), self._weight_map(of)), (Address(partials), of.arrivals)
+
+    def _weight_map(self, of: Reading) -> TensorMap:
+        w, rows = of.w, ROWS // of.w.parts
+        if not of.packed:
+            pitch, step = round_up(round_up(w.depth, w.block) * w.bits // 8, 16), self.runs * TILE_COLUMNS * w.bits // 8
+            return TensorMap(of.codes, 1, (w.features, pitch), (pitch,), (rows, step))
+        lines = TILE_BYTES // LINE_BYTES
+        shape = -(-w.features // TILE_ROWS), w.steps * lines, LINE_BYTES
+        return TensorMap(of.codes, 1, shape, (w.steps * TILE_BYTES, LINE_BYTES), (rows // TILE_ROWS, lines, LINE_BYTES))
 
 
-def tensor_maps(
-    w: Form, x: Address, x_stride: Dim, tokens: Dim, codes: Address, packed: bool, runs: int
-) -> tuple[TensorMap, ...]:
-    size, rows = w.dtype.itemsize, ROWS // w.parts
-    heights = BOX_TOKENS, (tokens - 1) % BOX_TOKENS + 1
-    of_tokens = (TensorMap(x, size, (tokens, w.depth), (x_stride * size,), (each, TILE_COLUMNS)) for each in heights)
-    if not packed:
-        pitch = round_up(round_up(w.depth, w.block) * w.bits // 8, 16)
-        return *of_tokens, TensorMap(codes, 1, (w.features, pitch), (pitch,), (rows, runs * TILE_COLUMNS * w.bits // 8))
-    lines = TILE_BYTES // LINE_BYTES
-    shape = -(-w.features // TILE_ROWS), w.steps * lines, LINE_BYTES
-    box = rows // TILE_ROWS, lines, LINE_BYTES
-    return *of_tokens, TensorMap(codes, 1, shape, (w.steps * TILE_BYTES, LINE_BYTES), box)
+def _token_maps(of: Reading) -> list[TensorMap]:
+    size, shape = of.w.dtype.itemsize, (of.tokens, of.w.depth)
+    heights = BOX_TOKENS, (of.tokens - 1) % BOX_TOKENS + 1
+    return [TensorMap(of.x, size, shape, (of.x_stride * size,), (each, TILE_COLUMNS)) for each in heights]
 
 
 def warpgroups(w: Form, traits: Traits) -> list[Warpgroups]:
@@ -65,7 +62,7 @@ def warpgroups(w: Form, traits: Traits) -> list[Warpgroups]:
     decodable = not w.quantized or (w.bits >= 4 and w.block >= 32)
     if traits.arch != 90 or w.dtype == FLOAT32 or w.depth % TILE_COLUMNS or not decodable or w.whole_sums:
         return []
-    # A quantized step has so few bytes that its barriers and its scales take as long as its codes.
+    # Narrow products of a quantized weight are bound by their instructions, and longer steps take fewer.
     runs = 2 if w.quantized and w.depth % (2 * TILE_COLUMNS) == 0 else 1
     tiles = [Warpgroups(64, 64, SPARE_BYTES, runs=runs), Warpgroups(128, 128, SPARE_BYTES)]
     return [*tiles, Warpgroups(0, 256, 0, cluster=2)] if w.quantized or w.often_packed else tiles[:1]
