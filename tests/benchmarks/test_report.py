@@ -34,6 +34,12 @@ def test_fp16_is_held_to_onnx_runtimes_error(error, passed):
     assert ("FAILED" not in speed.tables(forward(error))["forward"]) is passed
 
 
+def test_the_docs_show_the_stored_results(tmp_path):
+    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    write(ROOT / "benchmarks" / "measured", docs)
+    assert [file.name for file in docs.iterdir() if file.read_bytes() != (ROOT / "docs" / file.name).read_bytes()] == []
+
+
 def test_a_run_replaces_every_table_of_the_page_and_the_chart(tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(forward(1e-3)))
     shutil.copy(ROOT / "docs" / "performance.md", page := tmp_path / "performance.md")
