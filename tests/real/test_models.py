@@ -13,6 +13,8 @@ from benchmarks.rows import Row
 pytestmark = pytest.mark.real
 
 LIMIT = 1e-4
+# Piper magnifies rounding. From a float64 run, ONNX Runtime is up to 1e-4 away by itself, and cudaep 4e-5.
+LIMITS = {"piper-fp32": 2e-4}
 # Small, since the emulator is slow. DINOv2's and Whisper's exports take one size only.
 SHAPES = {
     "minilm-int8": [(2, 9), (1, 5)],
@@ -38,6 +40,7 @@ SHAPES = {
 def test_it_agrees_with_onnx_runtime(real_models, name):
     model = MODELS[name]
     path = real_models / model.export.replace("unet-fp16", "unet-narrow") / model.file
+    limit = LIMITS.get(name, model.error_limit or LIMIT)
     reference = ort.InferenceSession(path, providers=["CPUExecutionProvider"])
     with cudaep.Session(path) as session:
         for shape in SHAPES[name]:
@@ -46,5 +49,5 @@ def test_it_agrees_with_onnx_runtime(real_models, name):
                 mask[1:, -2:] = 0
             outputs = session.run(feed)
             errors = list(map(relative_error, outputs.values(), reference.run(list(outputs), feed)))
-            assert np.max(errors) < (model.error_limit or LIMIT), dict(zip(outputs, errors, strict=True))
+            assert np.max(errors) < limit, dict(zip(outputs, errors, strict=True))
         assert session.metrics().fallbacks == 0
