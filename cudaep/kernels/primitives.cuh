@@ -92,6 +92,17 @@ __device__ __forceinline__ bool arrives_last(u32* counter, u32 count) {
     return before == count - 1;
 }
 
+// Both return the word as it was. They see what was written before earlier additions to it, and the first publishes.
+__device__ __forceinline__ u32 add_in_order(u32* word, u32 amount) {
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;" : "+r"(amount) : "l"(word) : "memory");
+    return amount;
+}
+
+__device__ __forceinline__ u32 compare_and_swap(u32* word, u32 expected, u32 wanted) {
+    asm volatile("atom.acquire.gpu.global.cas.b32 %0, [%1], %2, %0;" : "+r"(wanted) : "l"(word), "r"(expected) : "memory");
+    return wanted;
+}
+
 // The value of lane `this lane ^ lane_mask`. All 32 lanes must take part.
 template <class T> __device__ __forceinline__ T shuffle_xor(T value, int lane_mask) {
     static_assert(sizeof(T) <= 8, "shuffle_xor moves at most 8 bytes");

@@ -8,6 +8,7 @@
 // while the next one is multiplied. Weights are the first to leave the L2 cache, which so keeps this long code.
 
 #include "copy_engine.cuh"
+#include "meeting.cuh"
 #include "wgmma.cuh"
 
 constexpr int TOGETHER = SHARERS<CLUSTER>, ROWS = 128, TILE_FEATURES = ROWS / PARTS, STEP = 64 * RUNS, STEPS = DEPTH / STEP;
@@ -24,7 +25,7 @@ static_assert(!QUANTIZED || (BITS >= 4 && BLOCK >= 32), "many_tokens.cu has the 
 
 struct Shared {
     Phases filled[MOST_SLOTS], emptied[MOST_SLOTS], staged, finished;
-    u32 is_last, unread[FINISHERS];
+    u32 own_slices, may_add, unread[FINISHERS];
 };
 constexpr u32 ROOM = SHARED_BYTES - sizeof(Shared);
 using Grid = Clusters<TOGETHER>;
@@ -35,6 +36,12 @@ using Staged = T[ROWS];  // a token's sums
 struct Tile {
     int feature, token, tokens, first_step, steps;
     int split;  // -1 for a tile that has the whole depth
+
+    __device__ u32 eights() const { return (tokens + 7) / 8; }
+    __device__ Tile slice(u32 number, u32 slices) const {
+        const int first = eights() * number / slices * 8, end = eights() * (number + 1) / slices * 8;
+        return {feature, token + first, min(end, tokens) - first, first_step, steps, split};
+    }
 };
 
 // Each width is a loop of its own, which costs time to compile.
@@ -53,7 +60,7 @@ struct Division {
 
     // In nanoseconds, as measured. What the weights take to arrive is the same for every choice.
     __device__ f32 cost() const {
-        const f32 whole = DEPTH / 64 * (190 + 1.6f * width), adding = 1300 + splits * (250 + 8 * width);
+        const f32 whole = DEPTH / 64 * (250 + 1.5f * width), adding = 2400 + 12 * width + 150 * splits;
         return rounds * (whole + 300) + (left_over ? whole / splits + (splits > 1) * adding : 0) + 8 * width;
     }
 
@@ -164,15 +171,11 @@ __device__ __forceinline__ void touch_escapes(Planes w, const Tile& tile) {
     }
 }
 
-// One pair of the eight codes in these words, which are the same word for 4 bits. `Scaling` pairs codes that are 16 bits
-// apart. In f16 a high nibble stays where it is, as it does there, and counts 16.
+// One pair of the eight codes in these words, which are the same word for 4 bits.
 __device__ __forceinline__ u32 neighbours(const Scaling& scaling, u32 first, u32 last, u32 pair) {
     if (BITS == 8) return scaling(__byte_perm(first, last, pair * 0x202 + 0x100)).v[0];
     if (!detail::same<T, f16> || ZERO_BITS > BITS) return scaling(__byte_perm(first, first >> 4, pair * 0x101 + 0x400)).v[0];
-    constexpr u32 BASES = 0x64006400, ONE_AND_SIXTEENTH = 0x2c003c00, MINUS_1024_AND_64 = 0xd400e400, SIGNS = 0x80008000;
-    const u32 biased = mask_and_set(__byte_perm(first, 0, pair * 0x101), 0xf0000f, BASES);
-    const u32 exact = fma_pairs(biased, ONE_AND_SIXTEENTH, scaling.zero * 0x100001 + MINUS_1024_AND_64);
-    return fma_pairs(exact, Scaling::as_word(Pack<T, 2>{{scaling.scale, scaling.scale}}), SIGNS);
+    return scaling.pair(__byte_perm(first, 0, pair * 0x101), false, true);
 }
 
 // A warp's 16 rows of a step, as the left operands of its products.
@@ -250,37 +253,31 @@ template <class Visit> __device__ __forceinline__ void each_eight(const Tile& ti
     }
 }
 
-// The last block of a tile to get here adds all their sums, in the order of the depth. The others are done.
-__device__ __forceinline__ bool adds_splits(Sums& sums, const Division& tiles, const Tile& tile, f32* partials, u32* arrivals) {
-    using Eights = Pack<f32, 4>[MULTIPLIERS];
-    const u32 first_block = blockIdx.x - tile.split * TOGETHER, eights = tiles.width / 8;
-    Eights *written = (Eights*)partials + first_block * eights, *gathered = (Eights*)swizzled_shared();
-    each_eight(tile, [&](int n) { store(written[tile.split * TOGETHER * eights + n][threadIdx.x].v, bit_cast<Pack<f32, 4>>(sums[n])); });
-    sync_some<MULTIPLIERS>(1);
-    if (threadIdx.x == 0) Ring::shared().is_last = arrives_last(arrivals + first_block, tiles.splits);
-    sync_some<MULTIPLIERS>(1);
-    if (!Ring::shared().is_last) return false;
+using Eight = Pack<f32, 4>[MULTIPLIERS];  // the sums of 8 tokens
+
+// Adds a slice's sums from all its `splits` blocks, in the order of the depth. Those of each block are `pitch` apart.
+__device__ __forceinline__ void add_splits(Sums& sums, const Tile& slice, const Eight* written, u32 pitch, u32 splits) {
+    Eight* gathered = (Eight*)swizzled_shared();
     EACH(i, TOKENS / 2) sums[i / 4][i % 4] = 0;
     // By way of shared memory, as many as fit are on their way at once.
-    const u32 taken = (tile.tokens + 7) / 8, fit = ROOM / sizeof(Eights) / taken;
+    const u32 taken = slice.eights(), fit = ROOM / sizeof(Eight) / taken;
 #pragma unroll 1
-    for (u32 first = 0; first < tiles.splits; first += fit) {
-        const u32 count = min(tiles.splits - first, fit);
+    for (u32 first = 0; first < splits; first += fit) {
+        const u32 count = min(splits - first, fit);
 #pragma unroll 1
         for (u32 split = 0; split < count; ++split)
 #pragma unroll 1
             for (u32 n = 0; n < taken; ++n)
-                copy_async(gathered[split * taken + n] + threadIdx.x, written[(first + split) * TOGETHER * eights + n] + threadIdx.x, true);
+                copy_async(gathered[split * taken + n] + threadIdx.x, written[(first + split) * pitch + n] + threadIdx.x, true);
         commit_copies();
         wait_for_copies<0>();
 #pragma unroll 1
         for (u32 split = 0; split < count; ++split)
-            each_eight(tile, [&](int n) {
+            each_eight(slice, [&](int n) {
                 const auto more = load<4>(gathered[split * taken + n][threadIdx.x].v);
                 EACH(i, 4) sums[n][i] += more.v[i];
             });
     }
-    return true;
 }
 
 __device__ __forceinline__ T* staged_at(Staged* staged, u32 token, u32 row) { return staged[token] + (row ^ token % 8 * 8); }
@@ -323,6 +320,41 @@ __device__ __forceinline__ void finish(const Epilogue& epilogue, Staged* staged,
             }
             epilogue.finish(now[i], sums, tile.token + token, tile.feature + feature);
         }
+    }
+}
+
+// A block's last tile. If others share its depth, they all hand in their sums, and each finishes some of the tokens.
+__device__ __forceinline__ void finish_last(const Epilogue& epilogue, Sums& sums, const Division& tiles, const Tile& tile, f32* partials, u32* arrivals) {
+    Shared& shared = Ring::shared();
+    const bool is_split = tile.split >= 0;
+    const u32 first_block = blockIdx.x - max(tile.split, 0) * TOGETHER, eights = tiles.width / 8;
+    Eight* written = (Eight*)partials + first_block * eights;
+    Meeting meeting = {arrivals + first_block, tiles.splits, is_split ? min(tiles.splits, tile.eights()) : 1};
+    u32 own = 1;
+    if (is_split) {
+        each_eight(tile, [&](int n) { store(written[tile.split * TOGETHER * eights + n][threadIdx.x].v, bit_cast<Pack<f32, 4>>(sums[n])); });
+        sync_some<MULTIPLIERS>(1);
+        if (threadIdx.x == 0) shared.own_slices = meeting.arrive();
+        sync_some<MULTIPLIERS>(1);
+        own = shared.own_slices;
+    }
+#pragma unroll 1
+    for (u32 number = 0; own >> number; ++number) {
+        if (!(own >> number & 1)) continue;
+        const Tile slice = tile.slice(number, meeting.slices);
+        finish<MULTIPLIERS>(epilogue, (Staged*)swizzled_shared(), slice, threadIdx.x, [&] {
+            if (is_split) {
+                if (threadIdx.x == 0) shared.may_add = meeting.wait(own);
+                sync_some<MULTIPLIERS>(1);
+                if (!shared.may_add) return false;
+                add_splits(sums, slice, written + (slice.token - tile.token) / 8, TOGETHER * eights, tiles.splits);
+            }
+            sync_some<MULTIPLIERS>(1);
+            stage(sums, (Staged*)swizzled_shared(), slice);
+            sync_some<MULTIPLIERS>(1);
+            return true;
+        });
+        EACH(i, TOKENS / 2) sums[i / 4][i % 4] = 0;  // so that they hold no registers meanwhile
     }
 }
 
@@ -379,13 +411,7 @@ warpgroup_product(MAP_PARAMETER x, MAP_PARAMETER last_x, MAP_PARAMETER codes, i6
                 shared.staged.arrive();
                 continue;
             }
-            finish<MULTIPLIERS>(EPILOGUE, (Staged*)swizzled_shared(), tile, threadIdx.x, [&] {
-                if (tile.split >= 0 && !adds_splits(sums, tiles, tile, partials, arrivals)) return false;
-                sync_some<MULTIPLIERS>(1);
-                stage(sums, (Staged*)swizzled_shared(), tile);
-                sync_some<MULTIPLIERS>(1);
-                return true;
-            });
+            finish_last(EPILOGUE, sums, tiles, tile, partials, arrivals);
         }
     }
 }

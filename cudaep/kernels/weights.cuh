@@ -78,12 +78,23 @@ struct Scaling {
         else if (ZERO_BITS == 4) zero = zero_index & 1 ? zeros[zero_index / 2] >> 4 : zeros[zero_index / 2] & 15;
     }
 
+    static constexpr u32 MASK = (1ull << BITS) - 1;
+    static constexpr bool HALF = detail::same<T, f16>;
+
+    // The lowest code in each half of the word, as a pair of T. Under an exponent at which the last bit counts 1, a code
+    // is its own value plus a constant. f16 has room for one in its high nibble too, where it counts 16, which saves a shift.
+    template <bool SCALED = true> __device__ __forceinline__ u32 pair(u32 codes, bool first_high, bool second_high) const {
+        constexpr u32 BASE = HALF ? 0x6400 : 0x4300, ONE = HALF ? 0x3c00 : 0x3f80, SIGN = 0x8000, SIXTEENTH = 0x2c00, MINUS_64 = 0xd400;
+        const auto both = [&](u32 low, u32 high) { return (first_high ? high : low) | (second_high ? high : low) << 16; };
+        const u32 biased = mask_and_set(codes, both(MASK, MASK << 4), BASE * 0x10001);
+        const u32 exact = fma_pairs(biased, both(ONE, SIXTEENTH), zero * both(1, 16) + both(BASE | SIGN, MINUS_64));
+        return SCALED ? fma_pairs(exact, as_word(Pack<T, 2>{{scale, scale}}), SIGN * 0x10001) : exact;
+    }
+
     // A word of codes as words of T. A narrow pair holds codes i and i + PER_WORD / 2, which lie 16 bits apart.
     // Unless SCALED, they are only the codes less their zero point.
     template <bool SCALED = true>
     __device__ __forceinline__ Pack<u32, X_WORDS> operator()(u32 codes) const {
-        constexpr u32 MASK = (1ull << BITS) - 1;
-        constexpr bool HALF = detail::same<T, f16>;
         Pack<u32, X_WORDS> words;
         const auto real = [&](int i) {
             const f32 code = bit_cast<f32>(mask_and_set(codes >> BITS * i, MASK, 0x4b000000)) - 0x1p23f;
@@ -96,15 +107,8 @@ struct Scaling {
             } else if constexpr (ZERO_BITS > BITS || (BITS == 8 && !HALF)) {
                 words.v[i] = as_word(narrow<T>({real(i), real(i + X_WORDS)}));
             } else {
-                // Under an exponent at which the last bit counts 1, a code is its own value plus a constant. f16 has
-                // room for a code in its second nibble too, where it counts 16, and that saves its shift.
-                constexpr u32 BASE = HALF ? 0x64006400 : 0x43004300, ONES = HALF ? 0x3c003c00 : 0x3f803f80;
-                constexpr u32 SIGNS = 0x80008000, SIXTEENTHS = 0x2c002c00, MINUS_64 = 0xd400d400;
                 const bool high = HALF && BITS == 4 && i % 2;
-                const u32 biased = mask_and_set(codes >> BITS * (i - high), MASK * 0x10001 << 4 * high, BASE);
-                const u32 exact = high ? fma_pairs(biased, SIXTEENTHS, zero * 0x100010 + MINUS_64)
-                                       : fma_pairs(biased, ONES, zero * 0x10001 + (BASE | SIGNS));
-                words.v[i] = SCALED ? fma_pairs(exact, as_word(Pack<T, 2>{{scale, scale}}), SIGNS) : exact;
+                words.v[i] = pair<SCALED>(codes >> BITS * (i - high), high, high);
             }
         }
         return words;

@@ -1,5 +1,7 @@
 """A decoder's large products on sm_90: every width of tile, several rounds of them, and a split depth."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -111,3 +113,20 @@ def test_a_sum_beyond_float16_that_its_node_brings_back(node, expected):
     c = np.full((20, 16), -10_240, np.float16)
     with cudaep.Session(model(f"(float16[20, 64] x) => (y) {{ y = {node} }}", w=w, b=c[0], c=c)) as session:
         assert (session.run({"x": x})["y"] == expected).all()
+
+
+@pytest.mark.gpu
+def test_split_tiles_keep_their_bits_while_sessions_compete_for_the_card():
+    graph = gated(4096, 1040, np.float16)[0]
+    feeds = [{"x": draw(tokens, 4096, dtype=np.float16)} for tokens in (24, 77, 231)]
+    with cudaep.Session(graph) as alone:
+        expected = [alone.run(feed)["y"] for feed in feeds]
+
+    def repeat(_):
+        with cudaep.Session(graph) as session:
+            for _ in range(200):
+                for feed, y in zip(feeds, expected, strict=True):
+                    np.testing.assert_array_equal(session.run(feed)["y"].view(np.uint16), y.view(np.uint16))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(repeat, range(4)))

@@ -62,6 +62,10 @@ inline int atomicExch(int* target, int value) {
 }
 
 inline bool arrives_last(unsigned* counter, unsigned count) { return !(*counter = (*counter + 1) % count); }
+inline unsigned add_in_order(unsigned* word, unsigned amount) { return atomicAdd(word, amount); }
+inline unsigned compare_and_swap(unsigned* word, unsigned expected, unsigned wanted) {
+    return atomicAdd(word, *word == expected ? wanted - expected : 0);
+}
 
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 
