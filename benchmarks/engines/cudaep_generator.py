@@ -16,7 +16,7 @@ import torch
 import cudaep
 from benchmarks.decoding import DEVICE, Case, Step, Tensors, bound, graph_of
 from benchmarks.engines import gpu
-from benchmarks.engines.cudaep_gpu import command
+from benchmarks.engines.cudaep_gpu import command, counters_in
 from benchmarks.measure import Measure, Measurement, Prepare, counted
 from benchmarks.rows import Row
 
@@ -111,7 +111,8 @@ def _by_command(row: Row, path: Path) -> Measure:
 
     def measure() -> Measurement:
         printed = command("generate", path, "-p", " ".join(map(str, prompt)), "-n", TIMED_TOKENS + 1)
-        return _checked(path, {"ms": 1e3 / printed["tokens_per_second"]}, [(prompt, printed["tokens"])])
+        figures = {"ms": 1e3 / printed["tokens_per_second"], "metrics": counters_in(printed)}
+        return _checked(path, figures, [(prompt, printed["tokens"])])
 
     return measure
 

@@ -23,6 +23,7 @@ from benchmarks.engines import gpu
 from benchmarks.measure import SAMPLE_SECONDS, Measure, Measurement, Prepare, Runner
 from benchmarks.models import MODELS
 from benchmarks.rows import DECODER_KINDS, Row
+from cudaep import oneshot
 from cudaep.cli.main import main
 from cudaep.observe.profile import Profile
 
@@ -31,6 +32,7 @@ COUNTED_REQUESTS = slice(None, None, 50)
 
 facts = gpu.facts
 _session = cache(cudaep.Session)
+_one_shots: set[cudaep.Session] = set()  # also those that `cudaep.run` has dropped, so that no count falls
 
 
 @cache
@@ -44,12 +46,21 @@ def _metrics(session: cudaep.Session) -> Callable[[], dict[str, Any]]:
     return lambda: session.metrics().as_dict()
 
 
+def _one_shot_metrics() -> dict[str, int]:
+    _one_shots.update(oneshot._sessions.entries.values())
+    return {name: sum(getattr(session.metrics(), name) for session in _one_shots) for name in measure.COUNTERS}
+
+
 def command(*arguments: object) -> Any:
     """What the command line prints with `--json`."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         if status := main([*map(str, arguments), "--json"]):
             raise RuntimeError(f"cudaep {arguments[0]} ended with status {status}")
     return json.loads(printed.getvalue())
+
+
+def counters_in(printed: Any) -> dict[str, int]:
+    return {name: printed["metrics"][name] for name in measure.COUNTERS}
 
 
 @cache
@@ -118,6 +129,11 @@ def _on_host(row: Row, path: Path) -> Runner:
     return Runner(session.run, fetch=dict.values, metrics=_metrics(session))
 
 
+def _by_layer(row: Row, path: Path) -> Runner:
+    layer = _layer(path, row.tf32)
+    return Runner(partial(layer.run, None), metrics=_metrics(layer.cudaep_session))
+
+
 def _on_device(row: Row, path: Path) -> Measure:
     runner, feed = _on_host(row, path), feeds.random_feed(row, path)
     like = runner.run(feed)
@@ -158,8 +174,7 @@ def _by_command(row: Row, path: Path) -> Measure:
         printed = on(feeds.random_feed(row, path), "bench", "--seconds", SAMPLE_SECONDS)
         if not printed["repeatable"]:
             raise ArithmeticError("its first and last answers differ")
-        metrics = {name: printed["metrics"][name] for name in measure.COUNTERS}
-        return Measurement({"ms": printed["median_microseconds"] / 1e3, "metrics": metrics}, outputs)
+        return Measurement({"ms": printed["median_microseconds"] / 1e3, "metrics": counters_in(printed)}, outputs)
 
     return timed
 
@@ -181,10 +196,9 @@ def ways(row: Row, path: Path) -> dict[str, Prepare]:
     found = {"cudaep": partial(_on_device, row, path)} if row.kind == "forward" else {}
     found["cudaep-numpy"] = repeated(partial(_on_host, row, path))
     if row.group in ("main", "wide"):
-        found["cudaep.run"] = repeated(
-            lambda: Runner(partial(cudaep.run, path, allow_tf32=row.tf32), fetch=dict.values)
-        )
+        one_shot = partial(cudaep.run, path, allow_tf32=row.tf32)
+        found["cudaep.run"] = repeated(lambda: Runner(one_shot, fetch=dict.values, metrics=_one_shot_metrics))
     if row.group == "wide":
-        found["cudaep-layer"] = repeated(lambda: Runner(partial(_layer(path, row.tf32).run, None)))
+        found["cudaep-layer"] = repeated(partial(_by_layer, row, path))
         found["cudaep-command"] = partial(_by_command, row, path)
     return found

@@ -111,6 +111,7 @@ def _call(row: Row, engines: Record) -> dict[str, str]:
         "one node, µs": label(row),
         **{title: f"{each:.1f}" for title, each in us.items()},
         "target": number(row.target_us),
+        **lines.counters(lines.of_way(row, engines, {}, "cudaep-numpy")),
     }
 
 
@@ -135,6 +136,7 @@ def _generate(row: Row, engines: Record) -> dict[str, str]:
         "bare step": milliseconds(line.peer_ms),
         "share of its rate": number(line.ratio, ".1%"),
         "target": number(row.target, ".0%") + " **missed**" * line.missed,
+        **lines.counters(line),
     }
 
 

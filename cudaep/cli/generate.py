@@ -43,9 +43,10 @@ def command(arguments: argparse.Namespace) -> int:
                 print(piece, end="", flush=True)
         tokens = completion.tokens
         rate = (len(tokens) - steady[1]) / (time.perf_counter() - steady[0]) if pieces[2:] else None
+        metrics = generator.metrics()
     if arguments.json:
         result = {"text": "".join(pieces), "tokens": tokens, "finish_reason": completion.finish_reason}
-        print(as_json(result | {"tokens_per_second": rate}))
+        print(as_json(result | {"tokens_per_second": rate, "metrics": metrics.as_dict()}))
     else:
         print(flush=True)
         cut = ", cut off at the most that were allowed" * (completion.finish_reason == "length")

@@ -109,6 +109,7 @@ def test_generate_streams_what_a_generator_gives(cudaep, tmp_path, monkeypatch):
     assert cudaep("generate", "chat", "-n", 5).out == text + "\n"
     result = cudaep("generate", "chat", "-n5", "-p", "a", "--system=s", "--temperature=1", "--seed=3", "--json").json
     assert (result["text"], result["tokens"]) == reply
+    assert result["metrics"]["generated_tokens"] == len(reply[1])
     assert "but there is --prompt" in cudaep("generate", "chat", "a").err
     refusal = cudaep("generate", "chat", "-p", "a", "--top-p", "7")
     assert refusal.code == 2 and "top_p=7" in refusal.err
