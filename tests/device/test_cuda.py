@@ -40,6 +40,7 @@ def test_absent_ordinal():
 def test_forked_child_is_told_to_spawn():
     line = last_line_of_error(
         "import os, cudaep.device as d; stream = d.open_device('cuda').stream()\n"
-        "os.wait() if os.fork() else stream.wait()"
+        "os.wait() if os.fork() else stream.wait()",
+        PYTHONWARNINGS="ignore",  # the parent's warning about the fork can come after the child's error
     )
     assert "spawn" in line
