@@ -98,6 +98,8 @@ class Stepper:
             self.admit(first, self._arena_bytes(first, 1), planner.source_bytes, total)
             state = open_fixed_arena(device, account, Role.ACTIVATIONS, "plain", total)
             undo.callback(state.close, stream)
+            holder.tenant.state_bytes = state.nbytes
+            undo.callback(setattr, holder.tenant, "state_bytes", 0)
             self._fault, self._prompt, self._sequences, self._seen, self._summaries = (
                 state.address + offset for offset in offsets
             )

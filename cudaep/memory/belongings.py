@@ -19,8 +19,6 @@ class Scratch(Belonging, Protocol):
     """Only `spill` keeps its contents."""
 
     def spill(self) -> None: ...
-    @property
-    def nbytes(self) -> int: ...
     def drop(self) -> None:
         """Free it all, and want none of it back."""
 

@@ -100,11 +100,10 @@ class Landlord:
         for other in self.tenants:
             if other is tenant:
                 continue
-            held = other.account.held
             if other.gives_way and not self._is_stuck(other):
-                fixed += max(held(Tier.DEVICE, Role.ACTIVATIONS) - sum(each.nbytes for each in other.scratch), 0)
+                fixed += other.state_bytes  # not the ledger less its scratch, which disagree while that grows
             else:
-                fixed += held(Tier.DEVICE) - held(Tier.DEVICE, Role.WEIGHTS)
+                fixed += other.account.held(Tier.DEVICE) - other.account.held(Tier.DEVICE, Role.WEIGHTS)
                 common |= other.account.joined
         return fixed + sum(account.held(Tier.DEVICE) for account in common - tenant.account.joined)
 

@@ -44,6 +44,7 @@ class Tenant:
         self.weights: Weights | None = None
         self.scratch: list[Scratch] = []
         self.caches: list[Belonging] = []
+        self.state_bytes = 0  # on the device, and never given up
         self.family: Hashable = None  # those of one family may share weights, so they load one at a time
         self.calls: threading.RLock | None = None
         self.thread = threading.get_ident()  # of the latest call

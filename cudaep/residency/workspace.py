@@ -24,10 +24,6 @@ class Workspace:
         holder.tenant.scratch.append(self)
 
     @property
-    def nbytes(self) -> int:
-        return self._arena.nbytes
-
-    @property
     def lacking(self) -> int:
         return max(self._wanted - self._arena.nbytes, 0)
 

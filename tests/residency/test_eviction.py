@@ -15,7 +15,7 @@ import cudaep
 from cudaep.device import open_device
 from cudaep.memory import landlord
 from cudaep.memory.arena import open_arena
-from cudaep.memory.governor import Role
+from cudaep.memory.governor import Account, Role
 from cudaep.residency import refill
 from cudaep.residency.placement import Place
 from cudaep.residency.workspace import Workspace
@@ -320,6 +320,24 @@ def test_a_running_session_is_waited_for_and_not_robbed(opened, saved):
 
     y, waited, _ = in_threads(lambda: running.run({"x": x})["y"].numpy(), wait, let_go)
     assert saved[1].is_right(y) and waited
+
+
+def test_scratch_that_another_call_has_only_just_leased_is_waited_for(opened, saved, monkeypatch):
+    cudaep.set_memory_limit(22 * MIB)
+    (waiting,) = warmed(opened, saved[:1])
+    waiting.sleep()
+    growing, leased, acquire = opened(saved[1]), threading.Event(), Account.acquire
+
+    def slowly(account, tier, role, *request):
+        made = acquire(account, tier, role, *request)
+        if role is Role.ACTIVATIONS and not leased.is_set():
+            leased.set()
+            time.sleep(0.2)
+        return made
+
+    monkeypatch.setattr(Account, "acquire", slowly)
+    _, metrics = in_threads(lambda: saved[1].check(growing), lambda: leased.wait(60) and saved[0].check(waiting))
+    assert metrics.resident_bytes == WEIGHTS
 
 
 def test_a_stream_of_calls_is_not_evicted_at_every_one(opened, saved, monkeypatch):
