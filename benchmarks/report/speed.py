@@ -62,7 +62,7 @@ def _wide_ways(results: Record) -> str:
     def cells(name: str, own: dict[str, Line]) -> dict[str, str]:
         ratios = {way: times(line.ratio) + " **missed**" * line.missed for way, line in own.items()}
         return {
-            "speed-up": name,
+            "speed-up": name + " **FAILED**" * any(line.failed for line in own.values()),
             **{title: ratios.get(way, "") for way, title in OTHER_WAYS.items()},
             **lines.counters(*(own[way] for way in OTHER_WAYS if way in own)),
         }

@@ -78,6 +78,8 @@ def test_each_way_in_meets_its_own_peer_and_has_its_own_mean():
 
     assert "| 0.50x **missed** |" in made and "| 4.00x |  |  | 2 | 1 |" in made
     assert "| **1.41x** |" in made and "**2.00x** with device arrays, and **1.68x** over both" in made
+    assert "FAILED" not in made
+    assert "**FAILED**" in speed.tables(results(deberta=outcomes(1) | {"cudaep-command": "it crashed"}))["wide-ways"]
 
 
 def test_the_generator_is_compared_with_the_bare_step_and_with_its_use_of_memory():
