@@ -92,7 +92,7 @@ def _tuned(row: Row, path: Path, offline: bool, nhwc: bool, graph: bool) -> Runn
     session = open_session(optimized(row.model, path) if offline else path, provider, {}, sizes=feeds.sizes(row, path))
     runner = _on_host(session) if model.sized_by_data else gpu.device_runner(feed, outputs, partial(bind, session))
     found = measure.warmed(runner, feed).fetch(runner.run(runner.place(feed)))
-    if max(map(relative_error, found, outputs.values())) > 5 * LOOSE_LIMIT:
+    if max(map(relative_error, found, outputs.values())) > (model.error_limit or 5 * LOOSE_LIMIT):
         raise ArithmeticError("its outputs are not those of the default set-up")
     return runner
 
