@@ -114,6 +114,8 @@ def _set_ups(row: Row, path: Path) -> tuple[dict[str, Runner], dict[str, str]]:
 
 def _fastest(row: Row, path: Path, with_numpy: bool) -> Measure:
     (runners, refused), feed = _set_ups(row, path), feeds.random_feed(row, path)
+    if not runners:
+        raise RuntimeError(f"every tuned set-up was refused: {refused}")
     if with_numpy and not MODELS[row.model].sized_by_data:
         runners = {name: gpu.with_copies(runner) for name, runner in runners.items()}
 
