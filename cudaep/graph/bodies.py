@@ -63,6 +63,8 @@ def check_against_schema(node: Node) -> None:
         raise ModelError("a required input is missing")
     if len(node.inputs) > schema.max_input:
         raise ModelError(f"it has {len(node.inputs)} inputs, where at most {schema.max_input} are accepted")
+    if any(node.outputs[schema.max_output :]):
+        raise ModelError(f"it has {len(node.outputs)} outputs, where ONNX defines at most {schema.max_output}")
 
 
 def defined(node: Node, types: Sequence[TensorType | None]) -> list[Node]:
@@ -106,6 +108,6 @@ def _function(
     except (RuntimeError, ValueError, IndexError, onnx.shape_inference.InferenceError) as error:
         raise ModelError(f"ONNX does not define it for these inputs and attributes: {error}") from None
     function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
-    if not function.node:
+    if not function.output:  # a builder that gives up leaves the nodes that it had written
         raise UnsupportedError("ONNX does not define it for these inputs and attributes")
     return function

@@ -1,6 +1,7 @@
 import re
 
 import numpy as np
+import onnx
 import pytest
 
 import cudaep
@@ -97,9 +98,18 @@ def test_an_opset_out_of_range_is_refused(opset):
         ("y = CumSum(x, ints)", "2 axes"),
         ("y = Det(x)", "no square"),
         ("y = DepthToSpace<blocksize=2>(x)", "is not .batch"),
+        ("y, z = CenterCropPad<axes=[0, 1]>(x, ints)", "2 outputs, where ONNX defines at most 1"),
     ],
 )
 def test_a_faulty_node_is_named_with_its_cause(body, cause):
     constants = {"ints": [5, 7], "column": [[0], [1]], "floats": draw(2), "counts": np.ones((2, 2), np.uint32)}
     with pytest.raises(cudaep.Error, match=rf"node 'y' \(\w+\).*{cause}"):
         compute(body, {"x": draw(2, 3, 4), "big": draw(100)}, **constants)
+
+
+@pytest.mark.skipif(not onnx.defs.has("CausalConvWithState"), reason="this release of onnx lacks the operator")
+def test_a_node_that_onnx_cannot_define_is_named():
+    opset = onnx.defs.get_schema("CausalConvWithState").since_version
+    body = 'y, state = CausalConvWithState<activation="unknown">(x, w)'
+    with pytest.raises(cudaep.UnsupportedError, match="node 'y'.*ONNX does not define it"):
+        compute(body, {"x": draw(2, 4, 8)}, opset, w=draw(4, 1, 3))

@@ -116,6 +116,12 @@ def _wiring(rng, graph):
         node.input[rng.randrange(len(node.input))] = rng.choice(["", *node.input])
 
 
+def _output(rng, graph):
+    name = f"more {len(graph.output)}"
+    rng.choice(graph.node).output.append(name)
+    graph.output.add(name=name)
+
+
 def _feed(rng, info, array):
     """For what the input now declares. Now and then an integer in it is far out of range."""
     kind = info.type.tensor_type
@@ -138,7 +144,7 @@ def mutated(name, make, seed):
         if (feeds[info.name].dtype.kind == "i" or 0 < feeds[info.name].size < 9) and rng.random() < 0.8:
             proto.graph.initializer.append(numpy_helper.from_array(feeds[info.name], info.name))
             proto.graph.input.remove(info)
-    for change in rng.choices((_attribute, _input, _constant, _wiring), (3, 3, 3, 1), k=rng.randint(1, 2)):
+    for change in rng.choices((_attribute, _input, _constant, _wiring, _output), (6, 6, 6, 2, 1), k=rng.randint(1, 2)):
         change(rng, proto.graph)
     for node in proto.graph.node:
         node.name = HOSTILE
