@@ -111,5 +111,5 @@ def test_a_faulty_node_is_named_with_its_cause(body, cause):
 def test_a_node_that_onnx_cannot_define_is_named():
     opset = onnx.defs.get_schema("CausalConvWithState").since_version
     body = 'y, state = CausalConvWithState<activation="unknown">(x, w)'
-    with pytest.raises(cudaep.UnsupportedError, match="node 'y'.*ONNX does not define it"):
+    with pytest.raises(cudaep.UnsupportedError, match=r"node 'y'.*ONNX does not define it"):
         compute(body, {"x": draw(2, 4, 8)}, opset, w=draw(4, 1, 3))
