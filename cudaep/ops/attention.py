@@ -57,6 +57,7 @@ def attention(
     left_window_size: Annotated[int, between(-1)] = -1,
     right_window_size: Annotated[int, between(-1)] = -1,
 ) -> list[Value]:
+    require(query, dtypes.FLOATS)
     if lengths is not None and past_k is not None:
         raise ModelError("nonpad_kv_seqlen does not go with past keys")
     q, k, v = query, key, value

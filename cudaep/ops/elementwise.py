@@ -241,6 +241,7 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("ThresholdedRelu")
 def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    require(x, dtypes.FLOATS)
     return apply(fn.WHERE, apply(fn.LESS, alpha, x), x, 0)
 
 

@@ -67,6 +67,8 @@ def test_an_opset_out_of_range_is_refused(opset):
         ("y = Relu(x, x)", "at most 1"),
         ("y = Add(x, ints)", "one type"),
         ("y = Exp(ints)", "it gets int64"),
+        ("y = ThresholdedRelu<alpha=-1.5>(ints)", "it gets int64"),
+        ("i = Cast<to=6>(x) y = Attention<q_num_heads=1, kv_num_heads=1>(i, i, i, floats)", "it gets int32"),
         ("y = Cast<to=99>(x)", "number of an ONNX type"),
         ("y = Cast<to=8>(x)", "it gives object"),
         ("y = LayerNormalization<stash_type=99>(x, x)", "number of an ONNX type"),
